@@ -1,0 +1,1 @@
+"""Carries a launch plan into production: export formats, `tune run` and `tune verify`."""

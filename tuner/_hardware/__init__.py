@@ -1,0 +1,1 @@
+"""What the host has: topology, limits, instruction sets, libraries."""

@@ -1,0 +1,1 @@
+"""Starts, checks, times and stops trial processes, here or on Dask workers."""

@@ -1,0 +1,1 @@
+"""Shows a result: terminal, HTML, CSV, optuna-dashboard and MLflow."""

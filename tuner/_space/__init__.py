@@ -1,0 +1,1 @@
+"""Settings, spaces, and the pure step from settings to a launch plan."""

@@ -1,0 +1,65 @@
+"""The public API. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, overload
+
+from tuner._worker.options import ModelOptions
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a model factory returns.
+
+    Attributes:
+        model: The fp32 model.
+        inputs: One batch: a tensor, a tuple of positional arguments or a dict of keyword arguments.
+            The first dimension of its first tensor counts the samples.
+        targets: The batch's targets, if the loss takes any.
+        loss: For training: called as `loss(outputs, targets)`, or `loss(outputs)` without targets.
+        optimizer: For training: an optimizer over the model's parameters.
+        accuracy: Scores a model, higher being better. It replaces the comparison of outputs with fp32's.
+        batches: `(inputs, targets)` pairs to step through again and again, such as a DataLoader.
+            They also calibrate int8. By default every step uses `inputs`.
+    """
+
+    model: Module
+    inputs: Any
+    targets: Any = None
+    loss: Callable[..., Tensor] | None = None
+    optimizer: Optimizer | None = None
+    accuracy: Callable[[Module], float] | None = None
+    batches: Iterable[tuple[Any, Any]] | None = None
+
+
+@overload
+def apply(model: Module, example: Any = None, *, calibration: Iterable[Any] = ()) -> Module: ...
+@overload
+def apply(model: Module, example: Any = None, *, optimizer: Optimizer) -> tuple[Module, Optimizer]: ...
+def apply(
+    model: Module, example: Any = None, *, optimizer: Optimizer | None = None, calibration: Iterable[Any] = ()
+) -> Module | tuple[Module, Optimizer]:
+    """Give the model the exported dtype, backend and memory format, exactly as the trials did.
+
+    Without the variables of an exported env file, this returns its arguments untouched. With them it may change
+    the model in place: use what it returns.
+
+    Args:
+        model: For inference, in eval mode.
+        example: One batch, in the form of `Workload.inputs`. Tracing and int8 need it.
+        optimizer: For training. The result is then `(model, optimizer)`.
+        calibration: Batches that set the int8 ranges. By default, `example`.
+    """
+    options = ModelOptions.from_environment()
+    if options != ModelOptions():
+        from tuner._worker.prepare import prepare
+
+        model, optimizer = prepare(model, example, options, optimizer, calibration)
+    return model if optimizer is None else (model, optimizer)

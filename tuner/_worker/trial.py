@@ -1,0 +1,41 @@
+"""One instance of a trial of a built-in workload or a model factory."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from tuner._worker.bootstrap import cache_folder
+from tuner._worker.pacer import Pacer
+
+
+def _ensure_bytecode() -> None:
+    """Without bytecode on disk, as after an install by uv, every trial would compile torch's source again."""
+    spec = importlib.util.find_spec("torch")
+    if spec is not None and spec.cached and not os.path.exists(spec.cached):
+        sys.pycache_prefix = os.path.join(cache_folder(), "bytecode")
+        sys.dont_write_bytecode = False
+
+
+def main() -> None:
+    spec = json.loads(sys.argv[1])
+    facts: dict[str, Any] = {"training": spec["target"] == "train"}
+    pacer = Pacer(os.environ["TUNE_CHANNEL"], lambda: {**facts, **loop.facts()}, lambda: loop.check())
+    _ensure_bytecode()
+    # Imports create millions of objects and no garbage.
+    gc.disable()
+    from tuner._worker import workloads
+    from tuner._worker.loop import Loop
+
+    build = workloads.load(spec)
+    facts["imported_at"] = time.monotonic()
+    loop = Loop(build(), spec, pacer)
+    facts["built_at"] = time.monotonic()
+    gc.freeze()
+    gc.enable()
+    loop.run()
