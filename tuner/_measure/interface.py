@@ -1,0 +1,89 @@
+"""All that the search knows of measuring."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tuner._space.plan import LaunchPlan
+
+
+@dataclass(frozen=True)
+class Request:
+    """Measure `plan` beside `reference`, so that the machine's drift cancels."""
+
+    plan: LaunchPlan
+    reference: LaunchPlan
+    # Start the reference anew instead of using the resident one, so that the pair is an independent observation.
+    fresh: bool = False
+    # False gives each side long turns, since pausing can hide throttling.
+    sliced: bool = True
+    # Stop early once the cost ratio is clearly above this.
+    cutoff: float | None = None
+    least_steps: int = 0
+    profile: bool = False
+    time_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One side of a measurement. Times are in seconds."""
+
+    # The objective, lower being better: time per sample, a latency, wall time, the metric or its inverse.
+    cost: float
+    throughput: float | None = None
+    p50: float | None = None
+    p99: float | None = None
+    memory: int = 0
+    batch: int | None = None
+    training: bool = False
+    applied: dict[str, str] = field(default_factory=dict)
+    reaches_onednn: bool | None = None
+    instance_cpus: list[list[int]] = field(default_factory=list)
+    # For each instance, when its turns' steps ended; and how busy each CPU was during unsliced turns.
+    timeline: list[list[tuple[float, float]]] = field(default_factory=list)
+    utilisation: dict[int, float] = field(default_factory=dict)
+    operators: dict[str, float] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    detail: str
+    in_reference: bool = False
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Both samples, or a failure."""
+
+    sample: Sample | None = None
+    reference: Sample | None = None
+    failure: Failure | None = None
+    pruned: bool = False
+    log: str = ""
+    phases: dict[str, float] = field(default_factory=dict)
+    host: str = ""
+
+    @property
+    def log_ratio(self) -> float:
+        """Below zero is faster than the reference."""
+        return math.log(self.sample.cost / self.reference.cost) if self.sample and self.reference else math.inf
+
+
+class Measurer(Protocol):
+    @property
+    def slots(self) -> int:
+        """How many threads may call `measure` at once."""
+
+    def measure(self, request: Request) -> Measurement: ...
+
+    def close(self) -> None: ...
+
+
+class Failed(Exception):
+    """Carries a failure from where it is seen up to `measure`."""
+
+    def __init__(self, cause: str, detail: str, log: str = "", *, in_reference: bool = False) -> None:
+        super().__init__(detail)
+        self.failure, self.log = Failure(cause, detail, in_reference), log

@@ -1,0 +1,61 @@
+"""A process's output, in bounded memory however much it prints."""
+
+import re
+from dataclasses import dataclass
+
+_HEAD, _TAIL = 16 * 1024, 48 * 1024
+_LONGEST_LINE, _OVERLAP, _CONTEXT = 1 << 20, 4096, 40
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+@dataclass(frozen=True)
+class Found:
+    """Group 1 of a match, and the text around it that the pattern did not ask for."""
+
+    text: str
+    before: str
+    after: str
+
+
+class Output:
+    def __init__(self, metric: str | None = None) -> None:
+        self.lines = 0
+        self._size = 0
+        self._head, self._tail = b"", b""
+        self._pattern = re.compile(metric, re.MULTILINE) if metric else None
+        self._unscanned, self._scanned = bytearray(), ""
+        self._found: Found | None = None
+
+    def feed(self, data: bytes) -> None:
+        self._size += len(data)
+        self.lines += data.count(b"\n")
+        room = _HEAD - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:][-_TAIL:])[-_TAIL:]
+        if self._pattern:
+            self._unscanned += data
+            if len(self._unscanned) > _LONGEST_LINE:
+                self._scan(self._unscanned.rfind(b"\n") + 1 or len(self._unscanned))
+
+    def last_match(self) -> Found | None:
+        self._scan(len(self._unscanned))
+        return self._found
+
+    def text(self) -> str:
+        cut = self._size - len(self._head) - len(self._tail)
+        gap = f"\n[... {cut} bytes left out ...]\n".encode() if cut else b""
+        return (self._head + gap + self._tail).decode(errors="replace")
+
+    def _scan(self, size: int) -> None:
+        if not size or self._pattern is None:
+            return
+        fresh = _COLOUR.sub("", self._unscanned[:size].decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+        del self._unscanned[:size]
+        # The overlap lets a match span two blocks. One that ends inside it was seen whole the last time.
+        text, seen = self._scanned + fresh, len(self._scanned)
+        for match in self._pattern.finditer(text):
+            if match[1] is not None and match.end() >= seen:
+                start, end = match.span(1)
+                before = text[max(0, start - _CONTEXT) : start] if start == match.start() else ""
+                self._found = Found(match[1], before, text[end : end + _CONTEXT] if end == match.end() else "")
+        self._scanned = text[-_OVERLAP:]

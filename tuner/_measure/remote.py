@@ -1,0 +1,89 @@
+"""The part of a cluster study that lives in a Dask worker."""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from tuner._errors import TuneError
+from tuner._measure.cpu_lock import CpuLock
+from tuner._measure.host import Host, survey
+from tuner._measure.interface import Measurement, Request
+from tuner._measure.job import Job
+from tuner._measure.launch import Launch
+from tuner._measure.local import LocalMeasurer
+
+# A coordinator that was killed says no goodbye. Without its heartbeat, the resident baseline and the CPUs are let go.
+HEARTBEAT_SECONDS = 2.0
+_ABANDONED_SECONDS = 30.0
+
+
+class _Station:
+    def __init__(self, job: Job, holder: str) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="tune-")
+        self.heartbeat, self.busy = threading.Event(), threading.Lock()
+        try:
+            job = _localised(job, Path(self.scratch))
+            self.host = survey(job)
+            self.cpu_lock = CpuLock(self.host.hardware.cpus, holder)
+        except TuneError:
+            shutil.rmtree(self.scratch)
+            raise
+        self.measurer = LocalMeasurer(job, self.host)
+
+
+_stations: dict[str, _Station] = {}
+
+
+def _localised(job: Job, scratch: Path) -> Job:
+    """Paths are the coordinator's. Where this host does not share them, use its own interpreter and a copy."""
+    file = job.file
+    source = (job.source or "").encode(errors="surrogateescape")
+    if file and not (os.path.isfile(file) and Path(file).read_bytes() == source):
+        file = str(scratch / os.path.basename(file))
+        Path(file).write_bytes(source)
+    python = job.python if shutil.which(job.python) else sys.executable
+    return replace(job, file=file, python=python, folder=job.folder if os.path.isdir(job.folder) else str(scratch))
+
+
+def enlist(token: str, job: Job, holder: str) -> Host | str:
+    """This worker's host, or why it cannot take part."""
+    if _stations.keys() - {token}:
+        return "it is serving another study"
+    try:
+        station = _stations[token] = _stations.get(token) or _Station(job, holder)
+    except TuneError as error:
+        return str(error).partition("\n")[0]
+    threading.Thread(target=_release_when_abandoned, args=(token, station), daemon=True).start()
+    return station.host
+
+
+def measure(token: str, request: Request) -> Measurement | None:
+    """None if the worker has restarted since it was enlisted."""
+    if (station := _stations.get(token)) is None:
+        return None
+    with station.busy:
+        return station.measurer.measure(request)
+
+
+def beat(token: str) -> None:
+    if station := _stations.get(token):
+        station.heartbeat.set()
+
+
+def release(token: str) -> None:
+    if station := _stations.pop(token, None):
+        Launch.abort_all()
+        with station.busy:
+            station.measurer.close()
+        station.cpu_lock.close()
+        shutil.rmtree(station.scratch, ignore_errors=True)
+
+
+def _release_when_abandoned(token: str, station: _Station) -> None:
+    while station.heartbeat.wait(_ABANDONED_SECONDS):
+        station.heartbeat.clear()
+    release(token)

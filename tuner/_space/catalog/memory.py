@@ -1,0 +1,41 @@
+"""The allocator and huge pages."""
+
+from tuner._hardware.libraries import LIBRARIES
+from tuner._space.setting import Setting, differs, when
+from tuner._space.values import Value, one_of, switch
+
+_ALLOCATOR_VARIABLES: dict[Value, dict[str, str]] = {
+    # Large tensors are otherwise mapped, faulted in and unmapped at every step.
+    "glibc_tuned": {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={64 << 30}"},
+    "jemalloc": {"MALLOC_CONF": "oversize_threshold:1,background_thread:true,metadata_thp:auto"},
+}
+
+SETTINGS = (
+    Setting(
+        "allocator",
+        "glibc's malloc as it is or tuned to keep freed memory, or another one, preloaded",
+        one_of("system", "glibc_tuned", "jemalloc", "tcmalloc", "mimalloc", glibc="system"),
+        default="system",
+        env=_ALLOCATOR_VARIABLES.get,
+        preload=lambda value: str(value) if value in LIBRARIES else None,
+        obstacle=lambda value, context: (
+            f"it is not installed ({LIBRARIES[str(value)].install})"
+            if value in LIBRARIES and value not in context.software.libraries
+            else None
+        ),
+        check=lambda value, proof: differs(proof.allocator, value),
+        major=True,
+    ),
+    Setting(
+        "huge_pages",
+        "Have torch ask for transparent huge pages for large tensors",
+        switch,
+        default=False,
+        variable="THP_MEM_ALLOC_ENABLE",
+        env=lambda value: {"THP_MEM_ALLOC_ENABLE": "1"},
+        obstacle=lambda value, context: when(
+            context.hardware.huge_pages not in ("always", "madvise"), "transparent huge pages are off in this kernel"
+        ),
+        check=lambda value, proof: when(not proof.huge_pages, "ordinary pages"),
+    ),
+)

@@ -1,0 +1,121 @@
+"""What is done to the model, and what it is fed."""
+
+from tuner._hardware.isa import runs_dtype
+from tuner._space.placeholders import placeholders_in
+from tuner._space.setting import Context, Setting, differs, when
+from tuner._space.values import Settings, Value, count, one_of, switch
+from tuner._worker.options import BACKENDS, DTYPES
+
+_APPLY = "tuner.apply"
+_NOT_OURS = "the command builds its own model; ask for it with --set if the script calls tuner.apply"
+
+
+def _out_of_reach(name: str, context: Context) -> str | None:
+    reachable = not context.command or context.hooked or name in placeholders_in(context.command)
+    return when(not reachable, f"nothing would apply it: put {{{name}}} in the command, or use --steps and tuner.apply")
+
+
+def _dtype_futile(value: Value, context: Context) -> str | None:
+    if context.command and "dtype" not in placeholders_in(context.command):
+        return _NOT_OURS
+    if value == "int8":
+        return None
+    levels, probed = context.hardware.isa_levels, context.software.dtypes
+    if "ADVANCED_SIMD" in levels:
+        usable = value in (probed if probed is not None else context.hardware.flags)
+    else:
+        usable = any(runs_dtype(level, str(value)) for level in levels) and (probed is None or value in probed)
+    return when(not usable, f"oneDNN has no {value} kernels for this CPU, and the fallback is many times slower")
+
+
+def _dtype_conflict(settings: Settings) -> str | None:
+    dtype, isa = str(settings["dtype"]), settings.get("isa")
+    if isa not in (None, "ADVANCED_SIMD") and not runs_dtype(str(isa), dtype):
+        return f"oneDNN cannot run {dtype} under the cap {isa}"
+    if settings.get("backend") == "traced_onednn":
+        return "backend traced_onednn is for fp32"
+    return when(dtype == "int8" and settings.get("backend", "eager") not in ("eager", "traced"), "int8 runs eager or traced")
+
+
+def _backend_obstacle(value: Value, context: Context) -> str | None:
+    if "traced" in str(value) and context.training:
+        return "a frozen model cannot be trained"
+    if "ipex" in str(value) and context.software.ipex_problem:
+        return context.software.ipex_problem
+    return _out_of_reach("backend", context) or when(
+        value == "compile" and not context.software.has_compiler, "torch.compile needs a C++ compiler (apt install g++)"
+    )
+
+
+def _batch_obstacle(value: Value, context: Context) -> str | None:
+    if context.command:
+        return when("batch_size" not in placeholders_in(context.command), "the command has no {batch_size}")
+    return when(not context.takes_batch_size, "the factory has no batch_size parameter")
+
+
+SETTINGS = (
+    Setting(
+        "dtype",
+        "The precision of the arithmetic; all but fp32 must pass the accuracy gate",
+        one_of(*DTYPES, float32="fp32", bfloat16="bf16", float16="fp16", half="fp16", qint8="int8"),
+        default="fp32",
+        variable="TUNE_DTYPE",
+        obstacle=lambda value, context: _out_of_reach("dtype", context)
+        or when(value == "int8" and context.training, "int8 is for inference"),
+        futile=_dtype_futile,
+        conflict=_dtype_conflict,
+        check=lambda value, proof: differs(proof.dtype or "a model that never went through tuner.apply", value),
+        major=True,
+        needs=_APPLY,
+    ),
+    Setting(
+        "backend",
+        "Stock eager, ipex.optimize, traced and frozen, or torch.compile",
+        one_of(*BACKENDS, stock="eager"),
+        default="eager",
+        variable="TUNE_BACKEND",
+        obstacle=_backend_obstacle,
+        futile=lambda value, context: when(context.command, _NOT_OURS),
+        check=lambda value, proof: differs(proof.backend or "a model that never went through tuner.apply", value),
+        major=True,
+        needs=_APPLY,
+    ),
+    Setting(
+        "channels_last",
+        "Keep images in NHWC order",
+        switch,
+        default=False,
+        variable="TUNE_CHANNELS_LAST",
+        obstacle=lambda value, context: _out_of_reach("channels_last", context),
+        futile=lambda value, context: when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images"),
+        moot=lambda settings: when(
+            settings.get("backend") in ("ipex", "ipex_traced", "traced_onednn"), "this backend chooses the memory format"
+        ),
+        check=lambda value, proof: when(proof.backend is None, "a model that never went through tuner.apply"),
+        major=True,
+        needs=_APPLY,
+    ),
+    Setting(
+        "batch_size",
+        "Samples a step: global in training, for each instance in inference",
+        count(1),
+        variable="TUNE_BATCH_SIZE",
+        obstacle=_batch_obstacle,
+        major=True,
+        needs="your code",
+    ),
+    Setting(
+        "loader_workers",
+        "DataLoader worker processes for each instance, with --data",
+        count(0),
+        default=0,
+        variable="TUNE_LOADER_WORKERS",
+        auto=lambda context: [n for n in (0, 1, 2, 4, 8, 16) if n <= context.hardware.budget],
+        obstacle=lambda value, context: when(
+            not context.has_loader and "loader_workers" not in placeholders_in(context.command), "there is no --data"
+        ),
+        check=lambda value, proof: when(len(proof.child_masks) < int(str(value)), f"{len(proof.child_masks)} workers"),
+        major=True,
+        needs="your code",
+    ),
+)

@@ -1,0 +1,49 @@
+"""oneDNN's variables."""
+
+from tuner._hardware.isa import LEVELS
+from tuner._space.setting import Context, Setting, differs, when
+from tuner._space.values import Value, count, one_of
+
+
+def _levels(context: Context) -> list[Value]:
+    levels = context.hardware.isa_levels
+    if "ADVANCED_SIMD" in levels and "sve" not in context.hardware.flags:
+        return [None]
+    # The levels below AVX2 only lose, where there is AVX2.
+    return [None, *levels[levels.index("AVX2") if "AVX2" in levels else 0 :]]
+
+
+SETTINGS = (
+    Setting(
+        "isa",
+        "The highest instruction set that oneDNN may use",
+        one_of(*LEVELS, sse4_1="SSE41", avx512="AVX512_CORE", amx="AVX512_CORE_AMX"),
+        variable="ONEDNN_MAX_CPU_ISA",
+        auto=_levels,
+        obstacle=lambda value, context: when(
+            value not in context.hardware.isa_levels,
+            f"this CPU lacks it (it has {', '.join(context.hardware.isa_levels) or 'no known level'})",
+        ),
+        check=lambda value, proof: differs(proof.isa or "no oneDNN level", value),
+    ),
+    Setting(
+        "onednn_fpmath",
+        "Let oneDNN compute fp32 operations in bf16",
+        one_of("bf16", bfloat16="bf16"),
+        variable="ONEDNN_DEFAULT_FPMATH_MODE",
+        env=lambda value: {"ONEDNN_DEFAULT_FPMATH_MODE": "BF16"},
+        obstacle=lambda value, context: when(
+            not {"amx_bf16", "bf16"} & set(context.hardware.flags), "it needs AMX, or bf16 on Arm"
+        ),
+        futile=lambda value, context: when(context.command, "it changes numerics, and a command has no accuracy gate"),
+        moot=lambda settings: when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
+        or when(settings.get("isa") not in (None, "AVX512_CORE_AMX", "ADVANCED_SIMD"), "the ISA is capped below AMX"),
+    ),
+    Setting(
+        "onednn_cache",
+        "How many compiled oneDNN primitives are kept (1024 by default)",
+        count(0),
+        variable="ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+        futile=lambda value, context: when(not context.shapes_vary, "the input shapes do not vary"),
+    ),
+)

@@ -1,0 +1,58 @@
+"""Holds a process's proof against its plan."""
+
+from collections.abc import Iterator
+
+from tuner._errors import InputError
+from tuner._hardware.sysfs import format_list
+from tuner._space.catalog import CATALOG
+from tuner._space.plan import Instance, LaunchPlan
+from tuner._space.proof import Proof
+from tuner._space.values import Value, render
+
+
+def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bound: bool) -> Iterator[str]:
+    for name, value in _asked(plan):
+        if (seen := CATALOG[name].check(value, proof)) is not None:
+            culprit = [*proof.overrides, *_rewritten(plan, proof)] if name == "threads_per_instance" else []
+            blame = f" (the script overrides it: {', '.join(culprit)})" if culprit else ""
+            yield f"asked for {name}={render(value)}, but the process ran with {seen}{blame}"
+    yield from (f"the script overrides a variable: {change}" for change in _rewritten(plan, proof))
+    if not proof.cpus <= set(instance.cpus):
+        yield f"its threads ran on CPUs {format_list(proof.cpus)}, outside the planned {format_list(instance.cpus)}"
+    if plan.clears_inherited and len(proof.cpus) == 1 and min(proof.threads, len(instance.cpus)) > 1:
+        yield f"all its {proof.threads} threads were held to CPU {format_list(proof.cpus)}"
+    if memory_bound and instance.numa_node is not None and proof.memory_nodes != [instance.numa_node]:
+        yield f"its memory was not bound to node {instance.numa_node}"
+
+
+def observations(instance: Instance, proof: Proof) -> Iterator[str]:
+    """What deserves a warning, though it breaks no plan."""
+    for override in proof.overrides:
+        yield f"The script sets its own thread count, with {override}; only that count can be tried."
+    worker_cpus = {cpu for mask in proof.child_masks for cpu in mask}
+    if len(worker_cpus) == 1 and len(instance.cpus) > 1:
+        yield f"Under thread binding, all DataLoader workers were held to CPU {format_list(worker_cpus)}."
+
+
+def _rewritten(plan: LaunchPlan, proof: Proof) -> list[str]:
+    return [
+        f"os.environ has {name}={proof.environment.get(name)!r} instead of {value!r}"
+        for name, value in plan.env.items()
+        if proof.environment.get(name) != value and not name.endswith(("PATH", "PRELOAD"))
+    ]
+
+
+def _asked(plan: LaunchPlan) -> Iterator[tuple[str, Value]]:
+    """Read from the plan itself, so that an edited env file and a space's own variables are checked too."""
+    for setting in CATALOG.values():
+        if setting.variable in plan.env:
+            try:
+                value = setting.parse(plan.env[setting.variable])
+            except InputError:
+                continue
+            if value != setting.default:
+                yield setting.name, value
+    for kind in plan.preload:
+        yield ("openmp", "intel") if kind == "iomp" else ("allocator", kind)
+    if CATALOG["allocator"].variables("glibc_tuned").items() <= plan.env.items():
+        yield "allocator", "glibc_tuned"

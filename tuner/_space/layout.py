@@ -1,0 +1,91 @@
+"""Places instances on CPUs and NUMA nodes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import accumulate, zip_longest
+
+from tuner._errors import InputError
+from tuner._hardware.machine import Core, Hardware
+
+
+class Unfit(InputError):
+    """These settings cannot run together here."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Free of CPU ids, which are worked out on the host at each launch."""
+
+    # None is one instance across all sockets.
+    instances_per_socket: int | None = None
+    # None is as many as fit.
+    threads: int | None = None
+    pinned: bool = False
+    smt: bool = False
+    performance_only: bool = False
+    bind_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Place:
+    cpus: tuple[int, ...]
+    numa_node: int | None
+
+
+def place(layout: Layout, hardware: Hardware) -> tuple[Place, ...]:
+    if not layout.pinned:
+        return (Place(hardware.cpus, None),)
+    cores = _usable_cores(layout, hardware)
+    groups = [cores] if layout.instances_per_socket is None else _grouped(cores, lambda core: core.socket)
+    wanted = layout.instances_per_socket or 1
+    sizes = range(1, min(map(len, groups)) // wanted + 1)
+    # Given a thread count, use the fewest cores that hold it; otherwise as many as fit.
+    for size in sizes if layout.threads else reversed(sizes):
+        shares = [share for group in groups for share in _shares(group, wanted, size)]
+        if len(shares) == wanted * len(groups):
+            room = min(sum(len(core.cpus) for core in share) for share in shares)
+            if room >= (layout.threads or 1):
+                return tuple(_place_on(share, layout.threads or room, layout, hardware) for share in shares)
+    room = min(sum(len(core.cpus) for core in group) for group in groups)
+    raise Unfit(
+        f"{wanted} instance(s) of {layout.threads or 1} thread(s) do not fit on {room} usable "
+        f"{'CPUs' if layout.smt else 'physical cores'}{' a socket' if layout.instances_per_socket else ''}"
+        + (f" under a quota of {hardware.cpu_quota:g}" if hardware.budget < len(hardware.cpus) else "")
+        + (" without straddling NUMA nodes." if wanted * (layout.threads or 1) <= room else ".")
+    )
+
+
+def _usable_cores(layout: Layout, hardware: Hardware) -> list[Core]:
+    """Fastest kind first, each with only the CPUs to use, and no more of those than a quota pays for."""
+    cores = sorted(hardware.cores, key=lambda core: (core.efficiency, core.socket, core.node or 0, core.cpus))
+    if layout.performance_only and hardware.is_hybrid:
+        cores = [core for core in cores if not core.efficiency]
+    width = None if layout.smt else 1
+    used_before = accumulate((len(core.cpus[:width]) for core in cores), initial=0)
+    return [
+        Core(core.cpus[:width][: hardware.budget - used], core.socket, core.node)
+        for core, used in zip(cores, used_before, strict=False)
+        if used < hardware.budget
+    ]
+
+
+def _grouped(cores: Iterable[Core], key: Callable[[Core], object]) -> list[list[Core]]:
+    groups: dict[object, list[Core]] = {}
+    for core in cores:
+        groups.setdefault(key(core), []).append(core)
+    return list(groups.values())
+
+
+def _shares(cores: list[Core], wanted: int, size: int) -> list[list[Core]]:
+    """Up to `wanted` sets of `size` cores, dealt over the nodes in turn. One that fits in a node never straddles two."""
+    nodes = _grouped(cores, lambda core: core.node)
+    pools = nodes if size <= max(map(len, nodes)) else [cores]
+    cuts = [[pool[start : start + size] for start in range(0, len(pool) - size + 1, size)] for pool in pools]
+    return [share for turn in zip_longest(*cuts) for share in turn if share][:wanted]
+
+
+def _place_on(cores: list[Core], threads: int, layout: Layout, hardware: Hardware) -> Place:
+    cpus = [cpu for core in cores for cpu in core.cpus][:threads]
+    node = cores[0].node
+    is_local = all(core.node == node for core in cores) and node in hardware.nodes_with_memory
+    return Place(tuple(sorted(cpus)), node if layout.bind_memory and is_local else None)

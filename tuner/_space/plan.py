@@ -1,0 +1,68 @@
+"""`LaunchPlan`: the one description of a launch, from which trials, `tune run` and every export are made."""
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tuner._errors import TuneError
+from tuner._hardware.libraries import LIBRARIES
+from tuner._hardware.machine import Hardware
+from tuner._space.environment import overlay, without_tuning
+from tuner._space.layout import Layout, place
+from tuner._space.values import Settings
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """Holds no CPU ids and no paths, so it means the same on any host of the same kind."""
+
+    layout: Layout = field(default_factory=Layout)
+    env: dict[str, str] = field(default_factory=dict)
+    preload: tuple[str, ...] = ()
+    placeholders: dict[str, str] = field(default_factory=dict)
+    clears_inherited: bool = False
+    data_parallel: bool = False
+    settings: Settings = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Instance:
+    cpus: tuple[int, ...]
+    numa_node: int | None
+    env: dict[str, str]
+
+
+def variables_of(plan: LaunchPlan, libraries: Mapping[str, str]) -> dict[str, str]:
+    variables = dict(plan.env)
+    for kind in reversed(plan.preload):
+        if kind not in libraries:
+            raise TuneError(f"{LIBRARIES[kind].stems[0]} is not installed on this host.\nInstall it: {LIBRARIES[kind].install}")
+        folder, name = os.path.split(libraries[kind])
+        # The loader splits LD_PRELOAD at spaces, and has no way to quote one.
+        found_by = {"LD_PRELOAD": name, "LD_LIBRARY_PATH": folder} if " " in folder else {"LD_PRELOAD": libraries[kind]}
+        variables = overlay(variables, found_by)
+    return variables
+
+
+def instances_of(plan: LaunchPlan, hardware: Hardware, libraries: Mapping[str, str]) -> tuple[Instance, ...]:
+    places = place(plan.layout, hardware)
+    shared, total = variables_of(plan, libraries), str(len(places))
+    instances = []
+    for index, where in enumerate(places):
+        env = {**shared, "TUNE_INSTANCE": str(index), "TUNE_INSTANCES": total}
+        if plan.data_parallel:
+            env |= {"RANK": str(index), "LOCAL_RANK": str(index), "WORLD_SIZE": total, "LOCAL_WORLD_SIZE": total}
+        instances.append(Instance(where.cpus, where.numa_node, env))
+    return tuple(instances)
+
+
+def shared_environment(plan: LaunchPlan, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What each instance's own variables are laid over."""
+    environment = without_tuning(inherited) if plan.clears_inherited else dict(inherited)
+    if plan.data_parallel:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+        environment = meeting | environment
+    return environment

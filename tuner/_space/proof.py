@@ -1,0 +1,65 @@
+"""What one trial process reported about itself."""
+
+import os
+from dataclasses import dataclass, field
+
+from tuner._hardware.isa import level_in
+from tuner._hardware.libraries import kind_of
+from tuner._hardware.sysfs import format_list
+
+
+@dataclass(frozen=True)
+class Proof:
+    threads: int
+    thread_masks: list[list[int]]
+    child_masks: list[list[int]]
+    memory_nodes: list[int]
+    openmp_library: str | None
+    malloc_library: str | None
+    proc_bind: int | None
+    places: int | None
+    blocktime: int | None
+    maps_large_blocks: bool | None
+    huge_pages: bool
+    isa_prose: str | None
+    reaches_onednn: bool | None
+    ipex: bool
+    dtype: str | None
+    backend: str | None
+    environment: dict[str, str]
+    training: bool
+    overrides: list[str] = field(default_factory=list)
+    accuracy_error: float | None = None
+    weights_checksum: float | None = None
+
+    @property
+    def isa(self) -> str | None:
+        return level_in(self.isa_prose or "")
+
+    @property
+    def openmp(self) -> str:
+        name = os.path.basename(self.openmp_library or "none")
+        return "intel" if kind_of(name) == "iomp" else "gnu" if name.startswith("libgomp") else name
+
+    @property
+    def allocator(self) -> str:
+        return kind_of(self.malloc_library or "") or ("glibc_tuned" if self.maps_large_blocks is False else "system")
+
+    @property
+    def cpus(self) -> set[int]:
+        return {cpu for mask in self.thread_masks for cpu in mask}
+
+    def summary(self) -> dict[str, str]:
+        """The evidence that is kept. The environment is not: it may hold secrets."""
+        facts = {
+            "threads": self.threads,
+            "thread masks": " ".join(sorted({format_list(mask) for mask in self.thread_masks})),
+            "memory": f"node {format_list(self.memory_nodes)}" if self.memory_nodes else "unbound",
+            "openmp": self.openmp,
+            "allocator": self.allocator,
+            "isa": self.isa,
+            "dtype": self.dtype,
+            "backend": self.backend,
+            "error against fp32": None if self.accuracy_error is None else f"{self.accuracy_error:.2%}",
+        }
+        return {name: str(value) for name, value in facts.items() if value is not None}

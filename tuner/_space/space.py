@@ -1,0 +1,159 @@
+"""A narrowed space, and the pure steps from a choice of values to effective settings and a launch plan."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tuner._space.catalog import CATALOG
+from tuner._space.catalog.placement import layout_of
+from tuner._space.layout import Layout, Place, Unfit, place
+from tuner._space.placeholders import placeholders_in
+from tuner._space.plan import LaunchPlan
+from tuner._space.setting import Context, Setting
+from tuner._space.spec import Kind
+from tuner._space.values import Settings, Value, as_number, render
+
+THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
+# A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.
+INHERITED = "inherited_variables"
+_IMPLY_PINNING = ("smt", "performance_cores_only", "numa_bind")
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    kind: Kind
+    values: tuple[Value, ...]
+    fixed: bool = False
+    major: bool = True
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        """The values in order if they are numbers; empty for categories."""
+        numbers = [as_number(value) for value in self.values if value is not None]
+        return [] if None in numbers or len(numbers) < 2 else sorted(number for number in numbers if number is not None)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    name: str
+    values: tuple[Value, ...]
+    reason: str
+
+
+def key_of(settings: Settings) -> frozenset[tuple[str, str]]:
+    return frozenset((name, render(value)) for name, value in settings.items() if value is not None)
+
+
+@dataclass(frozen=True)
+class Space:
+    axes: dict[str, Axis]
+    baseline: Settings
+    context: Context
+    clears_inherited: bool = True
+    left_out: tuple[LeftOut, ...] = ()
+    _places: dict[Layout, tuple[Place, ...] | str] = field(default_factory=dict, compare=False, init=False)
+
+    @cached_property
+    def start(self) -> Settings:
+        """The baseline, moved as little as needed to lie among the listed values."""
+        listed = {name: axis.values for name, axis in self.axes.items() if self.baseline.get(name) not in axis.values}
+        return self.baseline | {name: values[0] for name, values in listed.items()}
+
+    def setting(self, name: str) -> Setting | None:
+        """The built-in setting of that name, unless the user's own entry has taken the name."""
+        return CATALOG.get(name) if name not in self.axes or self.axes[name].kind == "settings" else None
+
+    def resolve(self, choice: Settings) -> Settings:
+        """The effective settings: implied values filled in, and those with no effect taken out."""
+        settings = self.baseline | choice
+        self._resolve_layout(settings)
+        built_in = [setting for setting in map(self.setting, settings) if setting]
+        for setting in built_in:
+            if settings[setting.name] != setting.default and setting.moot(settings):
+                settings[setting.name] = setting.default
+        for setting in built_in:
+            if settings[setting.name] != setting.default and (reason := setting.conflict(settings)):
+                raise Unfit(f"{setting.name}={render(settings[setting.name])}: {reason}.")
+        return {name: value for name, value in settings.items() if value is not None or not self.setting(name)}
+
+    def try_resolve(self, choice: Settings) -> Settings | None:
+        """None where the values do not fit together, or imply one that the user ruled out."""
+        try:
+            settings = self.resolve(choice)
+        except Unfit:
+            return None
+        unpinnable = "pinned" in self.axes and True not in self.axes["pinned"].values
+        return None if unpinnable and settings.get("pinned") else settings
+
+    def vary(self, settings: Settings, name: str, value: Value) -> Settings | None:
+        """One setting changed. A thread count that filled its share goes on filling it."""
+        choice = settings | {name: value}
+        refills = THREADS not in self.axes or None in self.axes[THREADS].values
+        if name in (INSTANCES, "pinned", "smt", "performance_cores_only") and refills and self.setting(THREADS):
+            choice[THREADS] = None
+        return self.try_resolve(choice)
+
+    def plan(self, settings: Settings) -> LaunchPlan:
+        env: dict[str, str] = {}
+        preload = []
+        in_command = placeholders_in(self.context.command)
+        for name, value in settings.items():
+            if setting := self.setting(name):
+                # A command that takes the dtype as an argument applies it by itself.
+                env |= {} if name in in_command and name != THREADS else setting.variables(value)
+                preload += [kind] if value != setting.default and (kind := setting.preload(value)) else []
+            elif name in self.axes and self.axes[name].kind == "env" and value is not None:
+                env[name] = render(value)
+        layout = self._layout(settings)
+        return LaunchPlan(
+            layout=layout if layout.pinned else Layout(),
+            env=env,
+            preload=tuple(preload),
+            placeholders={name: render(settings[name]) for name in sorted(in_command) if name in settings},
+            clears_inherited=self.clears_inherited and key_of(settings) != key_of(self.baseline),
+            data_parallel=self.context.training and self.instances(settings) > 1,
+            settings=settings,
+        )
+
+    def instances(self, settings: Settings) -> int:
+        return len(self._place(self._layout(settings)))
+
+    def cores(self, settings: Settings) -> float:
+        """How many CPUs the settings keep busy."""
+        threads = as_number(settings.get(THREADS) or settings.get("OMP_NUM_THREADS"))
+        return self.instances(settings) * (threads or len(self.context.hardware.cores))
+
+    def changes(self, settings: Settings) -> Settings:
+        """Where the settings differ from the baseline."""
+        names = self.baseline | settings
+        return {name: settings.get(name) for name in names if render(settings.get(name)) != render(self.baseline.get(name))}
+
+    def _layout(self, settings: Settings) -> Layout:
+        return layout_of({name: value for name, value in settings.items() if self.setting(name)})
+
+    def _resolve_layout(self, settings: Settings) -> None:
+        hardware = self.context.hardware
+        layout = self._layout(settings)
+        several = (layout.instances_per_socket or 0) * hardware.sockets > 1
+        if several or any(settings.get(name) for name in _IMPLY_PINNING if self.setting(name)):
+            settings["pinned"] = True
+        elif not layout.pinned:
+            return
+        places = self._place(replace(layout, pinned=True))
+        settings[THREADS] = len(places[0].cpus)
+        if layout.bind_memory and all(where.numa_node is None for where in places):
+            settings["numa_bind"] = False
+        batch = settings.get("batch_size")
+        if self.context.training and not self.context.command and isinstance(batch, int) and batch % len(places):
+            raise Unfit(f"a global batch of {batch} does not divide among {len(places)} ranks.")
+
+    def _place(self, layout: Layout) -> tuple[Place, ...]:
+        if layout not in self._places:
+            try:
+                self._places[layout] = place(layout, self.context.hardware)
+            except Unfit as error:
+                self._places[layout] = str(error)
+        places = self._places[layout]
+        if isinstance(places, str):
+            raise Unfit(places)
+        return places

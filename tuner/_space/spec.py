@@ -1,0 +1,211 @@
+"""Reads space files and `--set` into a `SpaceSpec`: what was asked for, before any narrowing."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from tuner._errors import InputError, unknown
+from tuner._space.catalog import CATALOG
+from tuner._space.environment import is_tuning_variable
+from tuner._space.values import Settings, Value, render
+
+_FORMAT = 1
+_MAX_BYTES, _MAX_SETTINGS, _MAX_VALUES = 256 * 1024, 64, 1000
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package in a wheel, beside it in a checkout.
+_BUILT_IN = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
+AUTO = "auto"
+
+Kind = Literal["settings", "env", "args"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    values: tuple[Value, ...]
+    # Listed by the user, not by a built-in space.
+    explicit: bool = True
+
+
+@dataclass(frozen=True)
+class SpaceSpec:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    baseline: Settings = field(default_factory=dict)
+
+
+class _File(BaseModel):
+    format: int = _FORMAT
+    extends: str | None = None
+    settings: dict[str, Any] = {}
+    env: dict[str, Any] = {}
+    args: dict[str, Any] = {}
+    baseline: dict[str, Any] = {}
+
+
+def built_in_space(name: str) -> SpaceSpec:
+    spec = read_space(_BUILT_IN / f"{name}.toml")
+    return SpaceSpec({name: replace(entry, explicit=False) for name, entry in spec.entries.items()})
+
+
+def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
+    try:
+        if path.resolve() in children:
+            raise InputError("it extends itself.")
+        file = _validated(_read_toml(path))
+        entries = dict(_parent(file.extends, path, children).entries) if file.extends else {}
+        own: dict[str, Entry] = {}
+        tables: dict[Kind, dict[str, Any]] = {"settings": file.settings, "env": file.env, "args": file.args}
+        for kind, table in tables.items():
+            for key, values in table.items():
+                name, entry = _entry(kind, key, values)
+                if name in own:
+                    raise InputError(f"{name} is listed twice.")
+                own[name] = entry
+        entries |= own
+        if len(entries) > _MAX_SETTINGS:
+            raise InputError(f"it has {len(entries)} settings; the limit is {_MAX_SETTINGS}.")
+        baseline = dict(_parent(file.extends, path, children).baseline) if file.extends else {}
+        for key, value in file.baseline.items():
+            name, entry = _entry(*_lookup(key, entries), value)
+            if len(entry.values) != 1 or (entry.kind, entry.values) == ("settings", (AUTO,)):
+                raise InputError(f"[baseline] {key} must be one value.")
+            baseline[name] = entry.values[0]
+        return SpaceSpec(entries, baseline)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def with_overrides(spec: SpaceSpec, assignments: Iterable[str]) -> SpaceSpec:
+    """Apply each NAME=VALUE[,VALUE]."""
+    entries = dict(spec.entries)
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not text:
+            raise InputError(f"--set {assignment} needs the form NAME=VALUE[,VALUE].")
+        kind, name = _lookup(key.strip(), entries)
+        listed = {render(value): value for value in entries[name].values} if name in entries else {}
+        # A listed value may hold commas itself, as "dynamic,8" does.
+        pieces = [text] if text in listed else [piece.strip() for piece in text.split(",")]
+        name, entries[name] = _entry(kind, name, [listed.get(piece, piece) for piece in pieces])
+    return replace(spec, entries=entries)
+
+
+def _lookup(key: str, entries: Mapping[str, Entry]) -> tuple[Kind, str]:
+    for name in (key, *(name for name in entries if name.lower() == key.lower() and entries[name].kind != "settings")):
+        if name in entries:
+            return entries[name].kind, name
+    if _normalised(key) not in CATALOG:
+        raise unknown("setting", key, [*CATALOG, *entries])
+    return "settings", key
+
+
+def _normalised(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _parent(name: str, path: Path, children: tuple[Path, ...]) -> SpaceSpec:
+    built_in = sorted(file.stem for file in _BUILT_IN.glob("*.toml"))
+    if name.strip().lower() in built_in:
+        return built_in_space(name.strip().lower())
+    if not name.lower().endswith(".toml"):
+        raise unknown("space to extend", name, built_in)
+    return read_space(path.parent / name, (*children, path.resolve()))
+
+
+def read_text(path: Path) -> str:
+    """A small text file, as editors on any system save it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.") from error
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"it is larger than the limit of {_MAX_BYTES // 1024} KB.")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        # Another encoding does no harm in a comment. In a value it would be a guess.
+        text = data.decode(errors="replace")
+        for number, line in enumerate(text.splitlines(), 1):
+            if "\ufffd" in line and not re.match("[^\"'\ufffd]*#", re.sub("\"[^\"\ufffd]*\"", "", line)):
+                raise InputError(f"line {number} is not UTF-8. Save the file as UTF-8.") from error
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        at = re.search(r"line (\d+)", str(error))
+        line = "\n" + text.split("\n")[int(at[1]) - 1].strip()[:200] if at else ""
+        raise InputError(f"it is not valid TOML: {error}.{line}") from error
+
+
+def _validated(document: dict[str, Any]) -> _File:
+    lowered = {key.lower(): value for key, value in document.items()}
+    if len(lowered) < len(document):
+        raise InputError("a section is there twice, in different letter case.")
+    if isinstance(lowered.get("format"), int) and lowered["format"] > _FORMAT:
+        raise InputError(f"it has format {lowered['format']}, and this tune reads up to {_FORMAT}. Upgrade tune.")
+    for key in lowered:
+        if key in CATALOG:
+            raise InputError(f"{key} must stand under [settings].")
+        if key not in _File.model_fields:
+            raise unknown("key", key, _File.model_fields)
+    try:
+        return _File.model_validate(lowered)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{problem['loc'][0]}: {problem['msg'].replace('dictionary', 'table')}.") from error
+
+
+def _entry(kind: Kind, key: str, listed: object) -> tuple[str, Entry]:
+    # An argument called batch_size is that setting: its meaning matters to the objective.
+    kind = "settings" if kind == "args" and key == "batch_size" else kind
+    name = _checked_name(kind, key)
+    values = listed if isinstance(listed, list) else [listed]
+    try:
+        if not 0 < len(values) <= _MAX_VALUES:
+            raise InputError(f"it has {len(values)} values; give 1 to {_MAX_VALUES}.")
+        parsed = [_value(kind, name, value) for value in values]
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return name, Entry(kind, tuple({(value is None, render(value)): value for value in parsed}.values()))
+
+
+def _checked_name(kind: Kind, key: str) -> str:
+    if kind == "settings":
+        if _normalised(key) not in CATALOG:
+            hint = "\nA variable goes under [env]." if key.isupper() else ""
+            raise InputError(f"{unknown('setting', key, CATALOG)}{hint}")
+        return _normalised(key)
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
+        raise InputError(f"[{kind}] {key!r} is not a valid name: use letters, digits and underscores.")
+    name = key.upper() if kind == "env" and is_tuning_variable(key.upper()) else key
+    if name == "KMP_DUPLICATE_LIB_OK":
+        raise InputError(f"{name} hides a clash of two OpenMP runtimes and can give wrong results; it is never set.")
+    if name.startswith("TUNE_"):
+        raise InputError(f"[{kind}] {name}: names that start with TUNE_ are tune's own.")
+    return name
+
+
+def _value(kind: Kind, name: str, value: object) -> Value:
+    if value is not None and (not isinstance(value, str | int | float) or "\0" in str(value)):
+        raise InputError(f"{value!r} is not a string, number or boolean.")
+    word = render(value).strip().lower()
+    if kind == "settings":
+        setting = CATALOG[name]
+        if word == AUTO and setting.auto:
+            return AUTO
+        return setting.default if word in ("default", "unset") else setting.parse(value)
+    if kind == "env" and word == "unset":
+        return None
+    # oneDNN takes a level that it does not know for no cap at all.
+    return CATALOG["isa"].parse(value) if name == "ONEDNN_MAX_CPU_ISA" and word not in ("all", "default") else value

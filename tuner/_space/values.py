@@ -1,0 +1,53 @@
+"""Setting values: how they are written as text, and how people's spellings are read."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from tuner._errors import InputError, unknown
+
+# None leaves the setting alone. That is not the same as writing out its default, which can change behaviour.
+Value = str | int | float | bool | None
+Settings = dict[str, Value]
+Parser = Callable[[Value], Value]
+
+
+def render(value: Value) -> str:
+    if value is None:
+        return "default"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def describe(settings: Mapping[str, Value]) -> str:
+    return " ".join(f"{name}={render(value)}" for name, value in settings.items())
+
+
+def as_number(value: Value) -> float | None:
+    return float(render(value)) if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", render(value)) else None
+
+
+def one_of(*choices: str, **aliases: str) -> Parser:
+    spellings = {choice.lower(): choice for choice in choices} | aliases
+
+    def parse(value: Value) -> Value:
+        text = render(value).strip().lower().replace("-", "_")
+        if text not in spellings:
+            raise unknown("value", value, choices)
+        return spellings[text]
+
+    return parse
+
+
+def count(least: int, *words: str) -> Parser:
+    def parse(value: Value) -> Value:
+        text = render(value).strip().lower().removesuffix(".0")
+        if text in words:
+            return text
+        if not re.fullmatch("[0-9]{1,12}", text) or int(text) < least:
+            raise InputError(f"{value!r} is not a whole number of at least {least}{''.join(f', or {w}' for w in words)}.")
+        return int(text)
+
+    return parse
+
+
+def switch(value: Value) -> Value:
+    return one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})(value) == "true"
