@@ -59,6 +59,10 @@ class Space:
         listed = {name: axis.values for name, axis in self.axes.items() if self.baseline.get(name) not in axis.values}
         return self.baseline | {name: values[0] for name, values in listed.items()}
 
+    @cached_property
+    def baseline_plan(self) -> LaunchPlan:
+        return self.plan(self.baseline)
+
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""
         return CATALOG.get(name) if name not in self.axes or self.axes[name].kind == "settings" else None

@@ -1,6 +1,5 @@
 """Reads space files and `--set` into a `SpaceSpec`: what was asked for, before any narrowing."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,10 +12,11 @@ from pydantic import BaseModel, ValidationError
 from tuner._errors import InputError, unknown
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import is_tuning_variable
+from tuner._space.text import read_text
 from tuner._space.values import Settings, Value, render
 
 _FORMAT = 1
-_MAX_BYTES, _MAX_SETTINGS, _MAX_VALUES = 256 * 1024, 64, 1000
+_MAX_SETTINGS, _MAX_VALUES = 64, 1000
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 _BUILT_IN = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
@@ -58,7 +58,7 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
         if path.resolve() in children:
             raise InputError("it extends itself.")
         file = _validated(_read_toml(path))
-        entries = dict(_parent(file.extends, path, children).entries) if file.extends else {}
+        parent = _parent(file.extends, path, children) if file.extends else SpaceSpec()
         own: dict[str, Entry] = {}
         tables: dict[Kind, dict[str, Any]] = {"settings": file.settings, "env": file.env, "args": file.args}
         for kind, table in tables.items():
@@ -67,10 +67,9 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
                 if name in own:
                     raise InputError(f"{name} is listed twice.")
                 own[name] = entry
-        entries |= own
+        entries, baseline = parent.entries | own, dict(parent.baseline)
         if len(entries) > _MAX_SETTINGS:
             raise InputError(f"it has {len(entries)} settings; the limit is {_MAX_SETTINGS}.")
-        baseline = dict(_parent(file.extends, path, children).baseline) if file.extends else {}
         for key, value in file.baseline.items():
             name, entry = _entry(*_lookup(key, entries), value)
             if len(entry.values) != 1 or (entry.kind, entry.values) == ("settings", (AUTO,)):
@@ -116,26 +115,6 @@ def _parent(name: str, path: Path, children: tuple[Path, ...]) -> SpaceSpec:
     if not name.lower().endswith(".toml"):
         raise unknown("space to extend", name, built_in)
     return read_space(path.parent / name, (*children, path.resolve()))
-
-
-def read_text(path: Path) -> str:
-    """A small text file, as editors on any system save it."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}.") from error
-    if len(data) > _MAX_BYTES:
-        raise InputError(f"it is larger than the limit of {_MAX_BYTES // 1024} KB.")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        # Another encoding does no harm in a comment. In a value it would be a guess.
-        text = data.decode(errors="replace")
-        for number, line in enumerate(text.splitlines(), 1):
-            if "\ufffd" in line and not re.match("[^\"'\ufffd]*#", re.sub("\"[^\"\ufffd]*\"", "", line)):
-                raise InputError(f"line {number} is not UTF-8. Save the file as UTF-8.") from error
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -1,0 +1,61 @@
+"""Turns a study's result into what is exported."""
+
+import math
+import textwrap
+from dataclasses import asdict
+
+from tuner._deploy.envfile import Deployment
+from tuner._measure.job import Job
+from tuner._search.result import Result
+from tuner._space.catalog import CATALOG
+from tuner._space.plan import LaunchPlan
+from tuner._space.space import INHERITED
+from tuner._space.values import render
+
+_LAUNCHER = "tune run"
+
+
+def deployment_of(result: Result) -> Deployment:
+    host, defaults = result.host, asdict(Job("wall", "", ""))
+    job = {name: value for name, value in asdict(result.job).items() if name == "mode" or value != defaults[name]}
+    baseline = {name: value for name, value in asdict(result.baseline).items() if value != asdict(LaunchPlan())[name]}
+    record = {
+        "study": result.study,
+        "verdict": result.verdict,
+        "speedup": {name: round(value, 3) for name, value in asdict(result.speedup).items()},
+        "host": host.identity(),
+        "settings": result.plan.settings,
+        "limits": {name: value for name, value in asdict(result.limits).items() if value is not None},
+        "job": {name: value for name, value in job.items() if name != "source"},
+        "baseline": {name: value for name, value in baseline.items() if name != "settings"},
+    }
+    gain = f"Confirmed gain: {result.speedup}" if result.winner else "No confirmed gain: this is the baseline."
+    notes = (
+        f"Study {result.study}: {textwrap.shorten(result.job.describe(), 100, placeholder=' ...')}",
+        gain,
+        f"Hardware: {host.hardware.describe()}",
+        f"Versions: {host.software.describe()}",
+        *requirements(result),
+    )
+    libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
+    return Deployment(result.plan, libraries, record, notes)
+
+
+def needs(result: Result, name: str) -> str | None:
+    """What it takes to apply a setting, beyond setting variables."""
+    if name in result.plan.placeholders or name == INHERITED:
+        return _LAUNCHER
+    return CATALOG[name].needs if name in CATALOG else None
+
+
+def requirements(result: Result) -> list[str]:
+    """Which part of the gain the variables alone do not give."""
+    lines = []
+    for means in dict.fromkeys(filter(None, (needs(result, effect.name) for effect in result.effects))):
+        effects = [effect for effect in result.effects if needs(result, effect.name) == means]
+        gains = [effect.gain for effect in effects if effect.gain]
+        share = f", worth about {math.prod(gains):.2f}x" if gains else ""
+        lines.append(f"Needs {means}: {', '.join(f'{e.name}={render(e.value)}' for e in effects)}{share}.")
+    if result.winner and len(result.winner.sample.instance_cpus) > 1:
+        lines.append("Without the launcher, one instance would use only its own share of the cores.")
+    return lines or (["The variables alone give the whole gain; no launcher is needed."] if result.winner else [])

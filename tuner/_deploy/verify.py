@@ -1,0 +1,82 @@
+"""Does an env file still apply, and still pay, on this host?"""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter, ValidationError
+
+from tuner._deploy.envfile import Deployment
+from tuner._deploy.run import libraries_here
+from tuner._errors import InputError, TuneError
+from tuner._measure.host import Host
+from tuner._measure.job import Job
+from tuner._search.confirm import NotConfirmed, confirm, is_gain
+from tuner._search.referee import Referee, stopped_by
+from tuner._search.result import Confirmed, Interval, Limits
+from tuner._space.layout import Unfit
+from tuner._space.plan import LaunchPlan, instances_of
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """An env file's record of its study."""
+
+    verdict: str
+    speedup: Interval
+    host: dict[str, str]
+    limits: Limits
+    job: Job
+    baseline: LaunchPlan
+
+
+@dataclass(frozen=True)
+class Verification:
+    measured: Confirmed
+    problem: str | None
+
+
+def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | None) -> Recorded:
+    """With paths that this host lacks replaced by its own, and with `command` as the workload if there is one."""
+    try:
+        recorded = TypeAdapter(Recorded).validate_python(deployment.record)
+    except ValidationError as error:
+        raise InputError("the file has no whole '# tune.record:' line, which names its workload.\nExport it again.") from error
+    job = recorded.job
+    job = replace(
+        job,
+        python=python or (job.python if shutil.which(job.python) else sys.executable),
+        folder=job.folder if os.path.isdir(job.folder) and not command else os.getcwd(),
+    )
+    if command:
+        job = replace(job, command=command, mode="steps" if job.mode == "workload" else job.mode, file=None)
+    return replace(recorded, job=job)
+
+
+def host_for(deployment: Deployment, host: Host) -> Host:
+    """The host with the libraries that `tune run` would preload. Fails if the plan cannot be launched on it."""
+    libraries = host.software.libraries | libraries_here(deployment, host.software.python)
+    try:
+        instances_of(deployment.plan, host.hardware, libraries)
+    except Unfit as error:
+        raise TuneError(f"the file does not apply on this host: {error}") from error
+    return replace(host, software=replace(host.software, libraries=libraries))
+
+
+def verify(referee: Referee, deployment: Deployment, recorded: Recorded) -> Verification:
+    try:
+        measured = confirm(referee, deployment.plan, recorded.baseline)
+    except NotConfirmed as reason:
+        assert reason.measurement and reason.measurement.failure
+        failure = reason.measurement.failure
+        what = "the baseline" if failure.in_reference else "a run under the file"
+        raise stopped_by(what, failure, reason.measurement.log) from None
+    problem = None
+    if recorded.verdict == "faster" and not is_gain(measured.speedup):
+        problem = "the gain is gone"
+    elif recorded.verdict != "faster" and is_gain(Interval(1 / measured.speedup.estimate, 1 / measured.speedup.high)):
+        problem = "it is slower than the baseline"
+    elif broken := recorded.limits.broken_by(measured.sample):
+        problem = f"it has {broken}"
+    return Verification(measured, problem)

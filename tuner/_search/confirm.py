@@ -1,0 +1,101 @@
+"""Measures one set of settings against a reference on fresh pairs. Only these runs give a reported gain."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from tuner._measure.interface import Measurement, Sample
+from tuner._search.referee import Referee
+from tuner._search.result import Confirmed, Interval
+from tuner._space.plan import LaunchPlan
+
+PAIRS, FEWEST_PAIRS = 6, 3
+RESERVED_LAUNCHES = 5
+# A smaller gain is not worth a change to production, however sure it is.
+_LEAST_GAIN, _LEAST_LOW = 1.03, 1.01
+_SLICING_MATTERS = 0.1
+
+
+class NotConfirmed(Exception):
+    def __init__(self, reason: str, measurement: Measurement | None = None) -> None:
+        super().__init__(reason)
+        self.measurement = measurement
+
+
+def is_gain(speedup: Interval) -> bool:
+    return speedup.estimate >= _LEAST_GAIN and speedup.low >= _LEAST_LOW
+
+
+def compare(referee: Referee, plan: LaunchPlan, reference: LaunchPlan, pairs: int) -> Confirmed:
+    return _summary(plan, _pairs(referee, plan, reference, pairs))
+
+
+def confirm(referee: Referee, plan: LaunchPlan, baseline: LaunchPlan) -> Confirmed:
+    """With at least one pair in long turns, since pausing can hide throttling."""
+    sliced = _pairs(referee, plan, baseline, PAIRS - 1)
+    if not referee.job.has_steps or referee.job.one_at_a_time:
+        measurements, unsliced = sliced + _pairs(referee, plan, baseline, 1, least=0, profile=True), []
+    else:
+        unsliced = _pairs(referee, plan, baseline, 1, least=1, sliced=False, profile=True)
+        measurements = sliced + unsliced
+        if _slicing_flatters(sliced, unsliced):
+            unsliced += _pairs(referee, plan, baseline, 1, least=0, sliced=False)
+            measurements = sliced + unsliced
+            if _slicing_flatters(sliced, unsliced):
+                measurements = unsliced = unsliced + _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
+    speedup = _summary(plan, measurements).speedup
+    if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
+        measurements = measurements + _pairs(referee, plan, baseline, PAIRS, least=0, sliced=measurements is not unsliced)
+    return replace(_summary(plan, measurements), unsliced=math.exp(-_mean(unsliced)) if unsliced else None)
+
+
+def _mean(measurements: list[Measurement]) -> float:
+    return statistics.fmean(measurement.log_ratio for measurement in measurements)
+
+
+def _slicing_flatters(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
+    return _mean(unsliced) - _mean(sliced) > _SLICING_MATTERS or _mean(sliced) < 0 <= _mean(unsliced)
+
+
+def _pairs(
+    referee: Referee, plan: LaunchPlan, reference: LaunchPlan, count: int, least: int = FEWEST_PAIRS, **options: bool
+) -> list[Measurement]:
+    """Up to `count` pairs, as time allows, and no fewer than `least`."""
+    request = referee.request(plan, reference, fresh=True, **options)
+    done: list[Measurement] = []
+    while len(done) < count and (len(done) < least or referee.has_time_for(4)):
+        for measurement in referee.measure_all([request] * min(referee.measurer.slots, count - len(done))):
+            if failure := measurement.failure:
+                if referee.time_left <= 0:
+                    raise NotConfirmed("--timeout ran out")
+                who = "the reference" if failure.in_reference else "it"
+                raise NotConfirmed(f"{who} failed in a fresh run: {failure.detail}", measurement)
+            done.append(measurement)
+    return done
+
+
+def _summary(plan: LaunchPlan, measurements: list[Measurement]) -> Confirmed:
+    return Confirmed(
+        plan.settings,
+        Interval.from_log_ratios([measurement.log_ratio for measurement in measurements]),
+        len(measurements),
+        _typical([m.sample for m in measurements if m.sample]),
+        _typical([m.reference for m in measurements if m.reference]),
+    )
+
+
+def _typical(samples: list[Sample]) -> Sample:
+    """Geometric means of the times, the highest memory, and the details of the run that has most."""
+
+    def mean(values: list[float | None]) -> float | None:
+        return statistics.geometric_mean(filter(None, values)) if any(values) else None
+
+    return replace(
+        max(samples, key=lambda sample: (len(sample.operators), len(sample.timeline))),
+        cost=statistics.geometric_mean(sample.cost for sample in samples),
+        throughput=mean([sample.throughput for sample in samples]),
+        p50=mean([sample.p50 for sample in samples]),
+        p99=mean([sample.p99 for sample in samples]),
+        memory=max(sample.memory for sample in samples),
+        warnings=tuple(dict.fromkeys(warning for sample in samples for warning in sample.warnings)),
+    )

@@ -1,0 +1,111 @@
+"""The search proper: propose, measure and record until the trials or the time are used up."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import partial
+
+from tuner._measure.interface import Measurement, Request
+from tuner._search.proposer import Proposer
+from tuner._search.referee import Referee, stopped_by
+from tuner._search.result import Trial, is_fp32
+from tuner._search.store import Store
+from tuner._space.space import Space
+from tuner._space.values import Settings
+
+_CLEARLY_WORSE = 1.1
+# Of --timeout, the search leaves the finals what they need, but no more than this share.
+_FINALS_LAUNCHES, _FINALS_SHARE = 40, 0.6
+_TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
+
+_Outcome = tuple[Measurement, float]
+
+
+class Exploration:
+    def __init__(self, referee: Referee, space: Space, store: Store, proposer: Proposer, total: int) -> None:
+        self._referee, self._store, self._proposer, self._total = referee, store, proposer, total
+        self._space = space
+        self._running: dict[Future[_Outcome], tuple[int, Settings]] = {}
+        self._allowance = referee.time_left
+        self.trials = store.trials()
+        self.out_of_time = False
+
+    def run(self) -> None:
+        referee = self._referee
+        referee.observer.begin(len(self.trials), min(self._total, self._proposer.size or self._total))
+        referee.durations += [trial.seconds for trial in self.trials[-8:] if trial.sample]
+        pool = ThreadPoolExecutor(max_workers=1024)
+        try:
+            while True:
+                settings = self._next()
+                if settings is not None:
+                    self._start(settings, pool)
+                elif self._running:
+                    for future in wait(self._running, return_when=FIRST_COMPLETED).done:
+                        self._finish(*self._running.pop(future), future.result)
+                else:
+                    return
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _next(self) -> Settings | None:
+        referee = self._referee
+        # The baseline goes first and alone: if it fails, nothing else is worth starting.
+        slots = referee.measurer.slots if self.trials else 1
+        if len(self._running) >= slots or len(self.trials) + len(self._running) >= self._total:
+            return None
+        if self.trials and self._spare_time() < referee.launch_seconds:
+            self.out_of_time = True
+            return None
+        return self._proposer.propose(self.trials, [settings for _, settings in self._running.values()])
+
+    def _spare_time(self) -> float:
+        referee = self._referee
+        return referee.time_left - min(_FINALS_LAUNCHES * referee.launch_seconds, _FINALS_SHARE * self._allowance)
+
+    def _start(self, settings: Settings, pool: ThreadPoolExecutor) -> None:
+        request = self._referee.request(self._space.plan(settings), self._space.baseline_plan)
+        if self.trials:
+            # fp32 trials compete among themselves too, since the best of them is always reported.
+            rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
+            best = min(rivals, default=math.inf)
+            request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
+            if self._allowance < math.inf:
+                request = replace(request, time_limit=self._spare_time() + 2 * self._referee.launch_seconds)
+        number = self._store.start_trial(settings)
+        if self._referee.measurer.slots == 1 and not self._running:
+            # In this thread, so that a signal interrupts it.
+            self._finish(number, settings, partial(self._timed, request))
+        else:
+            self._running[pool.submit(self._timed, request)] = number, settings
+
+    def _timed(self, request: Request) -> _Outcome:
+        began = self._referee.clock()
+        return self._referee.measure(request), self._referee.clock() - began
+
+    def _finish(self, number: int, settings: Settings, outcome: Callable[[], _Outcome]) -> None:
+        referee = self._referee
+        measurement, seconds = outcome()
+        sample, failure = measurement.sample, measurement.failure
+        if failure and (failure.in_reference or not self.trials):
+            self._store.write_log(str(number), measurement.log)
+            second_copy = not failure.in_reference and referee.job.has_steps and failure.cause in ("crash", "no_steps")
+            advice = _TWO_COPIES if second_copy and not referee.job.one_at_a_time else ""
+            raise stopped_by("the baseline", failure, measurement.log, advice)
+        trial = Trial(
+            number,
+            settings,
+            "failed" if failure else "pruned" if measurement.pruned else "complete",
+            log_ratio=None if failure else measurement.log_ratio,
+            sample=sample and replace(sample, timeline=[]),
+            baseline_cost=measurement.reference and measurement.reference.cost,
+            failure=failure,
+            within_limits=sample is None or not referee.limits.broken_by(sample),
+            seconds=seconds,
+            phases=measurement.phases,
+            host=measurement.host,
+        )
+        self.trials.append(trial)
+        self._store.finish_trial(trial, self.trials[0], measurement.log)
+        referee.observer.trial(trial, math.exp(-min([0, *(each.score for each in self.trials[1:])])))

@@ -1,0 +1,22 @@
+"""How far repeated measurements of the same settings lie apart."""
+
+import math
+import statistics
+
+_PRIOR, _FLOOR = 0.03, 0.01
+
+
+class Noise:
+    def __init__(self) -> None:
+        self._series: list[list[float]] = []
+
+    def series(self) -> list[float]:
+        """A list for the repeated log ratios of one comparison."""
+        self._series.append([])
+        return self._series[-1]
+
+    @property
+    def deviation(self) -> float:
+        repeated = [values for values in self._series if len(values) > 1]
+        squares = sum(statistics.variance(values) * (len(values) - 1) for values in repeated)
+        return max(_FLOOR, math.sqrt((_PRIOR**2 + squares) / (1 + sum(len(values) - 1 for values in repeated))))

@@ -1,0 +1,111 @@
+"""A whole study: search, race, simplify, confirm."""
+
+import contextlib
+from collections import Counter
+from dataclasses import replace
+
+from tuner._measure.host import Host
+from tuner._search.caveats import caveats
+from tuner._search.confirm import FEWEST_PAIRS, NotConfirmed, compare, confirm, is_gain
+from tuner._search.explore import Exploration
+from tuner._search.noise import Noise
+from tuner._search.proposer import Proposer
+from tuner._search.race import TIE, race
+from tuner._search.referee import Referee
+from tuner._search.result import Confirmed, Interval, Result, Trial, is_fp32
+from tuner._search.simplify import Simplification
+from tuner._search.store import Store
+from tuner._space.narrow import recipe
+from tuner._space.space import Space, key_of
+
+_MOST_FINALISTS = 6
+
+
+def run_study(referee: Referee, space: Space, store: Store, host: Host, *, total: int, seed: int) -> Result:
+    began = referee.clock()
+    proposer = Proposer(space, total, seed)
+    exploration = Exploration(referee, space, store, proposer, total)
+    exploration.run()
+    trials = exploration.trials
+    counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
+    # Confirming the same trials again and again would in the end find a gain by chance.
+    if (stored := store.result()) and stored.trials == counts and stored.is_final:
+        return stored
+    assert trials[0].sample is not None
+    searched, baseline = referee.clock(), space.baseline_plan
+    result = Result(store.name, referee.job, host, referee.limits, baseline, baseline, trials[0].sample, counts)
+    if exploration.out_of_time:
+        result = _warned(result, f"--timeout ended the search after {len(trials)} of {total} trials.")
+    result = _finals(referee, space, store, result, trials, proposer.finalists(trials, max(2, min(_MOST_FINALISTS, len(trials) // 4))))
+    seconds = Counter({"search": searched - began, "finals": referee.clock() - searched}) + referee.phases
+    result = replace(result, warnings=(*result.warnings, *caveats(result, space, trials)), seconds=dict(seconds))
+    store.save_result(result)
+    return result
+
+
+def _finals(referee: Referee, space: Space, store: Store, result: Result, trials: list[Trial], finalists: list[Trial]) -> Result:
+    noise = Noise()
+    leader = race(referee, space, finalists, noise)
+    if leader is None:
+        best = min(trials[1:], key=lambda trial: trial.score, default=None)
+        return replace(result, candidate=best.settings, candidate_applied=best.sample.applied) if best and best.sample else result
+    result = replace(result, candidate=leader.settings, candidate_applied=leader.sample.applied)
+    if leader.log_ratio > -TIE:
+        return result
+    simplification = Simplification(referee, space, leader, noise)
+    effects = simplification.run()
+    settings = simplification.settings
+    if simplification.out_of_time:
+        result = _warned(result, "--timeout left no time to check that each setting pays.", is_final=False)
+    if not space.changes(settings):
+        return result
+    referee.observer.step("confirming on fresh processes")
+    try:
+        winner = confirm(referee, space.plan(settings), space.baseline_plan)
+    except NotConfirmed as reason:
+        if reason.measurement:
+            store.write_log("confirmation", reason.measurement.log)
+        return _warned(result, f"The best settings could not be confirmed: {reason}.", is_final=False)
+    result = replace(
+        result,
+        baseline_sample=winner.reference,
+        candidate=settings,
+        candidate_speedup=winner.speedup,
+        candidate_applied=winner.sample.applied,
+    )
+    if broken := referee.limits.broken_by(winner.sample):
+        return _warned(result, f"In confirmation the best settings had {broken}.")
+    if not is_gain(winner.speedup):
+        return result
+    result = replace(result, winner=winner, plan=space.plan(settings), effects=effects, candidate=None, candidate_speedup=None)
+    return replace(result, best_fp32=_best_fp32(referee, space, winner, trials), over_recipe=_over_recipe(referee, space, winner, trials))
+
+
+def _best_fp32(referee: Referee, space: Space, winner: Confirmed, trials: list[Trial]) -> Confirmed | None:
+    """For a winner of reduced precision, the alternative."""
+    if is_fp32(winner.settings):
+        return None
+    best = min((trial for trial in trials if is_fp32(trial.settings)), key=lambda trial: trial.score, default=None)
+    if best is None or best.sample is None:
+        return None
+    if best.score >= 0 or not space.changes(best.settings):
+        return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
+    referee.observer.step("measuring the best fp32 settings")
+    with contextlib.suppress(NotConfirmed):
+        return compare(referee, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS) if referee.has_time_for(2 * FEWEST_PAIRS) else None
+    return None
+
+
+def _over_recipe(referee: Referee, space: Space, winner: Confirmed, trials: list[Trial]) -> Interval | None:
+    settings = recipe(space)
+    ran = [key_of(trial.settings) for trial in trials if trial.sample]
+    if settings is None or key_of(settings) not in ran or not referee.has_time_for(2 * FEWEST_PAIRS):
+        return None
+    referee.observer.step("comparing with ipexrun's recipe")
+    with contextlib.suppress(NotConfirmed):
+        return compare(referee, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)).speedup
+    return None
+
+
+def _warned(result: Result, warning: str, *, is_final: bool = True) -> Result:
+    return replace(result, warnings=(*result.warnings, warning), is_final=result.is_final and is_final)
