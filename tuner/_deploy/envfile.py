@@ -51,7 +51,15 @@ class Deployment:
     @property
     def unportable(self) -> dict[str, str]:
         everything = self.variables | launcher_variables(self.plan)
-        return {name: value for name, value in everything.items() if not re.fullmatch(r"[\w,.:=/+@%-]*", value, re.ASCII)}
+        return {
+            name: value for name, value in everything.items() if not re.fullmatch(r"[\w,.:=/+@%-]*", value, re.ASCII)
+        }
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{name} cannot be written portably in an env file; only tune run and the sh format apply it."
+            for name in self.unportable
+        ]
 
     def comments(self) -> list[str]:
         # systemd continues a comment that ends in a backslash.

@@ -73,7 +73,9 @@ def _become(argv: list[str], instance: Instance, shared: dict[str, str], warn: C
         raise CannotStart(argv[0], error) from error
 
 
-def _supervise(argv: list[str], instances: Sequence[Instance], shared: dict[str, str], warn: Callable[[str], None]) -> int:
+def _supervise(
+    argv: list[str], instances: Sequence[Instance], shared: dict[str, str], warn: Callable[[str], None]
+) -> int:
     awaited = {*_FORWARDED, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 
@@ -105,7 +107,11 @@ def _wait(running: set[int], awaited: set[signal.Signals]) -> int:
     """The code of the first instance that fails. The others are then told to stop, and given a moment to."""
     code, give_up, told = 0, None, False
     while running:
-        received = signal.sigwaitinfo(awaited) if give_up is None else signal.sigtimedwait(awaited, max(0, give_up - time.monotonic()))
+        received = (
+            signal.sigwaitinfo(awaited)
+            if give_up is None
+            else signal.sigtimedwait(awaited, max(0, give_up - time.monotonic()))
+        )
         if received is None:
             break
         if received.si_signo != signal.SIGCHLD:

@@ -42,7 +42,9 @@ def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | 
     try:
         recorded = TypeAdapter(Recorded).validate_python(deployment.record)
     except ValidationError as error:
-        raise InputError("the file has no whole '# tune.record:' line, which names its workload.\nExport it again.") from error
+        raise InputError(
+            "the file has no whole '# tune.record:' line, which names its workload.\nExport it again."
+        ) from error
     job = recorded.job
     job = replace(
         job,

@@ -23,7 +23,9 @@ def detect(sysroot: Path | None = None) -> Hardware:
     else:
         usable = _recorded_cpus(root, folders, cgroups)
         if not usable:
-            raise InputError(f"{sysroot} holds no usable CPU under {CPU_FOLDER}.\n--sysroot takes a copy of /sys and /proc.")
+            raise InputError(
+                f"{sysroot} holds no usable CPU under {CPU_FOLDER}.\n--sysroot takes a copy of /sys and /proc."
+            )
     nodes = numbered(root / "sys/devices/system/node", "node")
     node_of = {cpu: node for node, path in nodes.items() for cpu in read_ids(path / "cpulist", path / "cpumap")}
     allowed_nodes = cgroups.cpuset("mems") or set(nodes)
@@ -75,7 +77,9 @@ def _efficiency_cpus(root: Path, folders: dict[int, Path]) -> set[int]:
 
 def _nodes_with_memory(root: Path, nodes: dict[int, Path]) -> list[int]:
     listed = parse_list(read(root / "sys/devices/system/node/has_memory")) or set(nodes)
-    return [node for node, path in nodes.items() if node in listed and read_kilobytes(path / "meminfo", "MemTotal") != 0]
+    return [
+        node for node, path in nodes.items() if node in listed and read_kilobytes(path / "meminfo", "MemTotal") != 0
+    ]
 
 
 def _model(cpuinfo: Path) -> str:

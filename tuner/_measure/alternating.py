@@ -17,7 +17,9 @@ class Alternating:
         self._reference_first = True
 
     def measure(self, request: Request) -> Measurement:
-        before = self._latest[1] if self._latest and self._latest[0] == request.reference and not request.fresh else None
+        before = (
+            self._latest[1] if self._latest and self._latest[0] == request.reference and not request.fresh else None
+        )
         # Fresh pairs take turns at going first, so that a trend cancels.
         if before is None and (self._reference_first or not request.fresh):
             before = self._run_reference(request)

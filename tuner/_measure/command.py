@@ -36,7 +36,9 @@ class CommandRunner:
         replicas = 1 if job.data_parallel else count
         give_up = deadline
         if job.mode == "wall" and reference and request.cutoff:
-            give_up = min(deadline, launch.started_at + 1 + _HOPELESS * max(1, request.cutoff) * reference.cost * replicas)
+            give_up = min(
+                deadline, launch.started_at + 1 + _HOPELESS * max(1, request.cutoff) * reference.cost * replicas
+            )
         # Whether each library was seen mapped. A command too short to be looked at gives no entry.
         mapped: dict[str, list[bool]] = {kind: [] for kind in plan.preload}
         launch.on_look = lambda: _look_for(mapped, launch)
@@ -52,7 +54,9 @@ class CommandRunner:
         seconds = max(end["seconds"] for end in launch.exits.values())
         try:
             _check_preloads(mapped, launch.log())
-            cost = self._metric(launch, replicas) if job.mode == "metric" else self._wall_time(launch, seconds) / replicas
+            cost = (
+                self._metric(launch, replicas) if job.mode == "metric" else self._wall_time(launch, seconds) / replicas
+            )
         except Failed as failed:
             failed.log = launch.log()
             raise
@@ -89,7 +93,8 @@ class CommandRunner:
             self._unit = unit_of(found) if self._unit is None else self._unit
             if unit_of(found) != self._unit:
                 raise Failed(
-                    "input", f"the metric's unit changes: '{found.text} {unit_of(found)}' after '{self._unit}'. Print one unit"
+                    "input",
+                    f"the metric's unit changes: '{found.text} {unit_of(found)}' after '{self._unit}'. Print one unit",
                 )
         return 1 / sum(values) if self._job.maximize else max(values)
 

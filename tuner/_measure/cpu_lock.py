@@ -66,5 +66,7 @@ def _open_shared() -> int:
             return created
         shared = os.open(_PATH, os.O_RDWR | os.O_NOFOLLOW)
     except OSError as error:
-        raise TuneError(f"{_PATH}, which keeps studies off each other's CPUs, cannot be opened: {error.strerror}.") from error
+        raise TuneError(
+            f"{_PATH}, which keeps studies off each other's CPUs, cannot be opened: {error.strerror}."
+        ) from error
     return shared

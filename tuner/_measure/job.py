@@ -50,4 +50,6 @@ class Job:
             how = {"steps": "steps", "wall": "wall time", "metric": f"metric {self.metric}"}[self.mode]
             return f"{shlex.join(self.command)} ({how}{', maximised' if self.maximize else ''})"
         name = f"{self.file}:{self.name}" if self.file else f"hf:{self.name}" if self.kind == "hf" else self.name
-        return f"{name} {'training' if self.target == 'train' else 'inference'}{f' on {self.data}' if self.data else ''}"
+        return (
+            f"{name} {'training' if self.target == 'train' else 'inference'}{f' on {self.data}' if self.data else ''}"
+        )

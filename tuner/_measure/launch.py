@@ -52,7 +52,9 @@ class Launch:
         for index, instance in enumerate(self.instances):
             env = overlay(overlay(shared, instance.env), extra[index] if extra else {})
             output = self._open_pipe(self.outputs[index])
-            specs.append({"argv": argv, "env": env, "cpus": instance.cpus, "numa_node": instance.numa_node, "output": output})
+            specs.append(
+                {"argv": argv, "env": env, "cpus": instance.cpus, "numa_node": instance.numa_node, "output": output}
+            )
         self._keeper = subprocess.Popen(
             module_command(sys.executable, "tuner._measure.keeper", "-I", "-S"),
             stdin=subprocess.PIPE,

@@ -15,7 +15,9 @@ def peak_memory(pids: Iterable[int]) -> int:
             status = Path(f"/proc/{pid}/status").read_bytes()
         except OSError:
             continue
-        peak, files = (int(status.partition(name)[2][:24].partition(b"kB")[0] or 0) for name in (b"VmHWM:", b"RssFile:"))
+        peak, files = (
+            int(status.partition(name)[2][:24].partition(b"kB")[0] or 0) for name in (b"VmHWM:", b"RssFile:")
+        )
         private, mapped = private + peak - files, max(mapped, files)
     return (private + mapped) * 1024
 

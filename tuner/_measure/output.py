@@ -49,7 +49,9 @@ class Output:
     def _scan(self, size: int) -> None:
         if not size or self._pattern is None:
             return
-        fresh = _COLOUR.sub("", self._unscanned[:size].decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+        fresh = (
+            _COLOUR.sub("", self._unscanned[:size].decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+        )
         del self._unscanned[:size]
         # The overlap lets a match span two blocks. One that ends inside it was seen whole the last time.
         text, seen = self._scanned + fresh, len(self._scanned)

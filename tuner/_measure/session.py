@@ -62,8 +62,9 @@ class Session:
         self.phases = {"import": imported - began, "build": built - imported, "warm-up": first["at"] - built}
         if first["training"] and self._job.command and len(self.ready) > 1 and not self._job.data_parallel:
             raise self.launch.failed(
-                "input", "it trains, and independent copies of a training script are no speed-up.\n"
-                "Pass --data-parallel if it is, or keep to one instance"
+                "input",
+                "it trains, and independent copies of a training script are no speed-up.\n"
+                "Pass --data-parallel if it is, or keep to one instance",
             )
 
     def warm_up(self, most_steps: int, patience: float) -> None:
@@ -74,8 +75,11 @@ class Session:
             self.take_turn(turns, _WARM_SECONDS / 2, most_steps, patience)
             if self.steps_made is not None:
                 break
-            if turn and len(turns.seconds) > 1 and turns.cost("throughput", turn=len(turns.seconds) - 2) < (
-                _SETTLED * turns.cost("throughput", turn=len(turns.seconds) - 1)
+            if (
+                turn
+                and len(turns.seconds) > 1
+                and turns.cost("throughput", turn=len(turns.seconds) - 2)
+                < (_SETTLED * turns.cost("throughput", turn=len(turns.seconds) - 1))
             ):
                 break
         self.launch.look()

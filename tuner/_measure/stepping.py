@@ -127,7 +127,9 @@ class Stepping:
     def _restart(self, side: _Side) -> None:
         made = side.session.steps_made or 0
         if made < _FEWEST_SCRIPT_STEPS:
-            raise side.session.launch.failed("no_steps", f"it ended after {made} step(s), too few to time; use wall time")
+            raise side.session.launch.failed(
+                "no_steps", f"it ended after {made} step(s), too few to time; use wall time"
+            )
         self._most_steps = min(self._most_steps, max(1, made // 10))
         side.session.close()
         side.session = self._open(side.plan, side.session.deadline)
@@ -165,7 +167,10 @@ class Stepping:
             error = statistics.stdev(ratios) / math.sqrt(rounds)
             if request.cutoff and statistics.fmean(ratios) - 2 * max(error, 0.06 / rounds) > math.log(request.cutoff):
                 return True
-            if rounds % 2 or min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1]) < request.least_steps:
+            if (
+                rounds % 2
+                or min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1]) < request.least_steps
+            ):
                 continue
             long_enough = sum(sum(side.turns.seconds) for side in sides) > _ENOUGH_SECONDS
             known = error < _GOOD_ERROR or rounds >= _MOST_ROUNDS or long_enough
@@ -188,7 +193,9 @@ class Stepping:
                 instance_cpus=[list(instance.cpus) for instance in session.launch.instances],
                 timeline=[] if request.sliced else turns.timeline,
                 utilisation={
-                    cpu: min(1.0, turns.busy[cpu] / sum(turns.seconds)) for cpu in self._host.hardware.cpus if cpu in turns.busy
+                    cpu: min(1.0, turns.busy[cpu] / sum(turns.seconds))
+                    for cpu in self._host.hardware.cpus
+                    if cpu in turns.busy
                 },
             )
             if not prove:

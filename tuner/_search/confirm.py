@@ -45,7 +45,9 @@ def confirm(referee: Referee, plan: LaunchPlan, baseline: LaunchPlan) -> Confirm
                 measurements = unsliced = unsliced + _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
     speedup = _summary(plan, measurements).speedup
     if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
-        measurements = measurements + _pairs(referee, plan, baseline, PAIRS, least=0, sliced=measurements is not unsliced)
+        measurements = measurements + _pairs(
+            referee, plan, baseline, PAIRS, least=0, sliced=measurements is not unsliced
+        )
     return replace(_summary(plan, measurements), unsliced=math.exp(-_mean(unsliced)) if unsliced else None)
 
 

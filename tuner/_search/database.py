@@ -31,6 +31,7 @@ class Database:
         self._passwords = [str(secret) for secret in (url.password, url.query.get("password")) if secret]
         self.shown = unquote(url.difference_update_query(["password"]).render_as_string(hide_password=True))
         self._is_file = url.get_backend_name() == "sqlite"
+        self.patient = not self._is_file
         if url.drivername in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
         options = {"timeout": 30} if self._is_file else {"connect_timeout": 10}
@@ -39,10 +40,13 @@ class Database:
                 self._prepare_file(Path(url.database), create, stack)
             try:
                 self.storage = optuna.storages.RDBStorage(
-                    url.render_as_string(hide_password=False), engine_kwargs={"pool_pre_ping": True, "connect_args": options}
+                    url.render_as_string(hide_password=False),
+                    engine_kwargs={"pool_pre_ping": True, "connect_args": options},
                 )
             except ImportError as error:
-                raise InputError(f"{self.shown} needs a database driver.\nFor PostgreSQL, install the [postgres] extra.") from error
+                raise InputError(
+                    f"{self.shown} needs a database driver.\nFor PostgreSQL, install the [postgres] extra."
+                ) from error
             except ArgumentError as error:
                 raise InputError(f"--storage {self.shown}: {self._cause(error)}") from None
             except (*_ERRORS, RuntimeError) as error:
@@ -50,7 +54,7 @@ class Database:
 
     def call(self, operation: Callable[[], T]) -> T:
         """A server gets some time to come back; a file that fails will go on failing."""
-        give_up, told = time.monotonic() + (0 if self._is_file else _OUTAGE_SECONDS), False
+        give_up, told = time.monotonic() + (_OUTAGE_SECONDS if self.patient else 0), False
         while True:
             try:
                 return operation()
@@ -92,7 +96,11 @@ def _parsed(address: str) -> URL:
     except (ArgumentError, ValueError):
         url = None
     # An unescaped @ in a password would make the rest of it part of the host, which is shown.
-    if url is None or re.search("@.*@", address.partition("?")[0]) or (url.get_backend_name() == "sqlite" and not url.database):
+    if (
+        url is None
+        or re.search("@.*@", address.partition("?")[0])
+        or (url.get_backend_name() == "sqlite" and not url.database)
+    ):
         raise InputError(
             "--storage needs a URL such as sqlite:///studies/tune.db or postgresql://user:password@host/database.\n"
             "In a password, write @ as %40."

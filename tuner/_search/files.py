@@ -13,7 +13,9 @@ STUDIES = Path("studies")
 def study_folder(name: str) -> Path:
     plain = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60]
     # Names that differ only in what a path cannot hold must not share a folder.
-    return STUDIES / (plain if plain == name else f"{plain}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}".lstrip("-"))
+    return STUDIES / (
+        plain if plain == name else f"{plain}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}".lstrip("-")
+    )
 
 
 def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:

@@ -88,8 +88,12 @@ class Proposer:
         count = max(3, min(10, self._total // 3))
         columns = {}
         for axis in major:
-            values = sorted(axis.values, key=lambda v: as_number(v) or 0) if axis.numbers else self._shuffled(axis.values)
-            columns[axis.name] = self._shuffled([values[(2 * n + 1) * len(values) // (2 * count)] for n in range(count)])
+            values = (
+                sorted(axis.values, key=lambda v: as_number(v) or 0) if axis.numbers else self._shuffled(axis.values)
+            )
+            columns[axis.name] = self._shuffled(
+                [values[(2 * n + 1) * len(values) // (2 * count)] for n in range(count)]
+            )
         for row in range(count):
             choice = {name: column[row] for name, column in columns.items()}
             settings = self._resolved(choice)
@@ -132,7 +136,11 @@ class Proposer:
 
     def _draw(self, axis: Axis) -> Value:
         """Minor settings mostly stay as they are: most changes to them do nothing or harm."""
-        return self._random.choice(axis.values) if axis.major or self._random.random() < 0.3 else self._space.start.get(axis.name, axis.values[0])
+        return (
+            self._random.choice(axis.values)
+            if axis.major or self._random.random() < 0.3
+            else self._space.start.get(axis.name, axis.values[0])
+        )
 
     def _resolved(self, choice: Settings) -> Settings | None:
         return self._space.try_resolve(self._space.start | choice)

@@ -36,7 +36,9 @@ def race(referee: Referee, space: Space, finalists: Sequence[Trial], noise: Nois
         if not runners or not referee.has_time_for(len(runners) + 2 * RESERVED_LAUNCHES):
             break
         referee.observer.step(f"racing {len(runners)} finalist(s)")
-        measurements = referee.measure_all([referee.request(space.plan(runner.settings), space.baseline_plan) for runner in runners])
+        measurements = referee.measure_all(
+            [referee.request(space.plan(runner.settings), space.baseline_plan) for runner in runners]
+        )
         for runner, measurement in zip(runners, measurements, strict=True):
             if referee.passes(measurement):
                 runner.raced.append(measurement.log_ratio)

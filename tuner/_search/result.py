@@ -133,7 +133,11 @@ def is_fp32(settings: Settings) -> bool:
 
 def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
     """The trials that no other beats in both throughput and p99 latency, lowest latency first."""
-    timed = [(t.sample.p99, -t.sample.throughput, t.number, t) for t in trials if t.sample and t.sample.p99 and t.sample.throughput]
+    timed = [
+        (t.sample.p99, -t.sample.throughput, t.number, t)
+        for t in trials
+        if t.sample and t.sample.p99 and t.sample.throughput
+    ]
     front: list[Trial] = []
     best = 0.0
     for _, negative_throughput, _, trial in sorted(timed):

@@ -31,7 +31,9 @@ class Simplification:
     def run(self) -> tuple[Effect, ...]:
         space = self._space
         # Minor settings first: once they are gone, a major one is seldom needed only to carry them.
-        for name in sorted(space.changes(self.settings), key=lambda name: name in space.axes and space.axes[name].major):
+        for name in sorted(
+            space.changes(self.settings), key=lambda name: name in space.axes and space.axes[name].major
+        ):
             if name in space.changes(self.settings):
                 self._put_back(name)
         if space.changes(self.settings).keys() - {INHERITED}:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from tuner._space.values import Settings, as_number, render
 
 FORMAT = 1
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-_TRIAL, _RESULT = TypeAdapter(Trial), TypeAdapter(Result)
+_JOB, _TRIAL, _RESULT = TypeAdapter(Job), TypeAdapter(Trial), TypeAdapter(Result)
 
 
 class Store:
@@ -38,6 +39,7 @@ class Store:
         self.name, self.folder, self.call = name, folder, call
         self._storage = storage
         self._ids: dict[int, int] = {}
+        self.attach_log: Callable[[Store, int, Path], None] | None = None
 
     @classmethod
     def open(cls, database: Database, name: str) -> "Store":
@@ -78,6 +80,7 @@ class Store:
         self.call(lambda: self.study.set_user_attr("tune_format", FORMAT))
         self.call(lambda: self._storage.set_study_system_attr(self._id, "study:metric_names", [job.unit]))
         self._set("tune:identity", identity)
+        self._set("tune:job", _JOB.dump_python(replace(job, source=None), mode="json"))
         self._set("tune:used", now)
         self.clear_running()
 
@@ -113,13 +116,23 @@ class Store:
             values = [self._job.in_unit(first.baseline_cost * math.exp(trial.log_ratio))]
         for name, value in columns(trial, self._job).items():
             self.call(partial(self._storage.set_trial_user_attr, trial_id, name, value))
-        self.call(partial(self._storage.set_trial_system_attr, trial_id, "tune:trial", _TRIAL.dump_python(trial, mode="json")))
-        self.call(partial(self._storage.set_trial_state_values, trial_id, _STATES[trial.state], values))
-        self.write_log(str(trial.number), f"{log}\ntune: {trial.failure.detail}\n" if trial.failure else log)
+        self.call(
+            partial(self._storage.set_trial_system_attr, trial_id, "tune:trial", _TRIAL.dump_python(trial, mode="json"))
+        )
+        log = f"{log}\ntune: {trial.failure.detail}\n" if trial.failure else log
+        try:
+            self.write_log(str(trial.number), log)
+            if log and self.folder and self.attach_log:
+                self.call(partial(self.attach_log, self, trial_id, self.folder / "logs" / f"{trial.number}.log"))
+        finally:
+            self.call(partial(self._storage.set_trial_state_values, trial_id, _STATES[trial.state], values))
 
     def write_log(self, name: str, text: str) -> None:
         if self.folder:
             write_atomically(self.folder / "logs" / f"{name}.log", text)
+
+    def job(self) -> Job:
+        return _JOB.validate_python(self._system_attrs()["tune:job"])
 
     def result(self) -> Result | None:
         stored = self._system_attrs().get("tune:result")
@@ -131,14 +144,18 @@ class Store:
         raise TuneError(f"study {self.name} has no confirmed result yet.\nRun its command again to finish it.")
 
     def save_result(self, result: Result) -> None:
-        self._set("tune:result", _RESULT.dump_python(result, mode="json"))
+        self._set(
+            "tune:result", _RESULT.dump_python(replace(result, job=replace(result.job, source=None)), mode="json")
+        )
 
     def _load(self) -> None:
         self.study: optuna.Study = self.call(lambda: optuna.load_study(study_name=self.name, storage=self._storage))
         self._id: int = self.call(lambda: self._storage.get_study_id_from_name(self.name))
         version = self.call(lambda: self.study.user_attrs).get("tune_format", FORMAT)
         if not isinstance(version, int) or version > FORMAT:
-            raise InputError(f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune.")
+            raise InputError(
+                f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune."
+            )
 
     def _system_attrs(self) -> dict[str, Any]:
         return dict(self.call(lambda: self._storage.get_study_system_attrs(self._id)))
@@ -170,7 +187,11 @@ def _distribution(axis: Axis, space: Space) -> BaseDistribution:
         return IntDistribution(1, len(space.context.hardware.cpus))
     if axis.numbers and len(numbers) == len(values):
         whole = all(number.is_integer() for number in numbers)
-        return IntDistribution(int(min(numbers)), int(max(numbers))) if whole else FloatDistribution(min(numbers), max(numbers))
+        return (
+            IntDistribution(int(min(numbers)), int(max(numbers)))
+            if whole
+            else FloatDistribution(min(numbers), max(numbers))
+        )
     setting = space.setting(axis.name)
     implied = [setting.default] if setting else []
     return CategoricalDistribution(sorted({*map(render, values + implied), *["true"] * (axis.name == "pinned")}))

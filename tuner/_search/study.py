@@ -36,19 +36,32 @@ def run_study(referee: Referee, space: Space, store: Store, host: Host, *, total
     result = Result(store.name, referee.job, host, referee.limits, baseline, baseline, trials[0].sample, counts)
     if exploration.out_of_time:
         result = _warned(result, f"--timeout ended the search after {len(trials)} of {total} trials.")
-    result = _finals(referee, space, store, result, trials, proposer.finalists(trials, max(2, min(_MOST_FINALISTS, len(trials) // 4))))
+    result = _finals(
+        referee,
+        space,
+        store,
+        result,
+        trials,
+        proposer.finalists(trials, max(2, min(_MOST_FINALISTS, len(trials) // 4))),
+    )
     seconds = Counter({"search": searched - began, "finals": referee.clock() - searched}) + referee.phases
     result = replace(result, warnings=(*result.warnings, *caveats(result, space, trials)), seconds=dict(seconds))
     store.save_result(result)
     return result
 
 
-def _finals(referee: Referee, space: Space, store: Store, result: Result, trials: list[Trial], finalists: list[Trial]) -> Result:
+def _finals(
+    referee: Referee, space: Space, store: Store, result: Result, trials: list[Trial], finalists: list[Trial]
+) -> Result:
     noise = Noise()
     leader = race(referee, space, finalists, noise)
     if leader is None:
         best = min(trials[1:], key=lambda trial: trial.score, default=None)
-        return replace(result, candidate=best.settings, candidate_applied=best.sample.applied) if best and best.sample else result
+        return (
+            replace(result, candidate=best.settings, candidate_applied=best.sample.applied)
+            if best and best.sample
+            else result
+        )
     result = replace(result, candidate=leader.settings, candidate_applied=leader.sample.applied)
     if leader.log_ratio > -TIE:
         return result
@@ -77,8 +90,14 @@ def _finals(referee: Referee, space: Space, store: Store, result: Result, trials
         return _warned(result, f"In confirmation the best settings had {broken}.")
     if not is_gain(winner.speedup):
         return result
-    result = replace(result, winner=winner, plan=space.plan(settings), effects=effects, candidate=None, candidate_speedup=None)
-    return replace(result, best_fp32=_best_fp32(referee, space, winner, trials), over_recipe=_over_recipe(referee, space, winner, trials))
+    result = replace(
+        result, winner=winner, plan=space.plan(settings), effects=effects, candidate=None, candidate_speedup=None
+    )
+    return replace(
+        result,
+        best_fp32=_best_fp32(referee, space, winner, trials),
+        over_recipe=_over_recipe(referee, space, winner, trials),
+    )
 
 
 def _best_fp32(referee: Referee, space: Space, winner: Confirmed, trials: list[Trial]) -> Confirmed | None:
@@ -92,7 +111,11 @@ def _best_fp32(referee: Referee, space: Space, winner: Confirmed, trials: list[T
         return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
     referee.observer.step("measuring the best fp32 settings")
     with contextlib.suppress(NotConfirmed):
-        return compare(referee, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS) if referee.has_time_for(2 * FEWEST_PAIRS) else None
+        return (
+            compare(referee, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS)
+            if referee.has_time_for(2 * FEWEST_PAIRS)
+            else None
+        )
     return None
 
 
@@ -103,7 +126,9 @@ def _over_recipe(referee: Referee, space: Space, winner: Confirmed, trials: list
         return None
     referee.observer.step("comparing with ipexrun's recipe")
     with contextlib.suppress(NotConfirmed):
-        return compare(referee, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)).speedup
+        return compare(
+            referee, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)
+        ).speedup
     return None
 
 

@@ -36,7 +36,9 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
             raise InputError(f"[baseline] {name}={render(value)} cannot be used here: {obstacle}.")
         baseline[name] = value
     # A space of nothing but the user's own knobs leaves the runtime as it is, in every trial.
-    clears = any(is_tuning_variable(name) or (a.kind == "settings" and name != "batch_size") for name, a in axes.items())
+    clears = any(
+        is_tuning_variable(name) or (a.kind == "settings" and name != "batch_size") for name, a in axes.items()
+    )
     if clears and tuning_variables(inherited).keys() - axes.keys():
         axes[INHERITED] = Axis(INHERITED, "settings", ("cleared",), fixed=True)
         baseline[INHERITED] = "kept"
@@ -116,4 +118,6 @@ def _check_placeholders(axes: Mapping[str, Axis], baseline: Settings, context: C
     check_filled(context.command, always_set, [*CATALOG, *axes], "List its values under [args] or with --set.")
     for axis in axes.values():
         if axis.kind == "args" and axis.name not in placeholders_in(context.command):
-            raise InputError(f"[args] lists {axis.name}, but no command has {{{axis.name}}}, so it would change nothing.")
+            raise InputError(
+                f"[args] lists {axis.name}, but no command has {{{axis.name}}}, so it would change nothing."
+            )

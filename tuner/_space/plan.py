@@ -37,7 +37,9 @@ def variables_of(plan: LaunchPlan, libraries: Mapping[str, str]) -> dict[str, st
     variables = dict(plan.env)
     for kind in reversed(plan.preload):
         if kind not in libraries:
-            raise TuneError(f"{LIBRARIES[kind].stems[0]} is not installed on this host.\nInstall it: {LIBRARIES[kind].install}")
+            raise TuneError(
+                f"{LIBRARIES[kind].stems[0]} is not installed on this host.\nInstall it: {LIBRARIES[kind].install}"
+            )
         folder, name = os.path.split(libraries[kind])
         # The loader splits LD_PRELOAD at spaces, and has no way to quote one.
         found_by = {"LD_PRELOAD": name, "LD_LIBRARY_PATH": folder} if " " in folder else {"LD_PRELOAD": libraries[kind]}
@@ -63,6 +65,10 @@ def shared_environment(plan: LaunchPlan, inherited: Mapping[str, str]) -> dict[s
     if plan.data_parallel:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+            meeting = {
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": str(probe.getsockname()[1]),
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
         environment = meeting | environment
     return environment

@@ -130,7 +130,9 @@ class Space:
     def changes(self, settings: Settings) -> Settings:
         """Where the settings differ from the baseline."""
         names = self.baseline | settings
-        return {name: settings.get(name) for name in names if render(settings.get(name)) != render(self.baseline.get(name))}
+        return {
+            name: settings.get(name) for name in names if render(settings.get(name)) != render(self.baseline.get(name))
+        }
 
     def _layout(self, settings: Settings) -> Layout:
         return layout_of({name: value for name, value in settings.items() if self.setting(name)})

@@ -95,6 +95,11 @@ def with_overrides(spec: SpaceSpec, assignments: Iterable[str]) -> SpaceSpec:
     return replace(spec, entries=entries)
 
 
+def only_named(spec: SpaceSpec) -> SpaceSpec:
+    """Without the entries of built-in spaces."""
+    return replace(spec, entries={name: entry for name, entry in spec.entries.items() if entry.explicit})
+
+
 def _lookup(key: str, entries: Mapping[str, Entry]) -> tuple[Kind, str]:
     for name in (key, *(name for name in entries if name.lower() == key.lower() and entries[name].kind != "settings")):
         if name in entries:

@@ -23,8 +23,6 @@ def read_text(path: Path) -> str:
         # Another encoding does no harm in a comment. In a value it would be a guess.
         text = data.decode(errors="replace")
         for number, line in enumerate(text.splitlines(), 1):
-            if "\ufffd" in line and not re.match("[^\"'\ufffd]*#", re.sub("\"[^\"\ufffd]*\"", "", line)):
+            if "\ufffd" in line and not re.match("[^\"'\ufffd]*#", re.sub('"[^"\ufffd]*"', "", line)):
                 raise InputError(f"line {number} is not UTF-8. Save the file as UTF-8.") from error
     return re.sub(r"\r\n?", "\n", text)
-
-

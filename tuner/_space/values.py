@@ -43,11 +43,16 @@ def count(least: int, *words: str) -> Parser:
         if text in words:
             return text
         if not re.fullmatch("[0-9]{1,12}", text) or int(text) < least:
-            raise InputError(f"{value!r} is not a whole number of at least {least}{''.join(f', or {w}' for w in words)}.")
+            raise InputError(
+                f"{value!r} is not a whole number of at least {least}{''.join(f', or {w}' for w in words)}."
+            )
         return int(text)
 
     return parse
 
 
 def switch(value: Value) -> Value:
-    return one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})(value) == "true"
+    return (
+        one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})(value)
+        == "true"
+    )

@@ -43,5 +43,7 @@ class AccuracyGate:
                 return float(self._workload.accuracy(model))
             outputs = [tensor.double() for tensor in tensors_in(call(model, self._workload.inputs))]
         if not outputs:
-            raise TypeError("the model returns no tensor to compare with fp32's; give the Workload an accuracy function")
+            raise TypeError(
+                "the model returns no tensor to compare with fp32's; give the Workload an accuracy function"
+            )
         return outputs

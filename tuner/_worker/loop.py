@@ -68,7 +68,7 @@ class Loop:
         checksum = None
         if self._ranks > 1:
             checksum = sum(float(weights.detach().double().sum()) for weights in self._model.parameters())
-        return {"accuracy_error": self._error, "weights_checksum": checksum}
+        return {"training": self._training, "accuracy_error": self._error, "weights_checksum": checksum}
 
     def _pass(self, gate: AccuracyGate, tolerance: float | None) -> None:
         allowed = _DEFAULT_TOLERANCE[gate.measure] if tolerance is None else tolerance
@@ -90,7 +90,9 @@ class Loop:
                 empty = False
                 yield self._share_of(batch) if self._split_batches else batch
             if empty:
-                self._pacer.fail("input", "the Workload's batches ran out; give a list or a DataLoader, not a generator")
+                self._pacer.fail(
+                    "input", "the Workload's batches ran out; give a list or a DataLoader, not a generator"
+                )
 
     def _share_of(self, batch: tuple[Any, Any]) -> Any:
         """This rank's part, so that the global batch stays what it is with one instance."""

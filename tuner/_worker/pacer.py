@@ -28,6 +28,7 @@ class Pacer:
         self._socket.connect(address)
         self._orders = self._socket.makefile("rb")
         self._facts, self._check = facts, check
+        self.milestones: dict[str, float] = {}
         self._steps_made = 0
         self._ends: list[float] = []
         self._samples: list[int] = []
@@ -57,7 +58,7 @@ class Pacer:
 
     def _obey(self) -> _Steps:
         samples = yield
-        self.send("ready", at=time.monotonic(), samples=samples, **self._facts())
+        self.send("ready", at=time.monotonic(), samples=samples, **self.milestones, **self._facts())
         for line in self._orders:
             order = json.loads(line)
             if order["do"] == "run":

@@ -63,5 +63,7 @@ class Traced(Module):
             return self._frozen(args[0])[0]
         tensors, form = _flatten(args, kwargs)
         if form != self._input_form:
-            raise ValueError("a traced model must be called with the same arguments as the example given to tuner.apply")
+            raise ValueError(
+                "a traced model must be called with the same arguments as the example given to tuner.apply"
+            )
         return _rebuild(self._frozen(*tensors), self._output_form)[0][0]

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import time
-from typing import Any
 
 from tuner._worker.bootstrap import cache_folder
 from tuner._worker.pacer import Pacer
@@ -24,8 +23,7 @@ def _ensure_bytecode() -> None:
 
 def main() -> None:
     spec = json.loads(sys.argv[1])
-    facts: dict[str, Any] = {"training": spec["target"] == "train"}
-    pacer = Pacer(os.environ["TUNE_CHANNEL"], lambda: {**facts, **loop.facts()}, lambda: loop.check())
+    pacer = Pacer(os.environ["TUNE_CHANNEL"], lambda: loop.facts(), lambda: loop.check())
     _ensure_bytecode()
     # Imports create millions of objects and no garbage.
     gc.disable()
@@ -33,9 +31,9 @@ def main() -> None:
     from tuner._worker.loop import Loop
 
     build = workloads.load(spec)
-    facts["imported_at"] = time.monotonic()
+    pacer.milestones["imported_at"] = time.monotonic()
     loop = Loop(build(), spec, pacer)
-    facts["built_at"] = time.monotonic()
+    pacer.milestones["built_at"] = time.monotonic()
     gc.freeze()
     gc.enable()
     loop.run()

@@ -21,11 +21,18 @@ def write(result: Result) -> str:
     # Kubernetes counts hardware threads, so a core costs all of its own.
     cpus = sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus))
     sample = result.winner.sample if result.winner else result.baseline_sample
-    amounts = f'{{cpu: "{min(cpus, hardware.budget)}", memory: "{max(64, int(sample.memory * _MEMORY_HEADROOM) >> 20)}Mi"}}'
+    amounts = (
+        f'{{cpu: "{min(cpus, hardware.budget)}", memory: "{max(64, int(sample.memory * _MEMORY_HEADROOM) >> 20)}Mi"}}'
+    )
     command = fill(result.job.command, plan.placeholders) or ["python", "your_script.py"]
-    lines = [*deployment.comments(), "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy."]
+    lines = [
+        *deployment.comments(),
+        "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
+    ]
     if plan.layout.pinned:
-        lines.append("# Put the launcher in the image, to start and pin the instances: tune export --format sh -o launch.sh")
+        lines.append(
+            "# Put the launcher in the image, to start and pin the instances: tune export --format sh -o launch.sh"
+        )
         command = ["/bin/sh", "launch.sh", *command]
     env = [f"        - {{name: {_text(name)}, value: {_text(value)}}}" for name, value in deployment.variables.items()]
     lines += [

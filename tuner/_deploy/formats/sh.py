@@ -26,5 +26,7 @@ def write(result: Result) -> str:
     text = "\n".join(["#!/bin/sh", "# Usage: THIS_FILE COMMAND...", *deployment.comments(), preamble(deployment)])
     if not plan.layout.pinned:
         return text + 'export TUNE_INSTANCE=0 TUNE_INSTANCES=1\nexec "$@"\n'
-    places = f"tune_places=$(awk {' '.join(awk_variables(plan.layout))} '\n{(_HERE / 'place.awk').read_text()}') || exit 1\n"
+    places = (
+        f"tune_places=$(awk {' '.join(awk_variables(plan.layout))} '\n{(_HERE / 'place.awk').read_text()}') || exit 1\n"
+    )
     return f"{text}{places}tune_ranks={'yes' if plan.data_parallel else 'no'}\n{(_HERE / 'start.sh').read_text()}"

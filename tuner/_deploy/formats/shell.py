@@ -66,7 +66,9 @@ done
 def preamble(deployment: Deployment) -> str:
     plan, parts = deployment.plan, [_START]
     if values := placeholder_values(deployment):
-        cases = (f'            "{name}}}"*) tune_done=$tune_done{shlex.quote(value)} ;;' for name, value in values.items())
+        cases = (
+            f'            "{name}}}"*) tune_done=$tune_done{shlex.quote(value)} ;;' for name, value in values.items()
+        )
         parts.append(_FILL.format(cases="\n".join(cases)))
     if plan.clears_inherited:
         stems = "|".join(library.stems[-1] for library in LIBRARIES.values())

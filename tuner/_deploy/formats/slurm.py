@@ -8,7 +8,9 @@ from tuner._space.layout import place
 _RANKS = """\
 export MASTER_ADDR="${MASTER_ADDR:-127.0.0.1}" MASTER_PORT="${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-0} % 10000))}"
 """
-_RANK_VARIABLES = " RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS"
+_RANK_VARIABLES = (
+    " RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS"
+)
 
 
 def write(result: Result) -> str:
@@ -30,7 +32,9 @@ def write(result: Result) -> str:
         *(f"#SBATCH {option}" for option in options),
         "# Usage: sbatch THIS_FILE COMMAND...",
         *deployment.comments(),
-        f"# With Open MPI, the last line would be: mpirun -np {tasks} --map-by {mapping}:PE={cpus} {unit} \"$@\"",
-        preamble(deployment) + _RANKS * plan.data_parallel + f"exec {srun} sh -c 'export {identity}; exec \"$@\"' sh \"$@\"",
+        f'# With Open MPI, the last line would be: mpirun -np {tasks} --map-by {mapping}:PE={cpus} {unit} "$@"',
+        preamble(deployment)
+        + _RANKS * plan.data_parallel
+        + f'exec {srun} sh -c \'export {identity}; exec "$@"\' sh "$@"',
     ]
     return "\n".join([*lines, ""])

@@ -22,7 +22,13 @@ def write(result: Result) -> str:
     deployment, plan = deployment_of(result), result.plan
     program, *arguments = fill(result.job.command, plan.placeholders) or _STAND_IN
     command = [shutil.which(program) or program, *arguments]
-    lines = [*deployment.comments(), "[Unit]", "Description=A service with the settings that tune confirmed", "", "[Service]"]
+    lines = [
+        *deployment.comments(),
+        "[Unit]",
+        "Description=A service with the settings that tune confirmed",
+        "",
+        "[Service]",
+    ]
     lines += [f"Environment={_quoted(f'{name}={value}')}" for name, value in deployment.variables.items()]
     if plan.clears_inherited and (stale := tuning_variables(result.job.inherited).keys() - deployment.variables.keys()):
         lines.append(f"UnsetEnvironment={' '.join(sorted(stale))}")

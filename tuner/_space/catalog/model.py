@@ -34,7 +34,9 @@ def _dtype_conflict(settings: Settings) -> str | None:
         return f"oneDNN cannot run {dtype} under the cap {isa}"
     if settings.get("backend") == "traced_onednn":
         return "backend traced_onednn is for fp32"
-    return when(dtype == "int8" and settings.get("backend", "eager") not in ("eager", "traced"), "int8 runs eager or traced")
+    return when(
+        dtype == "int8" and settings.get("backend", "eager") not in ("eager", "traced"), "int8 runs eager or traced"
+    )
 
 
 def _backend_obstacle(value: Value, context: Context) -> str | None:
@@ -60,8 +62,9 @@ SETTINGS = (
         one_of(*DTYPES, float32="fp32", bfloat16="bf16", float16="fp16", half="fp16", qint8="int8"),
         default="fp32",
         variable="TUNE_DTYPE",
-        obstacle=lambda value, context: _out_of_reach("dtype", context)
-        or when(value == "int8" and context.training, "int8 is for inference"),
+        obstacle=lambda value, context: (
+            _out_of_reach("dtype", context) or when(value == "int8" and context.training, "int8 is for inference")
+        ),
         futile=_dtype_futile,
         conflict=_dtype_conflict,
         check=lambda value, proof: differs(proof.dtype or "a model that never went through tuner.apply", value),
@@ -87,9 +90,12 @@ SETTINGS = (
         default=False,
         variable="TUNE_CHANNELS_LAST",
         obstacle=lambda value, context: _out_of_reach("channels_last", context),
-        futile=lambda value, context: when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images"),
+        futile=lambda value, context: (
+            when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images")
+        ),
         moot=lambda settings: when(
-            settings.get("backend") in ("ipex", "ipex_traced", "traced_onednn"), "this backend chooses the memory format"
+            settings.get("backend") in ("ipex", "ipex_traced", "traced_onednn"),
+            "this backend chooses the memory format",
         ),
         check=lambda value, proof: when(proof.backend is None, "a model that never went through tuner.apply"),
         major=True,

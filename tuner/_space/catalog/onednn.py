@@ -36,8 +36,12 @@ SETTINGS = (
             not {"amx_bf16", "bf16"} & set(context.hardware.flags), "it needs AMX, or bf16 on Arm"
         ),
         futile=lambda value, context: when(context.command, "it changes numerics, and a command has no accuracy gate"),
-        moot=lambda settings: when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
-        or when(settings.get("isa") not in (None, "AVX512_CORE_AMX", "ADVANCED_SIMD"), "the ISA is capped below AMX"),
+        moot=lambda settings: (
+            when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
+            or when(
+                settings.get("isa") not in (None, "AVX512_CORE_AMX", "ADVANCED_SIMD"), "the ISA is capped below AMX"
+            )
+        ),
     ),
     Setting(
         "onednn_cache",

@@ -51,7 +51,9 @@ SETTINGS = (
         "GNU: what a place is",
         one_of("cores", "threads", "sockets"),
         variable="OMP_PLACES",
-        moot=lambda settings: _needs("gnu", settings) or when(settings.get("omp_proc_bind") == "false", "nothing is bound"),
+        moot=lambda settings: (
+            _needs("gnu", settings) or when(settings.get("omp_proc_bind") == "false", "nothing is bound")
+        ),
         check=lambda value, proof: when(proof.places == 0, "no places"),
     ),
     Setting(
@@ -91,6 +93,8 @@ SETTINGS = (
         one_of("1t"),
         variable="KMP_HW_SUBSET",
         futile=lambda value, context: when(not context.hardware.has_smt, "the cores have no SMT siblings"),
-        moot=lambda settings: _needs("intel", settings) or when(settings.get("smt"), "smt asks for all hardware threads"),
+        moot=lambda settings: (
+            _needs("intel", settings) or when(settings.get("smt"), "smt asks for all hardware threads")
+        ),
     ),
 )

@@ -21,7 +21,9 @@ def classifier(model: torch.nn.Module, target: str, held_out: Any, batches: Iter
     return Workload(model, held_out, loss=_cross_entropy, optimizer=optimizer, batches=batches)
 
 
-def on_generated_data(model: torch.nn.Module, target: str, generate: Callable[[], Any], size: int, classes: int) -> Workload:
+def on_generated_data(
+    model: torch.nn.Module, target: str, generate: Callable[[], Any], size: int, classes: int
+) -> Workload:
     batches = [(generate(), torch.randint(classes, (size,))) for _ in range(_GENERATED_BATCHES)]
     return classifier(model, target, generate(), batches)
 

@@ -15,7 +15,9 @@ class _Dien(nn.Module):
         self.users, self.items = nn.Embedding(_USERS, _WIDTH), nn.Embedding(_ITEMS, _WIDTH)
         self.extract, self.evolve = nn.GRU(_WIDTH, _WIDTH, batch_first=True), nn.GRU(_WIDTH, _WIDTH, batch_first=True)
         self.attend = nn.Linear(_WIDTH, _WIDTH)
-        self.head = nn.Sequential(nn.Linear(4 * _WIDTH, 200), nn.ReLU(), nn.Linear(200, 80), nn.ReLU(), nn.Linear(80, 2))
+        self.head = nn.Sequential(
+            nn.Linear(4 * _WIDTH, 200), nn.ReLU(), nn.Linear(200, 80), nn.ReLU(), nn.Linear(80, 2)
+        )
 
     def forward(self, user: torch.Tensor, history: torch.Tensor, candidate: torch.Tensor) -> torch.Tensor:
         seen, offered = self.items(history), self.items(candidate)

@@ -44,7 +44,9 @@ def build(name: str, target: str, batch_size: int) -> Workload:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    sentences = [f"{subject} {verdict}{end}" for subject, verdict, end in itertools.product(_SUBJECTS, _VERDICTS, _ENDINGS)]
+    sentences = [
+        f"{subject} {verdict}{end}" for subject, verdict, end in itertools.product(_SUBJECTS, _VERDICTS, _ENDINGS)
+    ]
     random.shuffle(sentences)
 
     def encode(texts: list[str]) -> dict[str, Any]:

@@ -1,0 +1,47 @@
+"""`tune dashboard`."""
+
+import contextlib
+import socketserver
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+
+import click
+
+from tuner._cli import options
+from tuner._errors import TuneError
+
+# The dashboard has no login and can delete studies.
+_LOOPBACK = "127.0.0.1"
+
+
+class _Server(socketserver.ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+@click.command()
+@options.storage
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8080, help="Default: 8080.")
+def command(storage: str, port: int) -> None:
+    """Serve optuna-dashboard on loopback. From another machine, use: ssh -L 8080:127.0.0.1:8080 HOST"""
+    import optuna_dashboard
+
+    from tuner._report.dashboard import artifact_store
+    from tuner._search.database import Database
+
+    database, artifacts = Database(storage, create=False), None
+    # A read-only folder still has studies to show.
+    with contextlib.suppress(OSError):
+        artifacts = artifact_store()
+    try:
+        server = make_server(
+            _LOOPBACK, port, optuna_dashboard.wsgi(database.storage, artifacts), _Server, _QuietHandler
+        )
+    except OSError as error:
+        raise TuneError(f"port {port} cannot be used: {error.strerror}.\nChoose another with --port.") from error
+    click.echo(f"Showing {database.shown} at http://{_LOOPBACK}:{server.server_port}/ (Ctrl-C ends it)")
+    with server, contextlib.suppress(KeyboardInterrupt):
+        server.serve_forever()

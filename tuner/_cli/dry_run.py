@@ -1,0 +1,52 @@
+"""`tune --dry-run`."""
+
+import math
+
+from rich.text import Text
+
+from tuner._cli.console import show, show_json
+from tuner._cli.progress import expected_launches
+from tuner._measure.job import Job
+from tuner._report.summary import table
+from tuner._space.space import Space
+from tuner._space.values import describe, render
+
+# Rough: start-up and turns for ResNet-50 on a server core of the last years. Nothing is run to refine it.
+_LAUNCH_SECONDS = {"train": 14, "infer": 11}
+
+
+def dry_run(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
+    combinations = math.prod(len(axis.values) for axis in space.axes.values())
+    launches = expected_launches(min(trials, combinations + 1))
+    seconds = launches * _LAUNCH_SECONDS[job.target or "train"] if job.has_steps else None
+    if as_json:
+        show_json(
+            {
+                "space": {name: axis.values for name, axis in space.axes.items()},
+                "baseline": space.baseline,
+                "left_out": [{"name": out.name, "values": out.values, "reason": out.reason} for out in space.left_out],
+                "estimated_seconds": seconds,
+            }
+        )
+        return
+    rows = [
+        [name, ", ".join(map(render, axis.values))]
+        for name, axis in space.axes.items()
+        if axis.fixed or len(axis.values) > 1
+    ]
+    left_out = [[out.name, ", ".join(map(render, out.values)), out.reason] for out in space.left_out]
+    estimate = (
+        f"roughly {math.ceil(seconds / 60)} minutes for a model of ResNet-50's size"
+        if seconds
+        else f"{2 * launches} runs of the command"
+    )
+    show(
+        [
+            Text(f"{job.describe()}\n{space.context.hardware.describe()}\n"),
+            table(["searched", "values"], rows),
+            Text(),
+            *([table(["left out", "values", "why"], left_out), Text()] if left_out else []),
+            Text(f"Baseline: {describe(space.baseline) or 'as it is'}"),
+            Text(f"Time estimate: about {launches} measurements with the confirmation, {estimate}."),
+        ]
+    )

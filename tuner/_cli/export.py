@@ -1,0 +1,31 @@
+"""`tune export`."""
+
+from pathlib import Path
+
+import click
+
+from tuner._cli import options
+from tuner._cli.console import notice
+from tuner._deploy.deployment import deployment_of
+from tuner._deploy.formats import FORMATS
+from tuner._search.files import write_atomically
+
+
+@click.command()
+@options.stored_study
+@options.storage
+@click.option("--format", "format_name", type=options.OneOf(FORMATS), default="env", help="Default: env.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Default: stdout.")
+def command(study: str | None, storage: str, format_name: str, output: Path | None) -> None:
+    """Print a study's recommendation."""
+    from tuner._search.database import Database
+    from tuner._search.store import Store
+
+    result = Store.existing(Database(storage, create=False), study).finished_result()
+    text = FORMATS[format_name](result)
+    for warning in deployment_of(result).warnings() if format_name == "env" else ():
+        notice(f"warning: {warning}")
+    if output:
+        write_atomically(output, text, executable=format_name in ("sh", "slurm"))
+    else:
+        click.echo(text.encode(errors="surrogateescape"), nl=False)

@@ -1,0 +1,71 @@
+"""The entry point. A command's module is imported only when it is called, which keeps `tune run` quick."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from tuner._errors import InputError, TuneError, unknown
+
+COMMANDS = {
+    "hardware": "What was detected, with advice",
+    "plan": "The launch that settings lead to",
+    "export": "Print a study's recommendation, in one of six formats",
+    "run": "Run a command under an exported env file",
+    "verify": "Check that an env file still applies and still pays",
+    "compare": "Measure named settings side by side",
+    "sweep": "Measure one setting across its range",
+    "report": "Write a study as HTML or CSV",
+    "dashboard": "Review the studies in optuna-dashboard",
+}
+_INTERRUPTED = 130
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if sys.platform != "linux":
+        raise TuneError(
+            f"tune needs Linux, and this is {sys.platform}.\nRun it on the Linux server that you deploy to."
+        )
+    name, program = "study", "tune"
+    if arguments and not arguments[0].startswith("-"):
+        name, *arguments = arguments
+        if name not in COMMANDS:
+            raise InputError(f"{unknown('command', name, COMMANDS)}\nA command to tune goes after --.")
+        program = f"tune {name}"
+    # What follows -- is the user's, and must never be read as our options.
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, theirs = arguments[:split], tuple(arguments[split + 1 :])
+    if theirs and name not in ("study", "run", "verify", "compare", "sweep"):
+        raise InputError(f"{program} takes no command after --.")
+    command: click.Command = importlib.import_module(f"tuner._cli.{name}").command
+    own = ["--help"] if name == "study" and not arguments else own
+    return int(command.main(own, program, standalone_mode=False, obj=theirs, help_option_names=["-h", "--help"]) or 0)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    click.echo("error: " + message.replace("\n", "\n  "), err=True)
+    sys.exit(code)
+
+
+def main() -> NoReturn:
+    if sys.argv[1:2] != ["run"]:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except TuneError as error:
+        _fail(str(error), error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), InputError.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted. Finished trials are kept, and the same command resumes a study.", err=True)
+        code = _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 1
+    except OSError as error:
+        _fail(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.", 1)
+    sys.exit(code)

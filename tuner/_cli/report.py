@@ -1,0 +1,38 @@
+"""`tune report`."""
+
+from pathlib import Path
+
+import click
+
+from tuner._cli import options
+from tuner._errors import InputError
+from tuner._search.files import study_folder, write_atomically
+
+
+@click.command()
+@options.stored_study
+@options.storage
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="FILE.html or FILE.csv. Default: studies/NAME/report.html.",
+)
+def command(study: str | None, storage: str, output: Path | None) -> None:
+    """Write a study as one HTML page that opens offline, or as CSV with a row for each trial."""
+    from tuner._search.database import Database
+    from tuner._search.store import Store
+
+    if output and output.suffix.lower() not in (".html", ".htm", ".csv"):
+        raise InputError(f"{output} must end in .html or .csv.")
+    store = Store.existing(Database(storage, create=False), study)
+    output = output or study_folder(store.name) / "report.html"
+    if output.suffix.lower() == ".csv":
+        from tuner._report.spreadsheet import render_csv
+
+        write_atomically(output, render_csv(store.job(), store.trials()))
+    else:
+        from tuner._report.page import render_page
+
+        write_atomically(output, render_page(store.finished_result(), store.trials()))
+    click.echo(f"Wrote {output}.")

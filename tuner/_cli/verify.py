@@ -1,0 +1,49 @@
+"""`tune verify`."""
+
+import contextlib
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from tuner._cli import options
+from tuner._cli.console import notice, show_json
+from tuner._deploy import envfile
+from tuner._deploy.verify import host_for, recorded_in, verify
+from tuner._measure.cpu_lock import CpuLock
+from tuner._measure.host import differences, survey
+from tuner._measure.local import LocalMeasurer
+from tuner._search.referee import Referee
+
+
+@click.command()
+@click.argument("file", type=Path, metavar="FILE [-- COMMAND...]")
+@options.python
+@options.wait
+@options.as_json
+@click.pass_obj
+def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool, as_json: bool) -> int:
+    """Check that FILE still applies and still pays on this host. It runs the workload that FILE names, or COMMAND."""
+    say = notice if as_json else click.echo
+    deployment = envfile.read(file)
+    recorded = recorded_in(deployment, argv, python)
+    job = recorded.job
+    say(f"About to run, many times: {job.describe()}, in {job.folder}{'' if job.command else f', with {job.python}'}")
+    host = survey(job)
+    changed = differences(recorded.host, host.identity(), "when tuned", "here")
+    say("\n".join(f"Differs: {line}" for line in changed) or "Hardware and versions are as when it was tuned.")
+    host = host_for(deployment, host)
+    with (
+        contextlib.closing(CpuLock(host.hardware.cpus, f"tune verify {file}", notice if wait else None)),
+        contextlib.closing(LocalMeasurer(job, host)) as measurer,
+    ):
+        outcome = verify(Referee(job, measurer, recorded.limits), deployment, recorded)
+    speedup, applied = outcome.measured.speedup, outcome.measured.sample.applied
+    say(f"Seen applied: {'; '.join(f'{name} {value}' for name, value in applied.items())}.")
+    say(f"Recorded: {recorded.speedup}. Now: {speedup}.")
+    say(f"Failed: {outcome.problem}. Tune again on this host." if outcome.problem else "Verified.")
+    if as_json:
+        show_json(
+            {"verified": not outcome.problem, "speedup": asdict(speedup), "differences": changed, "applied": applied}
+        )
+    return 1 if outcome.problem else 0

@@ -1,0 +1,162 @@
+"""The Plotly figures of the report and the dashboard."""
+
+import html
+import itertools
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from tuner._measure.interface import Sample
+from tuner._report.wording import changes
+from tuner._search.result import Result, Trial, pareto_front
+from tuner._space.values import render
+
+_BLUE, _GREY, _GREEN, _RED = "#2563eb", "#94a3b8", "#15803d", "#dc2626"
+Figure = Any
+
+
+def _label(text: str) -> str:
+    """Plotly draws a subset of HTML, links included."""
+    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, 60))
+
+
+def _figure(title: str, x: str, y: str, traces: Sequence[Any], **layout: Any) -> Figure:
+    figure = go.Figure(list(traces))
+    figure.update_layout(
+        template="simple_white",
+        title={"text": title, "font": {"size": 15}, "x": 0.01},
+        xaxis_title=x,
+        yaxis_title=y,
+        height=340,
+        margin={"l": 60, "r": 20, "t": 70, "b": 50},
+        legend={"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 0},
+    )
+    return figure.update_layout(**layout)
+
+
+def _points(result: Result, trials: Sequence[Trial], x: Any, y: Any, name: str, colour: str, **style: Any) -> Any:
+    labels = [_label(f"trial {t.number}: {changes(t.settings, result.baseline.settings)}") for t in trials]
+    style = {"mode": "markers", **style}
+    return go.Scatter(
+        x=[*map(x, trials)], y=[*map(y, trials)], hovertext=labels, name=name, marker_color=colour, **style
+    )
+
+
+def _effects(result: Result) -> Figure | None:
+    effects = [(effect, effect.gain) for effect in reversed(result.effects) if effect.gain]
+    bars = go.Bar(
+        y=[_label(f"{effect.name}={render(effect.value)}") for effect, _ in effects],
+        x=[100 * (gain - 1) for _, gain in effects],
+        text=[f"{gain:.2f}x" for _, gain in effects],
+        orientation="h",
+        marker_color=_GREEN,
+    )
+    title = "What each setting gives"
+    return _figure(title, "% faster than with that one setting put back", "", [bars], bargap=0.4) if effects else None
+
+
+def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
+    groups = {
+        ("complete", _BLUE): [t for t in trials if t.state == "complete" and t.within_limits],
+        ("stopped early", _GREY): [t for t in trials if t.state == "pruned" and t.within_limits],
+        ("over a limit", _RED): [t for t in trials if not t.within_limits],
+    }
+    traces = [
+        _points(result, rows, lambda t: t.number, lambda t: t.speedup, *key) for key, rows in groups.items() if rows
+    ]
+    best = [*itertools.accumulate((math.exp(-trial.score) for trial in trials), max)]
+    line = {"shape": "hv", "color": _GREEN}
+    traces.append(go.Scatter(x=[t.number for t in trials], y=best, name="best so far", mode="lines", line=line))
+    return _figure("Search progress (single, unconfirmed measurements)", "trial", "speed-up over the baseline", traces)
+
+
+def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
+    costs = {trial.number: result.job.in_unit(trial.baseline_cost) for trial in trials if trial.baseline_cost}
+    trace = go.Scatter(x=[*costs], y=[*costs.values()], mode="lines+markers", marker_color=_GREY)
+    return _figure(
+        "The machine's drift: the baseline beside each trial",
+        "trial",
+        result.job.unit,
+        [trace],
+        yaxis_rangemode="tozero",
+    )
+
+
+def _front(result: Result, trials: Sequence[Trial]) -> Figure | None:
+    timed = [trial for trial in trials if trial.sample and trial.sample.p99]
+    axes = (lambda t: t.sample.p99 * 1000), (lambda t: t.sample.throughput)
+    traces = [
+        _points(result, timed, *axes, "trials", _GREY),
+        _points(result, pareto_front(timed), *axes, "front", _GREEN, mode="lines+markers", line_shape="hv"),
+        _points(result, timed[:1], *axes, "baseline", _RED),
+    ]
+    return _figure("Throughput and latency", "p99 of a step, ms", "samples/s", traces) if timed else None
+
+
+def _sides(result: Result) -> list[tuple[str, Sample, str]]:
+    return [
+        ("baseline", result.baseline_sample, _GREY),
+        *([("recommended", result.winner.sample, _BLUE)] if result.winner else []),
+    ]
+
+
+def _timeline(result: Result) -> Figure | None:
+    traces = []
+    for name, sample, colour in reversed(_sides(result)):
+        steps = [(f"{name} {index}", *span) for index, line in enumerate(sample.timeline) for span in line]
+        origin = min((start for _, start, _ in steps), default=0)
+        rows, starts, lengths = [s[0] for s in steps], [s[1] - origin for s in steps], [s[2] - s[1] for s in steps]
+        marker = {"color": colour, "line": {"color": "white", "width": 1}}
+        traces += [go.Bar(y=rows, base=starts, x=lengths, orientation="h", marker=marker, name=name)] if steps else []
+    title = "Each instance's steps in a long run (gaps are the other side's turns)"
+    return _figure(title, "seconds", "", traces, barmode="overlay", showlegend=False) if traces else None
+
+
+def _operators(result: Result) -> Figure | None:
+    sides = [side for side in reversed(_sides(result)) if side[1].operators]
+    names = {name for _, sample, _ in sides for name in sample.operators}
+    top = sorted(names, key=lambda name: max(sample.operators.get(name, 0) for _, sample, _ in sides))[-10:]
+    labels = [_label(textwrap.shorten(name, 60, placeholder="...")) for name in top]
+    traces = [
+        go.Bar(
+            y=labels,
+            x=[1000 * sample.operators.get(n, 0) for n in top],
+            orientation="h",
+            name=name,
+            marker_color=colour,
+        )
+        for name, sample, colour in sides
+    ]
+    return (
+        _figure(
+            "Top operators (profiled outside the timed runs)", "ms per sample in one instance", "", traces, height=400
+        )
+        if top
+        else None
+    )
+
+
+def study_figures(result: Result, trials: Sequence[Trial]) -> dict[str, Figure]:
+    figures = {
+        "effects": _effects(result),
+        "progress": _progress(result, trials),
+        "drift": _drift(result, trials),
+        "front": _front(result, trials),
+        "timeline": _timeline(result),
+        "operators": _operators(result),
+    }
+    return {name: figure for name, figure in figures.items() if figure is not None}
+
+
+def sweep_figure(name: str, values: Sequence[str], speedups: Sequence[float], ideal: Sequence[float] | None) -> Figure:
+    labels = [*map(_label, values)]
+    traces = [go.Scatter(x=labels, y=list(speedups), mode="lines+markers", name="measured", marker_color=_BLUE)]
+    traces += (
+        [go.Scatter(x=labels, y=list(ideal), mode="lines", name="ideal", line={"dash": "dot", "color": _GREY})]
+        if ideal
+        else []
+    )
+    return _figure(_label(f"Sweep of {name}"), _label(name), f"speed-up over {labels[0]}", traces, height=480)

@@ -1,0 +1,88 @@
+"""The sentences and tables that the terminal, the HTML report and the dashboard note share."""
+
+from collections.abc import Sequence
+
+from tuner._deploy.deployment import needs
+from tuner._measure.interface import Sample
+from tuner._measure.job import Job
+from tuner._search.result import Result, Trial, pareto_front
+from tuner._space.values import Settings, describe, render
+
+Rows = list[list[str]]
+EFFECT_HEADER = ["setting", "value", "baseline", "gives", "applied by"]
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def changes(settings: Settings, baseline: Settings) -> str:
+    changed = {name: settings.get(name) for name in settings | baseline if settings.get(name) != baseline.get(name)}
+    return describe(changed) or "the baseline"
+
+
+def headline(result: Result) -> str:
+    if result.winner:
+        return f"Faster: {result.speedup}, confirmed on {result.winner.pairs} fresh pairs of processes."
+    return "No confirmed gain: keep what you have."
+
+
+def figures(sample: Sample, job: Job) -> dict[str, str]:
+    rows = {job.unit: number(job.in_unit(sample.cost))}
+    if sample.throughput and sample.p50 and sample.p99:
+        rows["samples/s"] = number(sample.throughput)
+        rows["ms a step, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
+        rows["global batch" if sample.training else "batch per instance"] = str(sample.batch)
+    return rows | {"instances": str(len(sample.instance_cpus)), "peak memory, MB": number(sample.memory >> 20)}
+
+
+def comparison(result: Result) -> tuple[list[str], Rows]:
+    sides = {"baseline": result.baseline_sample} | ({"recommended": result.winner.sample} if result.winner else {})
+    columns = [figures(sample, result.job) for sample in sides.values()]
+    return ["", *sides], [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
+
+
+def effect_rows(result: Result) -> Rows:
+    return [
+        [
+            effect.name,
+            render(effect.value),
+            render(effect.instead_of),
+            f"{effect.gain:.2f}x" if effect.gain else effect.reason,
+            needs(result, effect.name) or "variable",
+        ]
+        for effect in result.effects
+    ]
+
+
+def findings(result: Result) -> list[str]:
+    baseline, lines = result.baseline.settings, []
+    if result.over_recipe:
+        lines.append(f"Against ipexrun's recipe: {result.over_recipe}.")
+    if result.best_fp32:
+        lines.append(f"Best fp32: {result.best_fp32.speedup}, with {changes(result.best_fp32.settings, baseline)}.")
+    if result.candidate is not None:
+        measured = f"measured {result.candidate_speedup}" if result.candidate_speedup else "did not hold a lead"
+        lines.append(f"The best candidate, {changes(result.candidate, baseline)}, {measured}.")
+    if result.candidate_applied:
+        lines.append(
+            f"Seen applied: {'; '.join(f'{name} {value}' for name, value in result.candidate_applied.items())}."
+        )
+    return lines
+
+
+def front_rows(result: Result, trials: Sequence[Trial]) -> Rows:
+    return [
+        [
+            str(t.number),
+            number(t.sample.throughput),
+            number(t.sample.p99 * 1000),
+            changes(t.settings, result.baseline.settings),
+        ]
+        for t in pareto_front(trials)
+        if t.sample and t.sample.throughput and t.sample.p99
+    ]
+
+
+def trial_counts(result: Result) -> str:
+    return ", ".join(f"{count} {state}" for state, count in result.trials.items())
