@@ -80,9 +80,7 @@ _WORK = (
     click.option(
         "--objective", type=OneOf(["throughput", "p50", "p99"]), default="throughput", help="Default: throughput."
     ),
-    click.option(
-        "--tolerance", type=click.FloatRange(min=0), help="Allowed error against fp32. Default: 0.05 of the outputs."
-    ),
+    click.option("--tolerance", type=click.FloatRange(min=0), help="Allowed error against fp32. Default: 0.05."),
     click.option("--data-parallel", is_flag=True, help="Several instances of COMMAND share the work as ranks."),
     click.option("--one-at-a-time", is_flag=True, help="Never keep two copies alive at once (ports, checkpoints)."),
     click.option("--space", type=click.Path(path_type=Path), metavar="FILE", help="A space file to use instead."),

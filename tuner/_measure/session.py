@@ -23,7 +23,7 @@ from tuner._space.proof import Proof
 from tuner._worker.bootstrap import SITE_FOLDER, module_command
 
 Message = dict[str, Any]
-_WARM_SECONDS, _MOST_WARM_TURNS, _SETTLED = 0.3, 5, 1.2
+_WARM_SECONDS, _MOST_WARM_TURNS, _SETTLED = 0.2, 5, 1.2
 _POINTS_A_TURN = 160
 _NO_STEPS = (
     "it ended without an optimizer step or a forward call of a torch.nn.Module.\n"
@@ -58,7 +58,7 @@ class Session:
         self.ready = self._gather(math.inf, patience, look=True)
         self.pause()
         first, began = self.ready[0], self.launch.started_at
-        imported, built = first.get("imported_at", first["at"]), first.get("built_at", first["at"])
+        imported, built = (float(first.get(name) or first["at"]) for name in ("imported_at", "built_at"))
         self.phases = {"import": imported - began, "build": built - imported, "warm-up": first["at"] - built}
         if first["training"] and self._job.command and len(self.ready) > 1 and not self._job.data_parallel:
             raise self.launch.failed(

@@ -17,9 +17,9 @@ from tuner._measure.session import Session
 from tuner._measure.turns import Turns
 from tuner._space.plan import LaunchPlan
 
-_TURN_SECONDS, _UNSLICED_SECONDS = 0.15, 2.0
+_TURN_SECONDS, _UNSLICED_SECONDS = 0.1, 1.5
 _LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 6, 16, 0.015
-_ENOUGH_SECONDS = 8.0
+_ENOUGH_SECONDS = 5.0
 _UNBOUNDED = 1 << 40
 _FEWEST_SCRIPT_STEPS = 4
 
@@ -153,7 +153,8 @@ class Stepping:
     def _take_turns(self, sides: list[_Side], request: Request) -> bool:
         """Rounds of one turn each, until the ratio is known well enough. True if the trial was cut short."""
         seconds = _TURN_SECONDS if request.sliced else _UNSLICED_SECONDS
-        order, ratios, objective = list(sides), [], self._job.objective
+        order, objective = list(sides), self._job.objective
+        ratios: list[float] = []
         while True:
             # Every other round mirrors the one before, so that a trend cancels.
             order = order[::-1] if len(ratios) % 2 else self._random.sample(order, len(order))

@@ -60,7 +60,7 @@ def _about_the_winner(result: Result) -> Iterator[str]:
             yield "A command has no accuracy gate: check the results in reduced precision yourself."
         elif winner.sample.training:
             scaling = " fp16 also needs gradient scaling." if winner.settings.get("dtype") == "fp16" else ""
-            yield f"The accuracy gate compares outputs, not convergence: check that on a real run.{scaling}"
+            yield f"The accuracy gate compares the first loss, not convergence: check that on a real run.{scaling}"
     if job.mode == "wall" and winner.speedup.estimate > _QUESTIONABLE_WALL_GAIN:
         yield "A gain this large in wall time can mean that work was skipped: check the command's results."
     if result.over_recipe and result.over_recipe.high < 1:

@@ -14,12 +14,17 @@ from tuner._worker.prepare import evaluating
 from tuner._worker.tensors import call, tensors_in
 
 
+def loss_of(workload: Workload, outputs: Any, targets: Any) -> torch.Tensor:
+    assert workload.loss is not None
+    return workload.loss(outputs) if targets is None else workload.loss(outputs, targets)
+
+
 class AccuracyGate:
     """Create it before the model is prepared, since that changes the model in place."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, *, training: bool) -> None:
         self._workload = workload
-        self.measure = "outputs" if workload.accuracy is None else "accuracy"
+        self.measure = "accuracy" if workload.accuracy else "loss" if training else "outputs"
         with contextlib.ExitStack() as stack:
             if "ONEDNN_DEFAULT_FPMATH_MODE" in os.environ:
                 # The math mode would lower the reference's precision too.
@@ -27,7 +32,7 @@ class AccuracyGate:
             self._expected = self._evaluate(workload.model)
 
     def error(self, model: Module) -> float:
-        """The relative loss of the user's accuracy, or the worst relative L2 distance of an output."""
+        """The relative loss of the user's accuracy, or the worst relative L2 distance of an output or the loss."""
         actual = self._evaluate(model)
         if self.measure == "accuracy":
             return float((self._expected - actual) / (abs(self._expected) or 1))
@@ -38,10 +43,16 @@ class AccuracyGate:
 
     def _evaluate(self, model: Module) -> Any:
         torch.manual_seed(0)
-        with evaluating(model):
-            if self._workload.accuracy is not None:
-                return float(self._workload.accuracy(model))
-            outputs = [tensor.double() for tensor in tensors_in(call(model, self._workload.inputs))]
+        workload = self._workload
+        if workload.accuracy is not None:
+            with evaluating(model):
+                return float(workload.accuracy(model))
+        # A model in training stays in that mode: its running statistics mean nothing yet.
+        with torch.no_grad():
+            result = call(model, workload.inputs)
+            if self.measure == "loss":
+                result = loss_of(workload, result, workload.targets)
+        outputs = [tensor.double() for tensor in tensors_in(result)]
         if not outputs:
             raise TypeError(
                 "the model returns no tensor to compare with fp32's; give the Workload an accuracy function"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tuner._worker.accuracy import AccuracyGate
+from tuner._worker.accuracy import AccuracyGate, loss_of
 from tuner._worker.api import Workload
 from tuner._worker.options import ModelOptions
 from tuner._worker.pacer import Pacer
@@ -17,7 +17,7 @@ from tuner._worker.prepare import prepare
 from tuner._worker.tensors import as_call, map_tensors, samples_in, tensors_in
 
 _CALIBRATION_BATCHES = 8
-_DEFAULT_TOLERANCE = {"outputs": 0.05, "accuracy": 0.01}
+_DEFAULT_TOLERANCE = {"outputs": 0.05, "loss": 0.05, "accuracy": 0.01}
 
 
 class Loop:
@@ -33,7 +33,8 @@ class Loop:
         workload.model.train(self._training)
         options = ModelOptions.from_environment()
         changes_numerics = (options.dtype, options.backend) != ("fp32", "eager")
-        gate = AccuracyGate(workload) if changes_numerics or "ONEDNN_DEFAULT_FPMATH_MODE" in os.environ else None
+        changes_numerics |= "ONEDNN_DEFAULT_FPMATH_MODE" in os.environ
+        gate = AccuracyGate(workload, training=self._training) if changes_numerics else None
         pacer.send("preparing")
         batches = itertools.islice(self._batches(), _CALIBRATION_BATCHES if options.dtype == "int8" else 1)
         examples = [inputs for inputs, _ in batches]
@@ -45,16 +46,15 @@ class Loop:
             self._join_ranks(os.path.join(os.path.dirname(os.environ["TUNE_CHANNEL"]), "rendezvous"))
 
     def run(self) -> None:
-        model, optimizer, loss_of = self._model, self._optimizer, self._workload.loss
+        model, optimizer = self._model, self._optimizer
         torch.set_grad_enabled(self._training)
         for inputs, targets in self._batches():
             args, kwargs = as_call(inputs)
-            if optimizer is None or loss_of is None:
+            if optimizer is None:
                 self._latest = model(*args, **kwargs)
             else:
                 optimizer.zero_grad()
-                outputs = model(*args, **kwargs)
-                self._latest = loss_of(outputs) if targets is None else loss_of(outputs, targets)
+                self._latest = loss_of(self._workload, model(*args, **kwargs), targets)
                 self._latest.backward()
                 optimizer.step()
             self._pacer.step_done(samples_in(inputs))

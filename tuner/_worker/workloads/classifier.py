@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 
 from tuner._worker.api import Workload
+from tuner._worker.tensors import samples_in
 
 _GENERATED_BATCHES = 4
 
@@ -18,7 +19,8 @@ def classifier(model: torch.nn.Module, target: str, held_out: Any, batches: Iter
         return Workload(model, held_out, batches=batches)
     # Without weight decay the momentum of dead units decays into denormals, and a long-lived baseline slows down.
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4)
-    return Workload(model, held_out, loss=_cross_entropy, optimizer=optimizer, batches=batches)
+    labels = torch.arange(samples_in(held_out)) % 2
+    return Workload(model, held_out, labels, loss=_cross_entropy, optimizer=optimizer, batches=batches)
 
 
 def on_generated_data(

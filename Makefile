@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Holds only torch, to test --python and current PyTorch.
+STOCK := .venv-stock
+
+.PHONY: run test test-slow test-numa lint
+
+run: .venv/.run
+	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 6 --timeout 4m30s
+	@printf '\nThat was a short study. The full one, on ResNet-50:\n  $(BIN)/tune --target train --trials 50\n'
+
+test: .venv/.test $(STOCK)/.ready
+	TUNE_TEST_STOCK_PYTHON=$(abspath $(STOCK))/bin/python $(BIN)/pytest
+
+test-slow: .venv/.test
+	$(BIN)/pytest -m slow
+
+test-numa: .venv/.test
+	$(BIN)/pytest -m qemu
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tune needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[ipex]'
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[ipex,hf,mlflow,postgres,cluster,dev]'
+	touch $@ .venv/.run
+
+$(STOCK)/.ready:
+	$(PYTHON) -m venv $(STOCK)
+	$(STOCK)/bin/pip install --quiet torch==2.13.0
+	touch $@

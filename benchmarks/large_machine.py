@@ -1,0 +1,77 @@
+"""Simulated: the built-in inference space of a 2 x 56-core AMX Xeon, against an invented cost model.
+
+It tests the search in a large space. It says nothing about a real Xeon.
+
+python -m benchmarks.large_machine [SEEDS]
+"""
+
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import optuna
+from threadpoolctl import threadpool_limits
+
+from benchmarks.peers import plain_search
+from tests.machines import EVERYTHING, amx_xeon
+from tests.simulation import Machine, SimulatedMeasurer, simulate
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.spec import built_in_space
+
+SPACE = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING, shapes_vary=False, batch_size=4), {})
+BACKENDS = {"eager": 1, "ipex": 1.1, "traced": 1.35, "traced_onednn": 1.6, "ipex_traced": 1.9}
+ALLOCATORS = {"system": 1, "glibc_tuned": 1.1, "jemalloc": 1.12, "tcmalloc": 1.15}
+
+
+def cost(settings):
+    get = settings.get
+    threads, isa = get("threads_per_instance") or 112, get("isa") or "AVX512_CORE_AMX"
+    rate = SPACE.instances(settings) * threads / (1 + 0.03 * (threads - 1)) * (0.52 if get("smt") else 1)
+    rate *= 1 - 0.15 * SPACE.instances(settings) / 112
+    rate *= BACKENDS[get("backend")] * ALLOCATORS[get("allocator")] * (0.6 if isa.startswith("AVX2") else 1)
+    rate *= {
+        "bf16": {"AVX512_CORE_AMX": 3.5, "AVX512_CORE_FP16": 1.2, "AVX512_CORE_BF16": 1.2}.get(isa, 0.5),
+        "fp16": 1.1,
+    }.get(get("dtype"), 1)
+    factors = {"onednn_fpmath": 1.8, "channels_last": 1.2, "numa_bind": 1.06, "huge_pages": 1.03, "kmp_affinity": 1.04}
+    for name, factor in factors.items():
+        rate *= factor if get(name) else 1
+    sleeps = get("omp_wait_policy") == "passive" or get("kmp_blocktime") == 0
+    return 1 / (rate * (0.85 if sleeps else 1) * (1 if get("pinned") else 0.9))
+
+
+def optimum():
+    """Every other setting has one best value, so only the layouts need listing."""
+    best = {
+        "dtype": "bf16",
+        "backend": "ipex_traced",
+        "allocator": "tcmalloc",
+        "openmp": "intel",
+        "kmp_affinity": "compact",
+    }
+    best |= {"numa_bind": True, "huge_pages": True}
+    counts = SPACE.axes["instances_per_socket"].values
+    return min(
+        cost(SPACE.resolve(best | {"instances_per_socket": n, "smt": smt})) for n in counts for smt in (False, True)
+    )
+
+
+def share_of_optimum(method, seed):
+    machine = Machine(cost, seed)
+    if method == "tune":
+        return optimum() / cost(simulate(SPACE, SimulatedMeasurer(machine), 50, seed)[0].plan.settings)
+    values = {name: axis.values for name, axis in SPACE.axes.items()}
+    return optimum() / cost(
+        plain_search(machine, values, 50, optuna.samplers.TPESampler(seed=seed), SPACE.try_resolve) or SPACE.baseline
+    )
+
+
+if __name__ == "__main__":
+    seeds = int(sys.argv[1]) if sys.argv[1:] else 20
+    with threadpool_limits(1), ProcessPoolExecutor() as pool:
+        for method in ("tune", "plain TPE"):
+            shares = list(pool.map(share_of_optimum, [method] * seeds, range(seeds)))
+            print(
+                f"simulated, {method}: median {statistics.median(shares):.0%} of the optimum's throughput, worst {min(shares):.0%}"
+            )

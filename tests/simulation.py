@@ -1,0 +1,72 @@
+"""A simulated measurer and clock: the real search, run against a cost function. The benchmarks use it too."""
+
+import math
+import random
+
+import optuna
+
+from tests.machines import EVERYTHING, machine
+from tuner._measure.alternating import Alternating
+from tuner._measure.host import Host
+from tuner._measure.interface import Failed, Measurement, Sample
+from tuner._measure.job import Job
+from tuner._search.referee import Referee
+from tuner._search.result import Limits
+from tuner._search.store import Store
+from tuner._search.study import run_study
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.spec import Entry, SpaceSpec
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+JOB = Job("wall", "python", "/", command=("simulated",))
+
+
+class Machine:
+    """Each run takes a second, and has its own noise on top of a slow drift."""
+
+    def __init__(self, cost, seed=0, noise=0.03, drift=0.0):
+        self.cost, self.noise, self.drift, self.now = cost, noise, drift, 0.0
+        self.random = random.Random(seed)
+        self.phase = self.random.uniform(0, math.tau)
+
+    def run(self, settings):
+        self.now += 1
+        drift = 1 + self.drift * math.sin(self.phase + math.tau * self.now / 100)
+        return self.cost(settings) * drift * math.exp(self.random.gauss(0, self.noise))
+
+
+class SimulatedMeasurer:
+    """Measures as an opaque command is measured, which is the noisier of the two ways."""
+
+    slots = 1
+
+    def __init__(self, machine, memory=lambda settings: 0):
+        self.machine, self.memory = machine, memory
+        self._alternating = Alternating(self._run_alone)
+
+    def _run_alone(self, plan, request, reference):
+        sample = Sample(self.machine.run(plan.settings), memory=self.memory(plan.settings), instance_cpus=[[0]])
+        return Measurement(sample)
+
+    def measure(self, request):
+        try:
+            return self._alternating.measure(request)
+        except Failed as failed:
+            return Measurement(failure=failed.failure)
+
+    def close(self):
+        pass
+
+
+def space_of(variables, baseline=None):
+    spec = SpaceSpec({name: Entry("env", tuple(values)) for name, values in variables.items()}, baseline or {})
+    return narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
+
+
+def simulate(space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB):
+    store = store or Store(optuna.storages.InMemoryStorage(), "simulated", None)
+    store.begin(job, space, {}, 0)
+    referee = Referee(job, measurer, limits or Limits(), deadline=timeout, clock=lambda: measurer.machine.now)
+    host = Host("simulated", space.context.hardware, space.context.software)
+    return run_study(referee, space, store, host, total=trials, seed=seed), store

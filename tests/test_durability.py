@@ -1,0 +1,143 @@
+"""Nothing is lost, and nothing is left behind."""
+
+import os
+import shutil
+import signal
+import sqlite3
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import (
+    CPUS,
+    REPOSITORY,
+    is_alive,
+    knob_study,
+    lines_of,
+    needs_two_cpus,
+    start,
+    stored_trials,
+    tune,
+    tune_json,
+    wait_until,
+    write,
+)
+from tuner._errors import TuneError
+from tuner._linux import descendants
+from tuner._search.files import write_atomically
+
+
+def stalls_at(run):
+    return f'echo >> runs; [ $(wc -l < runs) = {run} ] && {{ setsid sleep 600 & echo $! > pid; wait; }}; echo "cost: $((10 - $1))"'
+
+
+@pytest.mark.parametrize(
+    ("number", "run", "code"),
+    [(signal.SIGKILL, 6, -9), (signal.SIGTERM, 6, 130), (signal.SIGINT, 9, 130), (signal.SIGKILL, 16, -9)],
+)
+def test_an_interrupted_study_leaves_nothing_running_and_resumes(number, run, code):
+    study = knob_study(stalls_at(run))
+    controller = start(*study)
+    (pid,) = wait_until(lambda: lines_of("pid"))
+    controller.send_signal(number)
+    assert "Traceback" not in controller.communicate()[1] and controller.returncode == code
+    wait_until(lambda: not is_alive(pid), 10)
+    assert sum(trial.state.name == "COMPLETE" for trial in stored_trials("knob")) >= 2
+    result = tune_json(*study)
+    assert (result["verdict"], result["trials"]["complete"]) == ("faster", 3)
+    assert "RUNNING" not in {trial.state.name for trial in stored_trials("knob")}
+
+
+def test_a_killed_controller_leaves_no_stopped_process():
+    def stopped():
+        return [pid for pid in descendants(controller.pid) if ") T " in "".join(lines_of(f"/proc/{pid}/stat"))]
+
+    controller = start(
+        "--steps", "--", sys.executable, "-c", "import torch\nm = torch.nn.Linear(4, 4)\nwhile 1: m(torch.ones(2, 4))"
+    )
+    wait_until(stopped)
+    everyone = list(descendants(controller.pid))
+    controller.kill()
+    controller.communicate()
+    assert wait_until(lambda: not any(map(is_alive, everyone)), 10)
+
+
+def test_a_resume_after_a_change_is_refused_with_both_values():
+    tune(*knob_study())
+    refused = tune(*knob_study(values="[1, 2, 6]"), code=2).stderr
+    assert "space knob: 1,2,5 then, 1,2,6 now" in refused and "--study" in refused
+    assert "contents of job.sh" in tune(*knob_study("echo cost: 1"), code=2).stderr
+    if len(CPUS) > 1:
+        assert (
+            f"CPUs: {len(CPUS)} then, 1 now"
+            in tune(*knob_study(), code=2, prefix=["taskset", "-c", str(CPUS[0])]).stderr
+        )
+    assert len(stored_trials("knob")) == 3
+
+
+@needs_two_cpus
+def test_two_studies_cannot_share_cpus_but_may_split_them():
+    study = knob_study(stalls_at(1))
+    first = start(*study, preexec_fn=lambda: os.sched_setaffinity(0, CPUS[:1]))
+    try:
+        wait_until(lambda: lines_of("pid"))
+        second = ["--study", "second", *study[2:]]
+        assert f"held by process {first.pid}, study knob" in tune(*second, code=1).stderr
+        assert tune_json(*second, prefix=["taskset", "-c", str(CPUS[1])])["verdict"] == "faster"
+        waiting = start("--wait", "--study", "third", *study[2:])
+        assert "Waiting" in waiting.stderr.readline()
+    finally:
+        first.terminate()
+        first.communicate()
+    assert "Faster" in waiting.communicate()[0]
+
+
+def test_a_corrupt_database_is_named_and_left_as_it_is():
+    write("studies/tune.db", "not a database" * 100)
+    assert "not a database" in tune(*knob_study(), code=1).stderr
+    assert Path("studies/tune.db").read_text() == "not a database" * 100
+
+
+def test_when_nothing_more_can_be_written_earlier_results_stay_readable():
+    study = knob_study()
+    tune(*study)
+    exported = tune("export").stdout
+    full_disk = ["prlimit", "--fsize=4096"]
+    assert "tune.db" in tune("--study", "next", *study[2:], code=1, prefix=full_disk).stderr
+    assert tune("export").stdout == exported
+
+
+def test_a_failed_write_keeps_the_old_file(monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    write("best.env", "old")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(TuneError, match="No space left"):
+        write_atomically(Path("best.env"), "new")
+    assert os.listdir() == ["best.env"] and Path("best.env").read_text() == "old"
+
+
+def restore_format_1():
+    os.mkdir("studies")
+    with sqlite3.connect("studies/tune.db") as database:
+        database.executescript((REPOSITORY / "tests/fixtures/format-1/study.sql").read_text())
+    return shutil.copy(REPOSITORY / "tests/fixtures/format-1/best.env", ".")
+
+
+def test_a_format_1_study_and_env_file_open_whole():
+    env_file = restore_format_1()
+    assert {"POOL=4", "TUNE_ARG_chunk=8"} < set(tune("export").stdout.splitlines())
+    tune("report", "-o", "trials.csv")
+    assert len(lines_of("trials.csv")) == 6
+    assert tune("run", env_file, "--", "sh", "-c", "echo $POOL {chunk}").stdout == "4 8\n"
+    assert tune_json("verify", env_file)["verified"]
+
+
+def test_newer_formats_are_refused():
+    restore_format_1()
+    with sqlite3.connect("studies/tune.db") as database:
+        database.execute("UPDATE study_user_attributes SET value_json = '2' WHERE key = 'tune_format'")
+    assert "Upgrade tune" in tune("export", code=2).stderr
+    assert "Upgrade tune" in tune("run", write("new.env", "TUNE_FORMAT=2"), "--", "true", code=2).stderr

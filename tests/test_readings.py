@@ -1,0 +1,73 @@
+"""Turning output and step times into numbers."""
+
+import pytest
+
+from tuner._measure.interface import Failed
+from tuner._measure.metric import read_metric
+from tuner._measure.output import Output
+from tuner._measure.turns import Turns
+
+
+def read(printed, pattern=r"cost: (.+)", mark=None):
+    output = Output(pattern)
+    output.feed(printed.encode())
+    return read_metric(output.last_match(), mark)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("12.5", 12.5),
+        ("1,234.5", 1234.5),
+        ("1.234,5", 1234.5),
+        ("12,5", 12.5),
+        ("0,125", 0.125),
+        ("1,234,567", 1234567),
+        ("1 234", 1234),
+        ("1_000", 1000),
+        ("1.2e-05", 1.2e-5),
+        (".5", 0.5),
+        ("12.5.", 12.5),
+        ("\x1b[1m7\x1b[0m\r", 7),
+    ],
+)
+def test_numbers_as_people_print_them(text, value):
+    assert read(f"cost: 99\ncost: {text}\n") == value
+
+
+@pytest.mark.parametrize("text", ["1,234", "nan", "inf", "1.2k", "0", "-3", "1.2.3", "12:30"])
+def test_other_text_is_refused_and_quoted(text):
+    with pytest.raises(Failed, match=f"'{text}'"):
+        read(f"cost: {text}")
+
+
+def test_the_decimal_mark_settles_an_ambiguous_number():
+    assert (read("cost: 1,234", mark="point"), read("cost: 1,234", mark="comma")) == (1234, 1.234)
+
+
+@pytest.mark.parametrize(
+    ("printed", "pattern"), [("t=1,234.5", r"t=([\d.]+)"), ("t=1.2e-05", r"t=([\d.]+)"), ("12.75 s", r"(\d+) s")]
+)
+def test_a_pattern_that_cuts_a_number_is_refused(printed, pattern):
+    with pytest.raises(Failed, match="only part of the number"):
+        read(printed, pattern)
+
+
+def test_a_flood_is_bounded_and_the_metric_before_it_is_kept():
+    output = Output(r"cost: (\S+)")
+    output.feed(b"cost: 4")
+    output.feed(b"2\n")
+    for _ in range(20):
+        output.feed(b"\xff\x00" * 300_000)
+    assert output.last_match().text == "42"
+    assert len(output.text()) < 70_000
+
+
+def test_only_the_time_in_which_all_instances_ran_counts():
+    def report(start):
+        return {"progress": [(start, 0), (start + 1, 10)], "latencies": [0.1], "steps": 10}
+
+    turns = Turns()
+    assert turns.add([report(0), report(0), report(0), report(0.5)], lockstep=False)
+    assert (turns.seconds, turns.samples) == ([0.5], [20])
+    assert not turns.add([report(0), report(2)], lockstep=False)

@@ -1,0 +1,97 @@
+"""The report and the dashboard, in a real browser; CSV and MLflow."""
+
+import contextlib
+import csv
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.helpers import METRIC, free_port, knob_study, needs, start, tune, tune_json, write
+
+HOSTILE = '=1+1</script><img src=x onerror="window.hacked=1">```[red]'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("review")
+    write(folder / "s.toml", f"[args]\nmode = ['plain', 'crash', {json.dumps(HOSTILE)}]")
+    script = 'case $0 in plain) echo cost: 4 ;; crash) echo "<b>oops</b>"; exit 1 ;; *) echo cost: 2 ;; esac'
+    shown = tune("--space", "s.toml", *METRIC, "--", "sh", "-c", script, "{mode}", cwd=folder).stdout
+    assert HOSTILE in shown
+    return folder
+
+
+@contextlib.contextmanager
+def browser_page():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+@needs("chromium")
+def test_the_report_opens_offline_and_keeps_text_as_text(folder):
+    tune("report", "-o", "report.html", cwd=folder)
+    problems = []
+    with browser_page() as page:
+        page.on("pageerror", problems.append)
+        page.on("requestfailed", problems.append)
+        page.goto((folder / "report.html").as_uri())
+        page.wait_for_selector("#progress .scatterlayer .point")
+        text = page.inner_text("body")
+        assert page.evaluate("window.hacked") is None
+    assert "Faster: 2.00x" in text and HOSTILE in text and "<b>oops</b>" in text
+    assert not problems
+
+
+@needs("chromium")
+def test_the_dashboard_shows_the_note_figures_and_artifacts(folder):
+    server = start("dashboard", "--port", 0, cwd=folder)
+    try:
+        address = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+        with browser_page() as page:
+            study = page.request.get(f"{address}/api/studies/1").json()
+            (artifact,) = study["artifacts"]
+            assert "TUNE_FORMAT=1" in page.request.get(f"{address}/artifacts/1/{artifact['artifact_id']}").text()
+            page.goto(f"{address}/dashboard/studies/1/note")
+            page.get_by_text("Trust this note.").first.wait_for()
+            assert HOSTILE in page.inner_text("body") and page.evaluate("window.hacked") is None
+    finally:
+        server.terminate()
+        server.communicate()
+    assert len(study["plotly_graph_objects"]) >= 3 and all(trial["artifacts"] for trial in study["trials"])
+    assert {"raw_time", "memory_mb"} <= {column["key"] for column in study["union_user_attrs"] if column["sortable"]}
+
+
+def test_the_csv_has_a_row_a_trial_and_no_formula(folder):
+    tune("report", "-o", "trials.csv", cwd=folder)
+    with (folder / "trials.csv").open() as file:
+        assert {row["mode"]: row["state"] for row in csv.DictReader(file)} == {
+            "plain": "complete",
+            "crash": "failed",
+            f"'{HOSTILE}": "complete",
+        }
+
+
+def test_mlflow_gets_a_parent_run_and_a_child_a_trial(monkeypatch, tmp_path):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    assert tune_json("--mlflow", uri, *knob_study())["warnings"] == []
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("tune").experiment_id])
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    assert parent.data.metrics["speedup"] == pytest.approx(1.8)
+    assert sorted(run.data.params["knob"] for run in runs if run is not parent) == ["1", "2", "5"]
+
+
+def test_an_unreachable_mlflow_costs_a_warning():
+    result = tune_json("--mlflow", f"http://127.0.0.1:{free_port()}", *knob_study())
+    assert result["verdict"] == "faster" and "MLflow" in result["warnings"][0]

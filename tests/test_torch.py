@@ -1,0 +1,250 @@
+"""Real PyTorch in real trial processes."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
+from tuner._hardware.detect import detect
+from tuner._measure.host import survey
+from tuner._measure.interface import Request
+from tuner._measure.job import Job
+from tuner._measure.local import LocalMeasurer
+from tuner._measure.workload import context_for, parse_workload
+from tuner._space.narrow import narrow
+from tuner._space.spec import SpaceSpec, with_overrides
+
+LEVELS = detect().isa_levels
+HAS_BF16 = "AVX512_CORE" in LEVELS
+SCRIPT = """import os, sys, torch
+{setup}
+model = torch.nn.Linear(64, 64)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+for step in range({steps}):
+    model(torch.ones(8, 64)).sum().backward()
+    optimizer.step()
+"""
+
+
+def workload(name, target="infer", **fields):
+    return Job("workload", sys.executable, os.getcwd(), target, **{**vars(parse_workload(name)), **fields})
+
+
+def script(setup="", steps=10**9, **fields):
+    return Job(
+        "steps",
+        sys.executable,
+        os.getcwd(),
+        command=(sys.executable, write("s.py", SCRIPT.format(setup=setup, steps=steps))),
+        **fields,
+    )
+
+
+def measure(job, *assignments, host=None, **request):
+    """One trial beside the baseline. The cutoff ends it after two rounds."""
+    host = host or survey(job)
+    space = narrow(with_overrides(SpaceSpec(), assignments), context_for(job, host.hardware, host.software), {})
+    measurer = LocalMeasurer(job, host)
+    try:
+        return measurer.measure(
+            Request(space.plan(space.resolve(space.start)), space.baseline_plan, cutoff=1e-3, **request)
+        )
+    finally:
+        measurer.close()
+
+
+def applied(measurement):
+    assert measurement.failure is None, measurement.log
+    return measurement.sample.applied
+
+
+@needs_ipex
+def test_a_training_study_with_ipex():
+    result = tune_json("--target", "train", "--workload", "mlp", "--trials", 2, "--timeout", "60s")
+    baseline, recipe = (trial.user_attrs for trial in stored_trials("mlp-train"))
+    assert (baseline["applied"]["openmp"], baseline["applied"]["backend"]) == ("gnu", "eager")
+    assert (recipe["applied"]["openmp"], recipe["applied"]["backend"]) == ("intel", "ipex")
+    assert result["trials"]["failed"] == 0 and Path(result["env_file"]).exists()
+
+
+def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
+    python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
+    narrowed = ["--set", "dtype=int8", "--set", "backend=traced", "--set", "threads_per_instance=1"]
+    result = tune_json(
+        "--target", "infer", "--workload", "mlp", "--python", python, "--trials", 2, "--timeout", "45s", *narrowed
+    )
+    assert any("IPEX was not tried" in warning for warning in result["warnings"])
+    assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
+    assert "torch 2.13.0" in Path(result["env_file"]).read_text()
+
+
+@needs_two_cpus
+@pytest.mark.skipif("AVX2" not in LEVELS, reason="needs x86")
+def test_runtime_settings_are_seen_applied():
+    sets = ["threads_per_instance=2", "omp_proc_bind=close", "isa=AVX2", "allocator=glibc_tuned", "backend=traced"]
+    measurement = measure(workload("mlp"), *sets, fresh=True, profile=True)
+    assert (
+        applied(measurement).items()
+        >= {"threads": "2", "isa": "AVX2", "allocator": "glibc_tuned", "openmp": "gnu"}.items()
+    )
+    assert measurement.reference.applied["allocator"] == "system"
+    assert measurement.sample.memory > 50 << 20 and "aten::addmm" in measurement.reference.operators
+
+
+@pytest.mark.skipif("AVX512_CORE_AMX" not in LEVELS, reason="this CPU has no AMX")
+def test_bf16_on_amx():
+    assert applied(measure(workload("mlp"), "dtype=bf16", "isa=AVX512_CORE_AMX"))["isa"] == "AVX512_CORE_AMX"
+
+
+@needs_two_cpus
+def test_training_instances_are_ranks_at_the_same_global_batch():
+    measurement = measure(workload("mlp", "train"), "instances_per_socket=2")
+    assert applied(measurement) and len(measurement.sample.instance_cpus) >= 2
+    assert measurement.sample.batch == measurement.reference.batch == 32
+
+
+def test_a_library_that_does_not_load_fails_the_trial():
+    job = workload("mlp")
+    host = survey(job)
+    broken = replace(host.software, libraries={"jemalloc": os.path.abspath(write("libjemalloc.so.2", "text"))})
+    failure = measure(job, "allocator=jemalloc", host=replace(host, software=broken)).failure
+    assert (failure.cause, failure.detail) == (
+        "mismatch",
+        "asked for allocator=jemalloc, but the process ran with system",
+    )
+
+
+def test_the_accuracy_gate_stops_a_dtype_past_the_tolerance():
+    assert measure(workload("mlp", tolerance=1e-5), "dtype=int8").failure.cause == "accuracy"
+
+
+def test_a_factory_with_its_own_accuracy_and_a_loss_that_is_nan():
+    factory = """import torch, tuner
+def build():
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    exact = model(x).detach()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    return tuner.Workload(model, x, loss=lambda y: y.sum() / 0, optimizer=optimizer, accuracy=lambda m: float(m(x).equal(exact)))
+"""
+    name = f"{write('model.py', factory)}:build"
+    assert "its accuracy moved 100.00%" in measure(workload(name), "dtype=bf16").failure.detail
+    assert measure(workload(name, "train")).failure.cause == "nan"
+    assert "Did you mean 'build'" in tune("--target", "infer", "--workload", "model.py:biuld", code=2).stderr
+
+
+def test_a_script_is_timed_unedited_and_keeps_its_sitecustomize(monkeypatch):
+    write("site/sitecustomize.py", "import builtins; builtins.CUSTOMISED = True")
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
+    measurement = measure(script("assert CUSTOMISED"), "threads_per_instance=1", "isa=" + LEVELS[-1])
+    assert applied(measurement)["threads"] == "1"
+    assert (measurement.sample.training, measurement.sample.batch, measurement.sample.reaches_onednn) == (
+        True,
+        8,
+        False,
+    )
+
+
+@needs_two_cpus
+def test_a_script_that_overrides_a_setting_is_told_how():
+    failure = measure(script("torch.set_num_threads(1)"), "threads_per_instance=2").failure
+    assert failure.cause == "mismatch" and "torch.set_num_threads(1) at s.py:2" in failure.detail
+
+
+def test_a_short_script_is_started_again():
+    measurement = measure(script(steps=200))
+    assert applied(measurement) and measurement.sample.cost > 0
+
+
+def test_one_at_a_time_never_has_two_copies():
+    setup = "import fcntl; lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    assert "--one-at-a-time" in tune("--steps", "--", *script(setup).command, code=1).stderr
+    assert applied(measure(script(setup, one_at_a_time=True), fresh=True))
+
+
+def test_a_script_with_no_steps_gets_a_clear_message():
+    refused = tune("--steps", "--", sys.executable, "-c", "print('hello')", code=1).stderr
+    assert "two copies at once" in refused and "without an optimizer step" in refused
+
+
+@needs_two_cpus
+def test_a_training_script_is_never_run_as_independent_copies():
+    assert "--data-parallel" in measure(script(target="infer"), "instances_per_socket=2").failure.detail
+
+
+@needs_two_cpus
+def test_loader_workers_held_to_one_cpu_are_flagged():
+    setup = "batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))"
+    measurement = measure(script(setup), "omp_proc_bind=close", "omp_places=threads")
+    assert applied(measurement) and "DataLoader workers" in measurement.sample.warnings[0]
+
+
+def images(kind):
+    import numpy as np
+    from PIL import Image
+
+    if kind == "cifar":
+        Path("data").mkdir()
+        Path("data/data_batch_1.bin").write_bytes((b"\3" + bytes(range(256)) * 12) * 8)
+    for index in range(4 * (kind == "folder")):
+        Path(f"data/{index % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((40, 50, 3), index * 60, np.uint8)).save(f"data/{index % 2}/{index}.png")
+    return os.path.abspath("data")
+
+
+@pytest.mark.parametrize(
+    ("kind", "target"), [("folder", "train"), pytest.param("cifar", "infer", marks=pytest.mark.slow)]
+)
+def test_images_on_disk_with_loader_workers(kind, target):
+    assert applied(measure(workload("squeezenet1_1", target, data=images(kind)), "loader_workers=1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        ("dien", "train"),
+        ("tensor-ops", "infer"),
+        (f"{REPOSITORY}/examples/factory.py:build", "infer"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("dien", "infer"), ("tensor-ops", "train"), ("bert", "train"), ("bert", "infer")]
+        ),
+    ],
+    ids=os.path.basename,
+)
+def test_workloads_run(name, target):
+    dtype = "bf16" if HAS_BF16 else "fp32"
+    assert (
+        applied(
+            measure(workload(name, target), f"dtype={dtype}", "backend=" + ("traced" if target == "infer" else "eager"))
+        )["dtype"]
+        == dtype
+    )
+
+
+@pytest.mark.slow
+def test_the_gate_on_real_weights():
+    job = workload("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    assert applied(measure(job, "dtype=bf16", "backend=traced"))["error against fp32"] != "0.00%"
+    assert measure(replace(job, tolerance=0.001), "dtype=int8").failure.cause == "accuracy"
+
+
+@pytest.mark.slow
+def test_torch_compile():
+    assert applied(measure(workload("mlp"), "backend=compile"))["backend"] == "compile"
+
+
+def test_apply_does_nothing_without_the_variables_and_the_same_as_a_trial_with_them():
+    code = """import torch, tuner
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).eval()
+x = torch.randn(2, 3, 8, 8)
+exact = model(x)
+tuned = tuner.apply(model, x)
+y = tuned(x)
+open('seen', 'a').write(f'{tuned is model} {y.equal(exact)} {y.allclose(exact, atol=0.05)} {y.dtype} {y.is_contiguous()}\\n')
+"""
+    for text in ("", "TUNE_DTYPE=bf16\nTUNE_BACKEND=traced\nTUNE_CHANNELS_LAST=true"):
+        tune("run", write("best.env", text), "--", sys.executable, "-c", code)
+    assert lines_of("seen") == ["True True True torch.float32 True", "False False True torch.float32 True"]
