@@ -71,17 +71,15 @@ class Session:
         """Step until a step is no longer clearly quicker than the one before: JIT passes and caches come first."""
         began = time.monotonic()
         turns = Turns()
-        for turn in range(_MOST_WARM_TURNS):
+        # An eager model has built its kernels in the first step. A graph is still being optimised, and a script may be.
+        is_eager = not self._job.command and self.plan.env.get("TUNE_BACKEND", "ipex") == "ipex"
+        previous = math.inf
+        for _ in range(_MOST_WARM_TURNS):
             self.take_turn(turns, _WARM_SECONDS / 2, most_steps, patience)
-            if self.steps_made is not None:
+            settled = previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS)
+            if settled or self.steps_made is not None:
                 break
-            if (
-                turn
-                and len(turns.seconds) > 1
-                and turns.cost("throughput", turn=len(turns.seconds) - 2)
-                < (_SETTLED * turns.cost("throughput", turn=len(turns.seconds) - 1))
-            ):
-                break
+            previous = self.step_seconds
         self.launch.look()
         self.phases["warm-up"] += time.monotonic() - began
 
@@ -101,7 +99,7 @@ class Session:
     def prove(self, patience: float) -> tuple[Proof, tuple[str, ...]]:
         """The first instance's proof and any warnings. A mismatch in any instance fails the launch."""
         if self.steps_made is None:
-            self._ask(patience, do="prove")
+            self._ask(patience, do="prove", trace_step=any(name.startswith("ONEDNN_") for name in self.plan.env))
         warnings = [] if self.launch.memory_bound else [UNBOUND]
         for index, proof in self._proofs.items():
             instance = self.launch.instances[index]

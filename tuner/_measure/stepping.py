@@ -18,8 +18,8 @@ from tuner._measure.turns import Turns
 from tuner._space.plan import LaunchPlan
 
 _TURN_SECONDS, _UNSLICED_SECONDS = 0.1, 1.5
-_LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 6, 16, 0.015
-_ENOUGH_SECONDS = 5.0
+_LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 8, 20, 0.015
+_LEAST_SLOW_ROUNDS, _ENOUGH_SECONDS = 4, 5.0
 _UNBOUNDED = 1 << 40
 _FEWEST_SCRIPT_STEPS = 4
 
@@ -173,9 +173,9 @@ class Stepping:
                 or min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1]) < request.least_steps
             ):
                 continue
-            long_enough = sum(sum(side.turns.seconds) for side in sides) > _ENOUGH_SECONDS
-            known = error < _GOOD_ERROR or rounds >= _MOST_ROUNDS or long_enough
-            if not request.sliced or (rounds >= _LEAST_ROUNDS and known):
+            long_enough = rounds >= _LEAST_SLOW_ROUNDS and sum(sum(s.turns.seconds) for s in sides) > _ENOUGH_SECONDS
+            known = rounds >= _MOST_ROUNDS or (rounds >= _LEAST_ROUNDS and error < _GOOD_ERROR)
+            if not request.sliced or known or long_enough:
                 return False
 
     def _sample(self, side: _Side, request: Request, *, prove: bool) -> Sample:

@@ -43,7 +43,8 @@ class _Features:
                 [x for axis in self._axes for x in self._encode(axis, row.get(axis.name))]
                 + ([min(1.0, self._space.cores(row) / cores)] if self._has_load else [])
                 for row in rows
-            ]
+            ],
+            dtype=float,
         )
 
     def distances(self, left: Array, right: Array) -> Array:

@@ -64,7 +64,7 @@ class Pacer:
             if order["do"] == "run":
                 yield from self._run(order)
             elif order["do"] == "prove":
-                yield from self._prove()
+                yield from self._prove(order["trace_step"])
             else:
                 yield from self._profile()
         os._exit(1)
@@ -93,10 +93,12 @@ class Pacer:
         self._ends, self._samples = [], []
         return timings
 
-    def _prove(self) -> _Steps:
-        self._trace = proof.OneDnnTrace()
-        yield
-        step_trace, self._trace = self._trace.stop(), None
+    def _prove(self, trace_step: bool) -> _Steps:
+        step_trace = None
+        if trace_step:
+            self._trace = proof.OneDnnTrace()
+            yield
+            step_trace, self._trace = self._trace.stop(), None
         self.send("proved", proof=self._proof(step_trace))
 
     def _proof(self, step_trace: str | None) -> dict[str, Any]:
