@@ -61,6 +61,7 @@ with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             shares.append(optimum() / cost(result.plan.settings))
             costs.append(span(store.study.trials) / trials)
         print(
-            f"simulated, {slots} worker(s), {trials} trials: {statistics.mean(shares):.0%} of the optimum, {max(costs):.3f} s a trial",
+            f"simulated, {slots} worker(s), {trials} trials: {statistics.mean(shares):.0%} "
+            f"of the optimum, {max(costs):.3f} s a trial",
             flush=True,
         )

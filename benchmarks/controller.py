@@ -61,5 +61,6 @@ with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
     print(f"tune report on 500 trials: {seconds_of([*TUNE, 'report']):.1f} s")
     write("one.env", "TUNE_PINNED=true\nOMP_NUM_THREADS=1")
     print(
-        f"tune run adds: {statistics.median(seconds_of([*TUNE, 'run', 'one.env', '--', 'true']) for _ in range(10)):.3f} s"
+        "tune run adds: "
+        f"{statistics.median(seconds_of([*TUNE, 'run', 'one.env', '--', 'true']) for _ in range(10)):.3f} s"
     )

@@ -17,7 +17,8 @@ from tuner._deploy import envfile
 
 PAIRS = 5
 ALLOCATING = """import sys, time, torch
-model = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 1), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 1), torch.nn.Sigmoid()).eval()
+from torch import nn
+model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 1), nn.Sigmoid()).eval()
 images = torch.randn(8, 3, 224, 224)  # Activations of 51 MB.
 """
 RESNET50 = """import sys, time, torch, torchvision, tuner
@@ -57,5 +58,6 @@ with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
     ]
 deployed = statistics.geometric_mean(gains)
 print(
-    f"reported {reported:.2f}x, deployed {deployed:.2f}x ({deployed / reported - 1:+.1%}); pairs: {[round(gain, 2) for gain in gains]}"
+    f"reported {reported:.2f}x, deployed {deployed:.2f}x "
+    f"({deployed / reported - 1:+.1%}); pairs: {[round(gain, 2) for gain in gains]}"
 )

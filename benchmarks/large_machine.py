@@ -73,5 +73,6 @@ if __name__ == "__main__":
         for method in ("tune", "plain TPE"):
             shares = list(pool.map(share_of_optimum, [method] * seeds, range(seeds)))
             print(
-                f"simulated, {method}: median {statistics.median(shares):.0%} of the optimum's throughput, worst {min(shares):.0%}"
+                f"simulated, {method}: median {statistics.median(shares):.0%} of the "
+                f"optimum's throughput, worst {min(shares):.0%}"
             )

@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from tests.helpers import (
     stored_trials,
     tune,
     wait_until,
-    write,
 )
 from tuner._linux import descendants
 from tuner._measure.cluster import ClusterMeasurer
@@ -22,7 +20,8 @@ from tuner._measure.job import Job
 from tuner._space.plan import LaunchPlan
 
 pytestmark = needs_two_cpus
-SCRIPT = """echo "${OMP_NUM_THREADS-}${MKL_NUM_THREADS-}${MALLOC_TRIM_THRESHOLD_-}$(grep Cpus_allowed_list /proc/self/status | cut -f2)" >> seen
+SCRIPT = """cpus=$(grep Cpus_allowed_list /proc/self/status | cut -f2)
+echo "${OMP_NUM_THREADS-}${MKL_NUM_THREADS-}${MALLOC_TRIM_THRESHOLD_-}$cpus" >> seen
 [ $1 = 4 ] && mkdir once 2>/dev/null && { echo $$ > pid; sleep 600; }
 sleep 0.05; echo "cost: $((10 - $1))"
 """

@@ -13,7 +13,7 @@ def test_a_study_finds_confirms_and_exports_the_best_value():
     result = tune_json(*knob_study())
     assert (result["verdict"], result["settings"]) == ("faster", {"knob": 5})
     assert result["speedup"]["estimate"] == pytest.approx(9 / 5)
-    assert [trial.user_attrs["settings"]["knob"] for trial in stored_trials("knob")][0] == 1
+    assert stored_trials("knob")[0].user_attrs["settings"] == {"knob": 1}
     assert tune("export").stdout == Path(result["env_file"]).read_text()
     assert tune("run", result["env_file"], "--", "echo", "{knob}").stdout == "5\n"
 

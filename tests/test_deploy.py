@@ -122,7 +122,10 @@ def test_one_instance_is_execed_inside_a_narrowed_mask():
 
 
 def test_an_env_file_is_read_as_people_edit_it():
-    text = '\ufeff# note\r\nexport A=1\r\n\r\n B = \'x # y\' # why\r\nC="say \\"hi\\""\r\nD=a#b # c\r\nE=\r\nTUNE_DTYPE=BFloat16'
+    text = (
+        "\ufeff# note\r\nexport A=1\r\n\r\n B = 'x # y' # why\r\nC=\"say "
+        '\\"hi\\""\r\nD=a#b # c\r\nE=\r\nTUNE_DTYPE=BFloat16'
+    )
     Path("edited.env").write_bytes(text.encode())
     expected = {"A": "1", "B": "x # y", "C": 'say "hi"', "D": "a#b", "E": "", "TUNE_DTYPE": "bf16"}
     assert envfile.read(Path("edited.env")).plan.env == expected

@@ -29,7 +29,10 @@ from tuner._search.files import write_atomically
 
 
 def stalls_at(run):
-    return f'echo >> runs; [ $(wc -l < runs) = {run} ] && {{ setsid sleep 600 & echo $! > pid; wait; }}; echo "cost: $((10 - $1))"'
+    return (
+        f"echo >> runs; [ $(wc -l < runs) = {run} ] && "
+        f'{{ setsid sleep 600 & echo $! > pid; wait; }}; echo "cost: $((10 - $1))"'
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from tuner._space.plan import LaunchPlan
 
 pytestmark = [pytest.mark.qemu, *map(needs, ("qemu-system-x86_64", "busybox", "cpio", "numactl", "apt-get"))]
 MODULES = (
-    "virtio virtio_ring virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci netfs fscache 9pnet 9pnet_virtio 9p"
+    "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci netfs fscache 9pnet 9pnet_virtio 9p"
 )
 INIT = """#!/busybox sh
 for module in {modules}; do /busybox insmod /$module.ko; done

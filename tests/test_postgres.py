@@ -55,7 +55,10 @@ def server():
 
 def test_a_study_outlives_an_outage_and_its_password_shows_nowhere(server):
     storage = ["--storage", server.url]
-    script = '[ $1 = 5 ] && [ ! -e go ] && { echo > waiting; until [ -e go ]; do sleep 0.05; done; }; echo "cost: $((10 - $1))"'
+    script = (
+        "[ $1 = 5 ] && [ ! -e go ] && "
+        '{ echo > waiting; until [ -e go ]; do sleep 0.05; done; }; echo "cost: $((10 - $1))"'
+    )
     controller = start(*storage, *knob_study(script))
     wait_until(lambda: lines_of("waiting"))
     server.stop()

@@ -63,7 +63,7 @@ def applied(measurement):
 
 @needs_ipex
 def test_a_training_study_with_ipex():
-    result = tune_json("--target", "train", "--workload", "mlp", "--trials", 2, "--timeout", "60s")
+    result = tune_json("--target", "train", "--workload", "mlp", "--trials", 2)
     baseline, recipe = (trial.user_attrs for trial in stored_trials("mlp-train"))
     assert (baseline["applied"]["openmp"], baseline["applied"]["backend"]) == ("gnu", "eager")
     assert (recipe["applied"]["openmp"], recipe["applied"]["backend"]) == ("intel", "ipex")
@@ -73,9 +73,7 @@ def test_a_training_study_with_ipex():
 def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
     narrowed = ["--set", "dtype=int8", "--set", "backend=traced", "--set", "threads_per_instance=1"]
-    result = tune_json(
-        "--target", "infer", "--workload", "mlp", "--python", python, "--trials", 2, "--timeout", "45s", *narrowed
-    )
+    result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--trials", 2, *narrowed)
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
     assert "torch 2.13.0" in Path(result["env_file"]).read_text()
@@ -127,7 +125,8 @@ def build():
     model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
     exact = model(x).detach()
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    return tuner.Workload(model, x, loss=lambda y: y.sum() / 0, optimizer=optimizer, accuracy=lambda m: float(m(x).equal(exact)))
+    accuracy = lambda model: float(model(x).equal(exact))
+    return tuner.Workload(model, x, loss=lambda y: y.sum() / 0, optimizer=optimizer, accuracy=accuracy)
 """
     name = f"{write('model.py', factory)}:build"
     assert "its accuracy moved 100.00%" in measure(workload(name), "dtype=bf16").failure.detail
@@ -243,7 +242,7 @@ x = torch.randn(2, 3, 8, 8)
 exact = model(x)
 tuned = tuner.apply(model, x)
 y = tuned(x)
-open('seen', 'a').write(f'{tuned is model} {y.equal(exact)} {y.allclose(exact, atol=0.05)} {y.dtype} {y.is_contiguous()}\\n')
+print(tuned is model, y.equal(exact), y.allclose(exact, atol=0.05), y.dtype, y.is_contiguous(), file=open('seen', 'a'))
 """
     for text in ("", "TUNE_DTYPE=bf16\nTUNE_BACKEND=traced\nTUNE_CHANNELS_LAST=true"):
         tune("run", write("best.env", text), "--", sys.executable, "-c", code)

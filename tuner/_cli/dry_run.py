@@ -45,7 +45,8 @@ def dry_run(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
             Text(f"{job.describe()}\n{space.context.hardware.describe()}\n"),
             table(["searched", "values"], rows),
             Text(),
-            *([table(["left out", "values", "why"], left_out), Text()] if left_out else []),
+            table(["left out", "values", "why"], left_out) if left_out else Text("Nothing is left out."),
+            Text(),
             Text(f"Baseline: {describe(space.baseline) or 'as it is'}"),
             Text(f"Time estimate: about {launches} measurements with the confirmation, {estimate}."),
         ]

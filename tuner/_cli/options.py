@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 DEFAULT_STORAGE = "sqlite:///studies/tune.db"
 
 
-class Quantity(click.ParamType):
+class Quantity(click.ParamType):  # type: ignore[type-arg]
     def __init__(self, name: str, units: dict[str, float], example: str) -> None:
         self.name, self._units, self._example = name, units, example
 
@@ -24,7 +24,7 @@ class Quantity(click.ParamType):
             total = sum(float(amount) * self._units[unit] for amount, unit in parts)
             if total > 0:
                 return total
-        self.fail(f"{value!r} is not a {self.name} such as {self._example}.", param, ctx)
+        raise click.BadParameter(f"{value!r} is not a {self.name} such as {self._example}.", ctx, param)
 
 
 class OneOf(click.Choice):  # type: ignore[type-arg]

@@ -68,8 +68,13 @@ def command(argv: tuple[str, ...], /, setting: str, pairs: int, output: Path | N
         show_json({"setting": name, "unit": job.unit, "rows": documents})
         return
     cells = [
-        [row.name, number(row.time), str(row.speedup) if index else "1.00x", "" if share is None else f"{share:.0%}"]
-        + ["#" * round(_BAR_WIDTH * row.speedup.estimate / max(speedups))]
+        [
+            row.name,
+            number(row.time),
+            str(row.speedup) if index else "1.00x",
+            "" if share is None else f"{share:.0%}",
+            "#" * round(_BAR_WIDTH * row.speedup.estimate / max(speedups)),
+        ]
         for index, (row, share) in enumerate(zip(rows, efficiency, strict=True))
     ]
     best = rows[first].name if first == last else f"{rows[first].name} to {rows[last].name}, equal within the noise"

@@ -12,7 +12,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from tuner._linux import descendants
 from tuner._measure.host import Host
@@ -30,7 +30,7 @@ UNBOUND = "Memory binding was denied: the CPUs were pinned, but memory is unboun
 
 
 class Launch:
-    _open: "weakref.WeakSet[Launch]" = weakref.WeakSet()
+    _open: ClassVar["weakref.WeakSet[Launch]"] = weakref.WeakSet()
 
     def __init__(
         self, job: Job, host: Host, plan: LaunchPlan, argv: Sequence[str], extra: Sequence[Mapping[str, str]] = ()

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from tuner._measure.job import Objective
@@ -36,7 +37,7 @@ class Turns:
         for line, run in zip(self.timeline, runs, strict=True):
             stride = max(1, len(run) // 16)
             marks = [time for time, _ in run[:-1:stride]] + [run[-1][0]]
-            line.extend(zip(marks, marks[1:], strict=False))
+            line.extend(pairwise(marks))
         return True
 
     def cost(self, objective: Objective, turn: int | None = None) -> float:

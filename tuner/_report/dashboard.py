@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import optuna
@@ -37,11 +38,7 @@ def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Pat
     if store.call(lambda: optuna_dashboard.get_note(study)) == text:
         return
     for name, figure in study_figures(result, trials).items():
-        store.call(
-            lambda name=name, figure=figure: optuna_dashboard.save_plotly_graph_object(
-                study, figure, graph_object_id=name
-            )
-        )  # type: ignore[misc]
+        store.call(partial(optuna_dashboard.save_plotly_graph_object, study, figure, graph_object_id=name))
     artifacts = artifact_store()
     # An artifact cannot be taken off a study, so an outdated best.env is given the new contents.
     earlier = [meta for meta in store.call(lambda: get_all_artifact_meta(study)) if meta.filename == env_file.name]

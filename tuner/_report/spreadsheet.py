@@ -20,7 +20,12 @@ def _as_text(value: object) -> object:
 def render_csv(job: Job, trials: Sequence[Trial]) -> str:
     rows = []
     for trial in trials:
-        row = {"trial": trial.number, "state": trial.state, "seconds": round(trial.seconds, 2), "failure": None}
+        row: dict[str, object] = {
+            "trial": trial.number,
+            "state": trial.state,
+            "seconds": round(trial.seconds, 2),
+            "failure": None,
+        }
         row |= {name: value for name, value in columns(trial, job).items() if name != "applied"}
         row |= {f"{name}_setting" if name in row else name: value for name, value in trial.settings.items()}
         rows.append({name: _as_text(value) for name, value in row.items()})

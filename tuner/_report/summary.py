@@ -43,10 +43,10 @@ def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag
     study, file = f"--study {shlex.quote(result.study)}{storage_flag}", shlex.quote(str(env_file))
     steps = [f"tune run {file} -- {shlex.join(result.job.command) or 'python your_script.py'}"] if result.winner else []
     if any(needs(result, effect.name) == "tuner.apply" for effect in result.effects):
-        training = "model, optimizer = tuner.apply(model, example, optimizer=optimizer)"
-        steps.append(
-            f"  with, in the script: {training if result.baseline_sample.training else 'model = tuner.apply(model, example)'}"
-        )
+        line = "model = tuner.apply(model, example)"
+        if result.baseline_sample.training:
+            line = "model, optimizer = tuner.apply(model, example, optimizer=optimizer)"
+        steps.append(f"  with, in the script: {line}")
     steps += [f"tune export {study}", f"tune report {study}", f"tune dashboard{storage_flag}"]
     yield Text(f"\nWrote {env_file}. Next:\n" + "\n".join(f"  {step}" for step in steps))
 

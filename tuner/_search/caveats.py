@@ -52,7 +52,10 @@ def _about_the_winner(result: Result) -> Iterator[str]:
         return
     yield from (f"In confirmation: {warning}" for warning in winner.sample.warnings if "script sets" not in warning)
     if winner.sample.training and winner.sample.batch != winner.reference.batch:
-        yield f"The global batch changes from {winner.reference.batch} to {winner.sample.batch}, and with it the training."
+        yield (
+            f"The global batch changes from {winner.reference.batch} to "
+            f"{winner.sample.batch}, and with it the training."
+        )
     if result.plan.data_parallel and not job.command:
         yield "The instances are data-parallel ranks: your script must use DistributedDataParallel and split the batch."
     if not is_fp32(winner.settings):

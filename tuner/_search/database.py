@@ -86,7 +86,10 @@ class Database:
 
     def _advice(self) -> str:
         if self._is_file:
-            return "Nothing in it was changed. Free space or mend its permissions and run the same command, or use another --storage."
+            return (
+                "Nothing in it was changed. Free space or mend its permissions and run the "
+                "same command, or use another --storage."
+            )
         return "Finished trials are kept. Once it is back, the same command resumes."
 
 

@@ -99,7 +99,7 @@ class Exploration:
             "failed" if failure else "pruned" if measurement.pruned else "complete",
             log_ratio=None if failure else measurement.log_ratio,
             sample=sample and replace(sample, timeline=[]),
-            baseline_cost=measurement.reference and measurement.reference.cost,
+            baseline_cost=measurement.reference.cost if measurement.reference else None,
             failure=failure,
             within_limits=sample is None or not referee.limits.broken_by(sample),
             seconds=seconds,

@@ -21,7 +21,7 @@ _NEAR = 0.15
 
 
 class _Features:
-    """Ordered settings become positions from 0 to 1. Others become category codes, one for each comma-separated part."""
+    """Ordered settings become positions from 0 to 1. Others get a category for each comma-separated part."""
 
     def __init__(self, space: Space) -> None:
         self._space = space

@@ -82,8 +82,7 @@ class Simplification:
             middle = len(fewer) // 2
             smaller = self._space.vary(self.settings, name, fewer[middle])
             self._referee.observer.step(f"trying {name}={fewer[middle]}")
-            loss, pays = self._compare(smaller, bar=TIE) if smaller else (math.inf, True)
-            if smaller and not pays:
+            if smaller and not self._compare(smaller, bar=TIE)[1]:
                 self.settings, fewer = smaller, fewer[:middle]
                 gain = self._effects[name].gain if name in self._effects else None
                 self._effects[name] = self._effect(name, gain, reason="as fast on fewer cores")

@@ -1,6 +1,7 @@
 """One study in Optuna's storage, with its files."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
@@ -63,7 +65,7 @@ class Store:
         """Create the study, or resume it if nothing has changed."""
         self._job = job
         self._distributions = {name: _distribution(axis, space) for name, axis in space.axes.items()}
-        direction = "maximize" if job.maximize else "minimize"
+        direction = StudyDirection.MAXIMIZE if job.maximize else StudyDirection.MINIMIZE
         create = partial(optuna.create_study, storage=self._storage, study_name=self.name, direction=direction)
         self.call(partial(create, load_if_exists=True))
         self._load()
@@ -78,7 +80,8 @@ class Store:
             self.call(create)
             self._load()
         self.call(lambda: self.study.set_user_attr("tune_format", FORMAT))
-        self.call(lambda: self._storage.set_study_system_attr(self._id, "study:metric_names", [job.unit]))
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            self.call(lambda: self.study.set_metric_names([job.unit]))
         self._set("tune:identity", identity)
         self._set("tune:job", _JOB.dump_python(replace(job, source=None), mode="json"))
         self._set("tune:used", now)

@@ -77,7 +77,7 @@ def _grouped(cores: Iterable[Core], key: Callable[[Core], object]) -> list[list[
 
 
 def _shares(cores: list[Core], wanted: int, size: int) -> list[list[Core]]:
-    """Up to `wanted` sets of `size` cores, dealt over the nodes in turn. One that fits in a node never straddles two."""
+    """Up to `wanted` sets of `size` cores, dealt over the nodes in turn. One that fits a node stays in one."""
     nodes = _grouped(cores, lambda core: core.node)
     pools = nodes if size <= max(map(len, nodes)) else [cores]
     cuts = [[pool[start : start + size] for start in range(0, len(pool) - size + 1, size)] for pool in pools]

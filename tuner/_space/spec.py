@@ -150,7 +150,7 @@ def _validated(document: dict[str, Any]) -> _File:
         raise InputError(f"{problem['loc'][0]}: {problem['msg'].replace('dictionary', 'table')}.") from error
 
 
-def _entry(kind: Kind, key: str, listed: object) -> tuple[str, Entry]:
+def _entry(kind: Kind, key: str, listed: Any) -> tuple[str, Entry]:
     # An argument called batch_size is that setting: its meaning matters to the objective.
     kind = "settings" if kind == "args" and key == "batch_size" else kind
     name = _checked_name(kind, key)
@@ -180,7 +180,7 @@ def _checked_name(kind: Kind, key: str) -> str:
     return name
 
 
-def _value(kind: Kind, name: str, value: object) -> Value:
+def _value(kind: Kind, name: str, value: Value) -> Value:
     if value is not None and (not isinstance(value, str | int | float) or "\0" in str(value)):
         raise InputError(f"{value!r} is not a string, number or boolean.")
     word = render(value).strip().lower()

@@ -76,7 +76,8 @@ class _ConvertingForward:
         if self._reduced is None:
             return map_tensors(_to_plain, self._forward(*args, **kwargs))
         # The cache of cast weights cannot be traced.
-        with torch.autocast("cpu", self._reduced, cache_enabled=not torch.jit.is_tracing()):  # type: ignore[attr-defined]
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        with torch.autocast("cpu", self._reduced, cache_enabled=not tracing):
             if self._watched:
                 outputs = self._forward(*args, **kwargs)
             else:

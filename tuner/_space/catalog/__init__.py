@@ -1,5 +1,8 @@
 """Every built-in setting, each defined in one place."""
 
 from tuner._space.catalog import memory, model, onednn, openmp, placement
+from tuner._space.setting import Setting
 
-CATALOG = {setting.name: setting for group in (placement, model, openmp, onednn, memory) for setting in group.SETTINGS}
+CATALOG: dict[str, Setting] = {
+    setting.name: setting for group in (placement, model, openmp, onednn, memory) for setting in group.SETTINGS
+}
