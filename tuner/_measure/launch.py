@@ -78,6 +78,10 @@ class Launch:
         for launch in list(cls._open):
             launch._keeper.terminate()
 
+    @property
+    def is_open(self) -> bool:
+        return self._keeper.returncode is None
+
     def watch(self, descriptor: int, on_readable: Callable[[int], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
 

@@ -35,7 +35,9 @@ class _Side:
         try:
             yield
         except Failed as failed:
-            failed.failure = replace(failed.failure, in_reference=self.is_reference)
+            # The sides share one deadline, which a slow trial can use up just before the reference's turn.
+            shared = failed.failure.cause == "timeout" and bool(self.turns.seconds)
+            failed.failure = replace(failed.failure, in_reference=self.is_reference and not shared)
             raise
 
 
@@ -74,8 +76,8 @@ class Stepping:
             beside = self._sample(reference, request, prove=request.fresh)
             trial.session.close()
             return Measurement(sample, beside, pruned=pruned, log=trial.session.launch.log(), phases=phases)
-        except Failed as failed:
-            keep_reference = keep_reference and not failed.failure.in_reference
+        except Failed:
+            keep_reference = keep_reference and reference.session.launch.is_open
             raise
         finally:
             if trial:

@@ -13,7 +13,7 @@ from tuner._search.result import Trial
 from tuner._space.space import Space
 from tuner._space.values import Settings
 
-_ROUNDS = 3
+_ROUNDS, _MOST_LUCK = 3, 0.1
 TIE = 0.01
 
 
@@ -26,8 +26,9 @@ class Runner:
 
     @property
     def log_ratio(self) -> float:
-        """The search's figure counts half: it is why these settings were picked, luck included."""
-        return (self.searched / 2 + sum(self.raced)) / (0.5 + len(self.raced))
+        """The search's figure counts half, and a freak one no more than a lucky one: it is why they were picked."""
+        searched = max(self.searched, statistics.fmean(self.raced) - _MOST_LUCK) if self.raced else self.searched
+        return (searched / 2 + sum(self.raced)) / (0.5 + len(self.raced))
 
 
 def race(referee: Referee, space: Space, finalists: Sequence[Trial], noise: Noise) -> Runner | None:
