@@ -59,6 +59,16 @@ def test_exiting_at_once_does_not_win_on_wall_time():
     assert "implausible" in result["warnings"][0]
 
 
+def test_a_baseline_whose_first_run_fills_a_cache_is_not_implausible():
+    script = "mkdir cache 2>/dev/null && { seq 9; sleep 0.5; }; echo done"
+    assert tune_json("--trials", 1, "--", "sh", "-c", script)["trials"]["complete"] == 1
+
+
+def test_the_timeout_covers_all_runs_of_a_measurement():
+    assert "--timeout" in tune("--timeout", "7s", "--", "sh", "-c", "sleep 2; echo >> finished", code=1).stderr
+    assert len(lines_of("finished")) < 3
+
+
 def test_a_changing_unit_is_refused():
     assert "unit changes" in tune(*knob_study("[ $1 = 1 ] && echo cost: 1.2 s || echo cost: 900 ms"), code=2).stderr
 
@@ -125,6 +135,7 @@ def test_a_thread_sweep_gives_efficiency():
         (["--metric", "cost", "--", "true"], "needs a group"),
         (["--", "echo", "{batch_size}"], "nothing fills"),
         (["compare", "a:isa=ADVANCED_SIMD", "b:isa=AVX2", "--", "true"], "this CPU lacks it"),
+        (["compare", "a:Threads-Per-Instance=1,1,default", "--", "true"], "one value"),
         (["exprot"], "Did you mean 'export'"),
         (["export"], "no study yet"),
     ],

@@ -46,11 +46,22 @@ def test_the_decimal_mark_settles_an_ambiguous_number():
 
 
 @pytest.mark.parametrize(
-    ("printed", "pattern"), [("t=1,234.5", r"t=([\d.]+)"), ("t=1.2e-05", r"t=([\d.]+)"), ("12.75 s", r"(\d+) s")]
+    ("printed", "pattern"),
+    [
+        ("t=1,234.5", r"t=([\d.]+)"),
+        ("t=1.2e-05", r"t=([\d.]+)"),
+        ("12.75 s", r"(\d+) s"),
+        ("time: 12.34s", r"time.*([\d.]+)s"),
+        ("1m3.2s", r"([\d.]+)s"),
+    ],
 )
 def test_a_pattern_that_cuts_a_number_is_refused(printed, pattern):
-    with pytest.raises(Failed, match="only part of the number"):
+    with pytest.raises(Failed, match="only part of"):
         read(printed, pattern)
+
+
+def test_a_comma_that_the_pattern_spells_out_is_a_delimiter():
+    assert read("8,250", r"\d+,(\d+)") == 250
 
 
 def test_a_flood_is_bounded_and_the_metric_before_it_is_kept():

@@ -41,6 +41,18 @@ def test_a_real_gain_is_found_and_only_what_pays_is_kept():
     assert [effect.name for effect in result.effects] == ["A"]
 
 
+def test_one_freak_trial_does_not_take_the_race():
+    freaks = []
+
+    def cost(settings):
+        if settings["A"] == "x" and not freaks:
+            freaks.append(settings)
+            return 0.05
+        return one_knob_pays(settings)
+
+    assert study(cost, noise=0.01)[0].plan.env == {"A": "y"} and freaks
+
+
 def test_76_against_78_is_no_confirmed_gain():
     result, _ = study(lambda settings: 1 / 78 if settings["A"] == "y" else 1 / 76, noise=0.001)
     assert result.verdict == "no_gain"
@@ -57,6 +69,14 @@ def test_no_plan_is_launched_twice_in_the_built_in_space():
     _, store = simulate(space, SimulatedMeasurer(Machine(lambda settings: 1)), 30)
     plans = [space.plan(trial.settings) for trial in store.trials()]
     assert len(plans) == 30 and all(plans.count(plan) == 1 for plan in plans)
+
+
+def test_a_layout_that_does_not_pay_leaves_nothing_behind():
+    space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
+    machine = Machine(lambda settings: 0.5 if settings["dtype"] == "bf16" else 1, noise=0.002)
+    result, _ = simulate(space, SimulatedMeasurer(machine), 12)
+    assert [effect.name for effect in result.effects if effect.gain] == ["dtype"]
+    assert set(result.plan.env) <= {"TUNE_DTYPE", "OMP_NUM_THREADS"} and not result.plan.layout.pinned
 
 
 def test_a_small_space_ends_when_all_is_tried():

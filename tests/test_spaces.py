@@ -6,6 +6,7 @@ import pytest
 from tests.helpers import write
 from tests.machines import EVERYTHING, amx_xeon, machine
 from tuner._errors import InputError
+from tuner._space.layout import place
 from tuner._space.narrow import narrow, recipe
 from tuner._space.placeholders import check_filled, fill
 from tuner._space.plan import shared_environment, variables_of
@@ -135,3 +136,14 @@ def test_an_argument_that_no_command_takes_is_an_error():
     spec = read_space(Path(write("s.toml", "[args]\nchunk = [1, 2]")))
     with pytest.raises(InputError, match="would change nothing"):
         narrow(spec, Context(machine([[2]]), EVERYTHING, ("prog",)), {})
+
+
+def test_one_measured_instance_stays_one_on_a_host_with_two_sockets():
+    space = narrow(built_in_space("infer"), Context(machine([[8]]), EVERYTHING), {})
+    (only,) = place(space.plan(space.resolve({"pinned": True})).layout, machine([[8], [8]]))
+    assert len(only.cpus) == 8
+
+
+def test_unset_is_refused_where_the_variable_would_still_be_inherited():
+    with pytest.raises(InputError, match="unset POOL"):
+        narrow(read("[env]\nPOOL = ['unset', 2]"), Context(machine([[2]]), EVERYTHING, ("prog",)), {"POOL": "8"})

@@ -137,7 +137,8 @@ def build():
 def test_a_script_is_timed_unedited_and_keeps_its_sitecustomize(monkeypatch):
     write("site/sitecustomize.py", "import builtins; builtins.CUSTOMISED = True")
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
-    measurement = measure(script("assert CUSTOMISED"), "threads_per_instance=1", "isa=" + LEVELS[-1])
+    replaced = "m = torch.nn.Linear(1, 1); o = torch.optim.SGD(m.parameters(), lr=0); m(torch.ones(8, 1)); o.step()"
+    measurement = measure(script(f"assert CUSTOMISED; {replaced}"), "threads_per_instance=1", "isa=" + LEVELS[-1])
     assert applied(measurement)["threads"] == "1"
     assert (measurement.sample.training, measurement.sample.batch, measurement.sample.reaches_onednn) == (
         True,

@@ -18,7 +18,7 @@ from tuner._measure.host import Host, survey
 from tuner._measure.job import Job
 from tuner._report.summary import table
 from tuner._report.wording import number
-from tuner._space.catalog import CATALOG
+from tuner._space.checks import lacking
 from tuner._space.narrow import exactly
 from tuner._space.plan import LaunchPlan, instances_of
 from tuner._space.spec import SpaceSpec, only_named, with_overrides
@@ -63,8 +63,9 @@ def _entry(text: str, job: Job, spec: SpaceSpec, host: Host) -> tuple[str, Launc
     named = re.fullmatch(r"([^=]*):(.*)", text)
     name, listed = named.groups() if named else (text, text)
     assignments = [] if text == "baseline" else re.split(r",(?=\s*[A-Za-z_][\w-]*=)", listed)
-    own = [assignment.partition("=")[0] for assignment in assignments]
-    space = space_for(job, only_named(with_overrides(spec, assignments)), host)
+    overridden = with_overrides(spec, assignments)
+    own = [key for key, entry in overridden.entries.items() if entry is not spec.entries.get(key)]
+    space = space_for(job, only_named(overridden), host)
     refuse_what_is_lacking(space)
     if several := [key for key in own if key in space.axes and not space.axes[key].fixed]:
         raise InputError(f"{name} must give {several[0]} one value.")
@@ -75,8 +76,8 @@ def _entry(text: str, job: Job, spec: SpaceSpec, host: Host) -> tuple[str, Launc
 def _plan_in(path: Path, job: Job, spec: SpaceSpec, host: Host) -> LaunchPlan:
     deployment = envfile.read(path)
     space, plan = space_for(job, only_named(spec), host), deployment.plan
-    if (cap := plan.env.get("ONEDNN_MAX_CPU_ISA")) and (reason := CATALOG["isa"].obstacle(cap.upper(), space.context)):
-        raise InputError(f"{path}: isa={cap} cannot be used here: {reason}.")
+    if problem := lacking(plan, host.hardware):
+        raise InputError(f"{path}: {problem}.")
     instances = instances_of(plan, host.hardware, host.software.libraries)
     base = space.baseline_plan
     return replace(

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from tuner._deploy.envfile import Deployment
 from tuner._measure.job import Job
@@ -13,6 +13,7 @@ from tuner._space.space import INHERITED
 from tuner._space.values import render
 
 _LAUNCHER = "tune run"
+BATCH = "TUNE_BATCH_SIZE"
 
 
 def deployment_of(result: Result) -> Deployment:
@@ -30,15 +31,23 @@ def deployment_of(result: Result) -> Deployment:
         "baseline": {name: value for name, value in baseline.items() if name != "settings"},
     }
     gain = f"Confirmed gain: {result.speedup}" if result.winner else "No confirmed gain: this is the baseline."
-    notes = (
-        f"Study {result.study}: {textwrap.shorten(result.job.describe(), 100, placeholder=' ...')}",
+    batch = (result.winner.sample if result.winner else result.baseline_sample).batch
+    notes: tuple[str, ...] = (
+        f"Study {result.study}: {textwrap.shorten(result.job.describe(), 100, placeholder=' ...')}"
+        + (f", batch {batch}" if batch else ""),
         gain,
         f"Hardware: {host.hardware.describe()}",
         f"Versions: {host.software.describe()}",
         *requirements(result),
     )
+    if not result.winner and (broken := result.limits.broken_by(result.baseline_sample)):
+        notes += (f"Warning: the baseline has {broken}.",)
+    # A batch size that was not changed is part of the workload, not of the recommendation.
+    env = {
+        name: text for name, text in result.plan.env.items() if (name, text) != (BATCH, result.baseline.env.get(BATCH))
+    }
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
-    return Deployment(result.plan, libraries, record, notes)
+    return Deployment(replace(result.plan, env=env), libraries, record, notes)
 
 
 def needs(result: Result, name: str) -> str | None:

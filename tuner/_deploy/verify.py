@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter, ValidationError
 
+from tuner._deploy.deployment import BATCH
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.run import libraries_here
 from tuner._errors import InputError, TuneError
@@ -15,6 +16,7 @@ from tuner._measure.job import Job
 from tuner._search.confirm import NotConfirmed, confirm, is_gain
 from tuner._search.referee import Referee, stopped_by
 from tuner._search.result import Confirmed, Interval, Limits
+from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
 
@@ -59,6 +61,8 @@ def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | 
 def host_for(deployment: Deployment, host: Host) -> Host:
     """The host with the libraries that `tune run` would preload. Fails if the plan cannot be launched on it."""
     libraries = host.software.libraries | libraries_here(deployment, host.software.python)
+    if problem := lacking(deployment.plan, host.hardware):
+        raise TuneError(f"the file does not apply on this host: {problem}.")
     try:
         instances_of(deployment.plan, host.hardware, libraries)
     except Unfit as error:
@@ -67,8 +71,9 @@ def host_for(deployment: Deployment, host: Host) -> Host:
 
 
 def verify(referee: Referee, deployment: Deployment, recorded: Recorded) -> Verification:
+    batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
     try:
-        measured = confirm(referee, deployment.plan, recorded.baseline)
+        measured = confirm(referee, replace(deployment.plan, env=batch | deployment.plan.env), recorded.baseline)
     except NotConfirmed as reason:
         assert reason.measurement and reason.measurement.failure
         failure = reason.measurement.failure

@@ -34,6 +34,7 @@ class ClusterMeasurer:
         self._token = uuid.uuid4().hex
         self._changed = threading.Condition()
         self._seen: set[str] = set()
+        self._busy: set[str] = set()
         self._members: set[str] = set()
         self._idle: list[str] = []
         self._closed = threading.Event()
@@ -52,6 +53,11 @@ class ClusterMeasurer:
         while not self._client.nthreads() and time.monotonic() < deadline:
             time.sleep(0.5)
         self._enlist_newcomers()
+        # The workers of a coordinator that was killed take a while to notice.
+        deadline = time.monotonic() + remote.ABANDONED_SECONDS + _CONNECT_SECONDS
+        while self._host is None and self._busy and time.monotonic() < deadline:
+            time.sleep(1)
+            self._enlist_newcomers()
         if self._host is None:
             raise TuneError("no Dask worker can run trials.\nStart one with: dask worker ADDRESS --nthreads 1")
         threading.Thread(target=self._watch, daemon=True).start()
@@ -114,14 +120,16 @@ class ClusterMeasurer:
 
     def _take_worker(self) -> str:
         deadline = time.monotonic() + _WORKER_SECONDS
-        with self._changed:
-            while not self._idle or self._closed.is_set():
-                if self._members:
-                    deadline = time.monotonic() + _WORKER_SECONDS
-                if self._closed.is_set() or time.monotonic() > deadline:
-                    raise TuneError("no Dask worker is left.\nStart one; the same command resumes the study.")
-                self._changed.wait(1)
-            return self._idle.pop(0)
+        while not self._closed.is_set() and time.monotonic() < deadline:
+            with self._changed:
+                worker = self._idle.pop(0) if self._changed.wait_for(lambda: self._idle, 1) else None
+            if worker is not None:
+                if worker in self._workers():
+                    return worker
+                self._members.discard(worker)
+            if self._members:
+                deadline = time.monotonic() + _WORKER_SECONDS
+        raise TuneError("no Dask worker is left.\nStart one; the same command resumes the study.")
 
     def _enlist_newcomers(self) -> None:
         newcomers = sorted(self._workers() - self._seen)
@@ -135,7 +143,12 @@ class ClusterMeasurer:
         for worker, answer in answers.items():
             if self._host and isinstance(answer, Host):
                 answer = "; ".join(differences(_kind(self._host), _kind(answer), "in the study", "there"))
-            if answer == "":
+            if answer == remote.BUSY:
+                self._seen.discard(worker)
+                if worker not in self._busy:
+                    self._notify(f"Worker {worker} is serving another study, and joins when it is free.")
+                self._busy.add(worker)
+            elif answer == "":
                 with self._changed:
                     self._members.add(worker)
                     self._idle.append(worker)

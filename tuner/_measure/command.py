@@ -22,13 +22,15 @@ _IMPLAUSIBLE, _IMPLAUSIBLE_IF_SILENT = 10.0, 2.0
 class CommandRunner:
     def __init__(self, job: Job, host: Host, memory_room: float) -> None:
         self._job, self._host, self._memory_room = job, host, memory_room
-        # Of the first run, which is the baseline's.
+        # The first plan is the baseline's. Its latest run counts, since its first may have filled caches.
+        self._baseline: LaunchPlan | None = None
         self._seconds: float | None = None
         self._lines = 0
         self._unit: str | None = None
 
     def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
         job = self._job
+        self._baseline = self._baseline or plan
         deadline = deadline_for(job, request, self._seconds)
         launch = Launch(job, self._host, plan, fill(job.command, plan.placeholders))
         launch.memory_room = self._memory_room
@@ -54,13 +56,13 @@ class CommandRunner:
         seconds = max(end["seconds"] for end in launch.exits.values())
         try:
             _check_preloads(mapped, launch.log())
-            cost = (
-                self._metric(launch, replicas) if job.mode == "metric" else self._wall_time(launch, seconds) / replicas
-            )
+            if job.mode == "wall" and plan != self._baseline:
+                self._check_plausible(launch, seconds)
+            cost = self._metric(launch, replicas) if job.mode == "metric" else seconds / replicas
         except Failed as failed:
             failed.log = launch.log()
             raise
-        if self._seconds is None:
+        if plan == self._baseline:
             self._seconds, self._lines = seconds, launch.outputs[0].lines
         sample = Sample(
             cost,
@@ -72,7 +74,7 @@ class CommandRunner:
         )
         return Measurement(sample, log=launch.log(), phases={"measurement": seconds})
 
-    def _wall_time(self, launch: Launch, seconds: float) -> float:
+    def _check_plausible(self, launch: Launch, seconds: float) -> None:
         went_silent = launch.outputs[0].lines < self._lines / 2
         if self._seconds and self._seconds / seconds > (_IMPLAUSIBLE_IF_SILENT if went_silent else _IMPLAUSIBLE):
             raise Failed(
@@ -80,7 +82,6 @@ class CommandRunner:
                 f"it exited after {seconds:.2f} s, against the baseline's {self._seconds:.2f} s, and may have skipped "
                 "its work. If it did the work, have it print its time and use --metric",
             )
-        return seconds
 
     def _metric(self, launch: Launch, replicas: int) -> float:
         """Rates of replicas add up, and of their times the worst counts. Ranks report through the first."""

@@ -36,6 +36,8 @@ def read_metric(found: Found, decimal_mark: str | None) -> float:
     around = before + found.text + after
     if around != found.text and _readings(around, decimal_mark):
         raise Failed("input", f"--metric captured {found.text!r}, which is only part of the number {around!r}")
+    if minutes := re.search(r"\b\d+[mh:]\Z", found.before):
+        raise Failed("input", f"--metric captured {found.text!r}, which is only part of {minutes[0] + found.text!r}")
     readings = _readings(found.text, decimal_mark)
     if len(readings) > 1:
         raise Failed("input", f"the metric {found.text!r} can be read in two ways; pass --decimal-mark point or comma")

@@ -55,9 +55,21 @@ class Output:
         del self._unscanned[:size]
         # The overlap lets a match span two blocks. One that ends inside it was seen whole the last time.
         text, seen = self._scanned + fresh, len(self._scanned)
+        last = None
         for match in self._pattern.finditer(text):
             if match[1] is not None and match.end() >= seen:
-                start, end = match.span(1)
-                before = text[max(0, start - _CONTEXT) : start] if start == match.start() else ""
-                self._found = Found(match[1], before, text[end : end + _CONTEXT] if end == match.end() else "")
+                last = match
+        if last:
+            self._found = _found_by(last)
         self._scanned = text[-_OVERLAP:]
+
+
+def _found_by(match: re.Match[str]) -> Found:
+    start, end = match.span(1)
+    before, after = match.string[max(0, start - _CONTEXT) : start], match.string[end : end + _CONTEXT]
+    # A comma or unit that the pattern spells out is the user's word. Digits that a greedy `.*` swallowed are not.
+    if start > match.start() and not re.search(r"\d\.?\Z", before):
+        before = ""
+    if end < match.end() and not re.match(r"\.?\d|[eE][-+]\d", after):
+        after = ""
+    return Found(match[1], before, after)

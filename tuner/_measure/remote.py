@@ -18,7 +18,8 @@ from tuner._measure.local import LocalMeasurer
 
 # A coordinator that was killed says no goodbye. Without its heartbeat, the resident baseline and the CPUs are let go.
 HEARTBEAT_SECONDS = 2.0
-_ABANDONED_SECONDS = 30.0
+ABANDONED_SECONDS = 30.0
+BUSY = "it is serving another study"
 
 
 class _Station:
@@ -52,7 +53,7 @@ def _localised(job: Job, scratch: Path) -> Job:
 def enlist(token: str, job: Job, holder: str) -> Host | str:
     """This worker's host, or why it cannot take part."""
     if _stations.keys() - {token}:
-        return "it is serving another study"
+        return BUSY
     try:
         station = _stations[token] = _stations.get(token) or _Station(job, holder)
     except TuneError as error:
@@ -84,6 +85,6 @@ def release(token: str) -> None:
 
 
 def _release_when_abandoned(token: str, station: _Station) -> None:
-    while station.heartbeat.wait(_ABANDONED_SECONDS):
+    while station.heartbeat.wait(ABANDONED_SECONDS):
         station.heartbeat.clear()
     release(token)

@@ -191,7 +191,8 @@ class Session:
         if not launch.wait(settled, deadline, look=look):
             if deadline() < self.deadline:
                 raise launch.failed("slow", "it hung, or was so much slower than the baseline that it was cut off")
-            raise launch.failed("timeout", f"it was not done after {time.monotonic() - launch.started_at:.0f} s")
+            what = "was not done" if self.ready else "had made no step"
+            raise launch.failed("timeout", f"it {what} after {time.monotonic() - launch.started_at:.0f} s")
         if not all(inboxes):
             raise launch.failed("no_steps", "it ended in the middle of a step" if self.ready else _NO_STEPS)
         if look:

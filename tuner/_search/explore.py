@@ -69,7 +69,9 @@ class Exploration:
         if self.trials:
             # fp32 trials compete among themselves too, since the best of them is always reported.
             rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
-            best = min(rivals, default=math.inf)
+            first, second, *_ = sorted([*rivals, math.inf, math.inf])
+            # The best single figure is partly luck, and would cut off its equals.
+            best = min(second, first + math.log(_CLEARLY_WORSE))
             request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
             if self._allowance < math.inf:
                 request = replace(request, time_limit=self._spare_time() + 2 * self._referee.launch_seconds)
@@ -88,6 +90,10 @@ class Exploration:
         referee = self._referee
         measurement, seconds = outcome()
         sample, failure = measurement.sample, measurement.failure
+        if failure and failure.cause == "timeout" and self.trials and self._spare_time() <= 0:
+            # The study's clock ran out, which says nothing about these settings.
+            self._store.abandon_trial(number)
+            return
         if failure and (failure.in_reference or not self.trials):
             self._store.write_log(str(number), measurement.log)
             second_copy = not failure.in_reference and referee.job.has_steps and failure.cause in ("crash", "no_steps")

@@ -47,7 +47,8 @@ class Proposer:
     def propose(self, trials: Sequence[Trial], running: Sequence[Settings] = ()) -> Settings | None:
         """Settings that have not been tried, or None when there are no more."""
         tried = {key_of(settings) for settings in [*(trial.settings for trial in trials), *running]}
-        if seeds := self._distinct(self._seeds, tried):
+        # A study that is resumed with more trials is past its seeds, though it would now draw others.
+        if len(tried) < len(self._seeds) and (seeds := self._distinct(self._seeds, tried)):
             return seeds[0]
         if not self._axes:
             return None

@@ -9,7 +9,7 @@ from tuner._search.race import TIE, Runner
 from tuner._search.referee import Referee
 from tuner._search.result import Effect
 from tuner._space.space import INHERITED, THREADS, Space
-from tuner._space.values import Settings, Value, as_number, render
+from tuner._space.values import Settings, Value, as_number
 
 _MOST_REPEATS = 4
 # A setting stays if it gives at least the first, and is not dropped early while it may give the second.
@@ -31,10 +31,10 @@ class Simplification:
     def run(self) -> tuple[Effect, ...]:
         space = self._space
         # Minor settings first: once they are gone, a major one is seldom needed only to carry them.
-        for name in sorted(
-            space.changes(self.settings), key=lambda name: name in space.axes and space.axes[name].major
-        ):
-            if name in space.changes(self.settings):
+        order = sorted(space.axes, key=lambda name: space.axes[name].major)
+        # A second pass finds what was implied by a setting that has gone since.
+        for name in order * 2:
+            if name in space.changes(self.settings) and name not in self._effects:
                 self._put_back(name)
         if space.changes(self.settings).keys() - {INHERITED}:
             for name in _THREAD_COUNTS:
@@ -47,14 +47,12 @@ class Simplification:
 
     def _put_back(self, name: str) -> None:
         space = self._space
-        axis, original = space.axes.get(name), space.baseline.get(name)
-        if axis is None:
-            return
+        axis, original = space.axes[name], space.baseline.get(name)
         if axis.fixed or (original is not None and original not in axis.values and axis.kind != "env"):
             self._effects[name] = self._effect(name, reason="as in every trial" if name == INHERITED else "set by you")
             return
         simpler = space.vary(self.settings, name, original)
-        if simpler is None or render(simpler.get(name)) != render(original):
+        if simpler is None or simpler == self.settings or (name != THREADS and simpler.get(name) != original):
             return
         if name in _ONEDNN and self._winner.sample.reaches_onednn is False:
             self.settings = simpler

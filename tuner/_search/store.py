@@ -90,8 +90,12 @@ class Store:
     def clear_running(self) -> None:
         """Trials that an interruption left behind count for nothing, and their settings may be tried again."""
         for trial in self.call(lambda: self._storage.get_all_trials(self._id, False, (TrialState.RUNNING,))):
-            self.call(partial(self._storage.set_trial_user_attr, trial._trial_id, "failure", "interrupted"))
-            self.call(partial(self._storage.set_trial_state_values, trial._trial_id, TrialState.FAIL))
+            self.abandon_trial(trial.number)
+
+    def abandon_trial(self, number: int) -> None:
+        trial_id = self.call(lambda: self._storage.get_trial_id_from_study_id_trial_number(self._id, number))
+        self.call(lambda: self._storage.set_trial_user_attr(trial_id, "failure", "interrupted"))
+        self.call(lambda: self._storage.set_trial_state_values(trial_id, TrialState.FAIL))
 
     def trials(self) -> list[Trial]:
         stored = self.call(lambda: self._storage.get_all_trials(self._id, deepcopy=False))

@@ -3,11 +3,18 @@
 from collections.abc import Iterator
 
 from tuner._errors import InputError
+from tuner._hardware.machine import Hardware
 from tuner._hardware.sysfs import format_list
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import Instance, LaunchPlan
 from tuner._space.proof import Proof
 from tuner._space.values import Value, render
+
+
+def lacking(plan: LaunchPlan, hardware: Hardware) -> str | None:
+    """oneDNN would quietly take a cap above the CPU for its best level."""
+    cap = dict(_asked(plan)).get("isa")
+    return f"isa={cap} cannot be used here: this CPU lacks it" if cap and cap not in hardware.isa_levels else None
 
 
 def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bound: bool) -> Iterator[str]:

@@ -42,6 +42,9 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
     if clears and tuning_variables(inherited).keys() - axes.keys():
         axes[INHERITED] = Axis(INHERITED, "settings", ("cleared",), fixed=True)
         baseline[INHERITED] = "kept"
+    for name in inherited.keys() & axes.keys():
+        if baseline[name] is None or (None in axes[name].values and not is_tuning_variable(name)):
+            raise InputError(f'{name} cannot be "unset" while this shell has it.\nRun "unset {name}" first.')
     _check_placeholders(axes, baseline, context)
     return Space(axes, Space(axes, baseline, context).resolve({}), context, clears, tuple(left_out))
 

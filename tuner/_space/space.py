@@ -94,7 +94,9 @@ class Space:
         choice = settings | {name: value}
         refills = THREADS not in self.axes or None in self.axes[THREADS].values
         if name in (INSTANCES, "pinned", "smt", "performance_cores_only") and refills and self.setting(THREADS):
-            choice[THREADS] = None
+            refilled = self.try_resolve(choice | {THREADS: None})
+            fills = self.cores(self.try_resolve(settings | {THREADS: None}) or settings) == self.cores(settings)
+            return refilled if fills else self.try_resolve(choice) or refilled
         return self.try_resolve(choice)
 
     def plan(self, settings: Settings) -> LaunchPlan:
@@ -109,6 +111,9 @@ class Space:
             elif name in self.axes and self.axes[name].kind == "env" and value is not None:
                 env[name] = render(value)
         layout = self._layout(settings)
+        if self.instances(settings) == 1:
+            # What was measured as one instance must stay one on a host with more sockets.
+            layout = replace(layout, instances_per_socket=None)
         return LaunchPlan(
             layout=layout if layout.pinned else Layout(),
             env=env,
@@ -149,6 +154,9 @@ class Space:
         settings[THREADS] = len(places[0].cpus)
         if layout.bind_memory and all(where.numa_node is None for where in places):
             settings["numa_bind"] = False
+        confines = places[0].cpus != hardware.cpus or any(settings.get(name) for name in _IMPLY_PINNING)
+        if not confines and "pinned" in self.axes and False in self.axes["pinned"].values:
+            settings["pinned"] = False
         batch = settings.get("batch_size")
         if self.context.training and not self.context.command and isinstance(batch, int) and batch % len(places):
             raise Unfit(f"a global batch of {batch} does not divide among {len(places)} ranks.")

@@ -50,7 +50,8 @@ class _StepFinder:
         self._pacer: Pacer | None = None
         self._active = True
         self._has_optimizer = self._ran_backward = False
-        self._first_optimizer: Any = None
+        self._lead_optimizer: Any = None
+        self._stepped_since_lead: set[int] = set()
         self._samples = 0
         self._overrides: list[str] = []
         self._is_model: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -127,9 +128,12 @@ class _StepFinder:
         self._overrides = [f"torch.set_num_threads({threads}) at {where}"]
 
     def _on_optimizer_step(self, optimizer: Any, *_: object) -> None:
-        # With several optimizers, as in a GAN, a step is one round of them all.
-        self._first_optimizer = self._first_optimizer or optimizer
-        if self._active and optimizer is self._first_optimizer:
+        # With several optimizers, as in a GAN, a step is one round of them all. One that laps the lead replaces it.
+        if self._lead_optimizer is None or id(optimizer) in self._stepped_since_lead:
+            self._lead_optimizer = optimizer
+        self._stepped_since_lead.add(id(optimizer))
+        if self._active and optimizer is self._lead_optimizer:
+            self._stepped_since_lead.clear()
             samples, self._samples = self._samples, 0
             self._step(samples or 1)
 
