@@ -58,7 +58,8 @@ def boot(script):
         ["cpio", "--quiet", "-o", "-H", "newc"], input="\n".join(os.listdir("initramfs")).encode(), cwd="initramfs"
     )
     Path("initrd").write_bytes(archive)
-    options = "-cpu max,vendor=GenuineIntel -smp 8,sockets=2,cores=2,threads=2 -m 1G -nic none -nographic -no-reboot -initrd initrd"
+    options = "-cpu max,vendor=GenuineIntel -smp 8,sockets=2,cores=2,threads=2 -m 1G"
+    options += " -nic none -nographic -no-reboot -initrd initrd"
     options += " -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
     for node, cpus in enumerate(("0-3", "4-7")):
         options += f" -object memory-backend-ram,id=m{node},size=512M -numa node,cpus={cpus},memdev=m{node}"

@@ -11,7 +11,7 @@ from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._measure.interface import Failed, Measurement, Sample
 from tuner._measure.job import Job
 from tuner._search.plateau import plateau
-from tuner._search.result import Interval, Limits
+from tuner._search.result import Interval, Limits, Trial, pareto_front
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.space import key_of
@@ -115,6 +115,14 @@ def test_the_recorded_core_sweep_is_a_plateau():
     with outside_data("resnet50-core-sweep.csv").open() as file:
         first, last = plateau([float(row["latency"]) for row in csv.DictReader(file)])
     assert 10 <= first + 1 <= 12 and last + 1 >= 20
+
+
+def test_the_front_is_free_of_drift():
+    def trial(number, throughput, p99, baseline_cost):
+        return Trial(number, {}, "complete", 0, Sample(1, throughput, p99=p99), baseline_cost)
+
+    lucky = trial(2, 150, 0.6, 0.5)
+    assert [t.number for t in pareto_front([trial(0, 100, 1, 1), trial(1, 200, 3, 1), lucky])] == [0, 1]
 
 
 def test_a_sharp_optimum_is_no_plateau():

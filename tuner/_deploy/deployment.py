@@ -1,6 +1,5 @@
 """Turns a study's result into what is exported."""
 
-import math
 import textwrap
 from dataclasses import asdict, replace
 
@@ -62,9 +61,8 @@ def requirements(result: Result) -> list[str]:
     lines = []
     for means in dict.fromkeys(filter(None, (needs(result, effect.name) for effect in result.effects))):
         effects = [effect for effect in result.effects if needs(result, effect.name) == means]
-        gains = [effect.gain for effect in effects if effect.gain]
-        share = f", worth about {math.prod(gains):.2f}x" if gains else ""
-        lines.append(f"Needs {means}: {', '.join(f'{e.name}={render(e.value)}' for e in effects)}{share}.")
+        named = (f"{e.name}={render(e.value)}" + (f" ({e.gain:.2f}x)" if e.gain else "") for e in effects)
+        lines.append(f"Needs {means}: {', '.join(named)}.")
     if result.winner and len(result.winner.sample.instance_cpus) > 1:
         lines.append("Without the launcher, one instance would use only its own share of the cores.")
     return lines or (["The variables alone give the whole gain; no launcher is needed."] if result.winner else [])

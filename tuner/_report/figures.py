@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from tuner._measure.interface import Sample
 from tuner._report.wording import changes
-from tuner._search.result import Result, Trial, pareto_front
+from tuner._search.result import Result, Trial, pareto_front, without_drift
 from tuner._space.values import render
 
 _BLUE, _GREY, _GREEN, _RED = "#2563eb", "#94a3b8", "#15803d", "#dc2626"
@@ -86,11 +86,11 @@ def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
 
 
 def _front(result: Result, trials: Sequence[Trial]) -> Figure | None:
-    timed = [trial for trial in trials if trial.sample and trial.sample.p99]
+    timed = without_drift(trials)
     axes = (lambda t: t.sample.p99 * 1000), (lambda t: t.sample.throughput)
     traces = [
         _points(result, timed, *axes, "trials", _GREY),
-        _points(result, pareto_front(timed), *axes, "front", _GREEN, mode="lines+markers", line_shape="hv"),
+        _points(result, pareto_front(trials), *axes, "front", _GREEN, mode="lines+markers", line_shape="hv"),
         _points(result, timed[:1], *axes, "baseline", _RED),
     ]
     return _figure("Throughput and latency", "p99 of a step, ms", "samples/s", traces) if timed else None
@@ -105,9 +105,9 @@ def _sides(result: Result) -> list[tuple[str, Sample, str]]:
 
 def _timeline(result: Result) -> Figure | None:
     traces = []
+    origin = min((line[0][0] for _, sample, _ in _sides(result) for line in sample.timeline if line), default=0)
     for name, sample, colour in reversed(_sides(result)):
         steps = [(f"{name} {index}", *span) for index, line in enumerate(sample.timeline) for span in line]
-        origin = min((start for _, start, _ in steps), default=0)
         rows, starts, lengths = [s[0] for s in steps], [s[1] - origin for s in steps], [s[2] - s[1] for s in steps]
         marker = {"color": colour, "line": {"color": "white", "width": 1}}
         traces += [go.Bar(y=rows, base=starts, x=lengths, orientation="h", marker=marker, name=name)] if steps else []

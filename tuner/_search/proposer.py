@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from tuner._search.model import Model
-from tuner._search.result import Trial
+from tuner._search.result import Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import THREADS, Axis, Space, key_of
 from tuner._space.values import Settings, Value, as_number
@@ -22,6 +22,7 @@ _LEADERS, _MOST_VALUES = 4, 32
 # The fit is cubic in the trials, so a long study keeps its best and its latest.
 _BEST_KEPT, _LATEST_KEPT = 70, 30
 _NEIGHBOUR_SHARE = 0.15
+_FP32_EVERY = 6
 
 
 class Proposer:
@@ -53,7 +54,10 @@ class Proposer:
         if not self._axes:
             return None
         with self._threads.limit(limits=1):
-            leaders = self._ranked(trials, running)[:_LEADERS]
+            ranked = self._ranked(trials, running)
+            leaders = ranked[:_LEADERS]
+            if len(tried) % _FP32_EVERY == 0 and (alternatives := self._distinct(self._fp32_candidates(ranked), tried)):
+                return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
             candidates = []
             if leaders and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
                 candidates = self._distinct(self._neighbours(leaders[0].settings), tried)
@@ -116,6 +120,13 @@ class Proposer:
             if near:
                 axis = self._random.choice(self._axes)
                 yield self._listed(self._space.vary(self._random.choice(near), axis.name, self._draw(axis)))
+
+    def _fp32_candidates(self, ranked: Sequence[Trial]) -> Iterator[Settings]:
+        """The best fp32 settings are always reported, so they get some trials even while a reduced dtype leads."""
+        if ranked and self._space.setting("dtype") and not is_fp32(ranked[0].settings):
+            origins = [ranked[0], *[trial for trial in ranked if is_fp32(trial.settings)][:2]]
+            near = (settings for origin in origins for settings in self._neighbours(origin.settings))
+            yield from (settings for settings in near if settings and is_fp32(settings))
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings | None]:
         # The baseline may hold values that are not listed.
