@@ -60,6 +60,7 @@ def test_files_as_people_save_them_read_like_clean_ones(saved):
         ("[args]\nchunk = 1\n[baseline]\nchnk = 1", "Did you mean 'chunk'"),
         ("[env]\nA = ", "not valid TOML"),
         ("extends = 'my space.toml'", "extends itself"),
+        ("", "lists nothing"),
         ("format = 2", "Upgrade tune"),
         ("#" * 300_000, "limit of 256 KB"),
         ("[env]\nA = 'caf\u00e9'".encode("cp1252"), "line 2 is not UTF-8"),
@@ -140,8 +141,8 @@ def test_an_argument_that_no_command_takes_is_an_error():
 
 def test_one_measured_instance_stays_one_on_a_host_with_two_sockets():
     space = narrow(built_in_space("infer"), Context(machine([[8]]), EVERYTHING), {})
-    (only,) = place(space.plan(space.resolve({"pinned": True})).layout, machine([[8], [8]]))
-    assert len(only.cpus) == 8
+    (only,) = place(space.plan(space.resolve({"pinned": True, "threads_per_instance": 4})).layout, machine([[8], [8]]))
+    assert len(only.cpus) == 4
 
 
 def test_unset_is_refused_where_the_variable_would_still_be_inherited():

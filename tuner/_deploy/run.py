@@ -19,7 +19,7 @@ from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay
 from tuner._space.layout import place
 from tuner._space.placeholders import check_filled, fill
-from tuner._space.plan import Instance, instances_of, shared_environment
+from tuner._space.plan import Instance, LaunchPlan, instances_of, shared_environment
 from tuner._space.values import render
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
@@ -49,6 +49,8 @@ def placeholder_values(deployment: Deployment) -> dict[str, str]:
 
 def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], None]) -> int:
     plan, values = deployment.plan, placeholder_values(deployment)
+    if deployment == Deployment(LaunchPlan()):
+        warn("the env file sets nothing.")
     check_filled(command, values, CATALOG, "The env file has no value for it.")
     argv, hardware = fill(command, values), detect()
     if plan.layout.pinned and plan.layout.threads is None:

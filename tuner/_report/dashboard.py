@@ -1,6 +1,7 @@
 """Makes optuna-dashboard a full view of a study: its note, figures and artifacts."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -65,7 +66,13 @@ def note(result: Result) -> str:
         *wording.findings(result),
         *(f"warning: {warning}" for warning in result.warnings),
     ]
-    return "\n\n".join([*parts, _TRUST, _verbatim(_aligned([header, *rows])), _verbatim("\n".join(remarks))])
+    return "\n\n".join(
+        [*parts, _TRUST, _verbatim(_aligned([header, *rows])), _verbatim("\n".join(map(_wrapped, remarks)))]
+    )
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _aligned(rows: wording.Rows) -> str:

@@ -64,7 +64,11 @@ class Store:
     def begin(self, job: Job, space: Space, identity: dict[str, str], now: float) -> None:
         """Create the study, or resume it if nothing has changed."""
         self._job = job
-        self._distributions = {name: _distribution(axis, space) for name, axis in space.axes.items()}
+        self._distributions = {
+            name: _distribution(axis, space)
+            for name, axis in space.axes.items()
+            if axis.values != (space.baseline.get(name),)
+        }
         direction = StudyDirection.MAXIMIZE if job.maximize else StudyDirection.MINIMIZE
         create = partial(optuna.create_study, storage=self._storage, study_name=self.name, direction=direction)
         self.call(partial(create, load_if_exists=True))

@@ -58,7 +58,7 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
         if path.resolve() in children:
             raise InputError("it extends itself.")
         file = _validated(_read_toml(path))
-        parent = _parent(file.extends, path, children) if file.extends else SpaceSpec()
+        parent = _parent(file.extends, path, children) if file.extends is not None else SpaceSpec()
         own: dict[str, Entry] = {}
         tables: dict[Kind, dict[str, Any]] = {"settings": file.settings, "env": file.env, "args": file.args}
         for kind, table in tables.items():
@@ -68,6 +68,8 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
                     raise InputError(f"{name} is listed twice.")
                 own[name] = entry
         entries, baseline = parent.entries | own, dict(parent.baseline)
+        if not entries:
+            raise InputError("it lists nothing to search.")
         if len(entries) > _MAX_SETTINGS:
             raise InputError(f"it has {len(entries)} settings; the limit is {_MAX_SETTINGS}.")
         for key, value in file.baseline.items():
