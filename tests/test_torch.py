@@ -63,17 +63,18 @@ def applied(measurement):
 
 @needs_ipex
 def test_a_training_study_with_ipex():
-    result = tune_json("--target", "train", "--workload", "mlp", "--trials", 2)
-    baseline, recipe = (trial.user_attrs for trial in stored_trials("mlp-train"))
+    write("s.toml", "[settings]\nbackend = 'ipex'\nopenmp = 'intel'")
+    result = tune_json("--target", "train", "--workload", "mlp", "--space", "s.toml")
+    baseline, ipex = (trial.user_attrs for trial in stored_trials("mlp-train"))
     assert (baseline["applied"]["openmp"], baseline["applied"]["backend"]) == ("gnu", "eager")
-    assert (recipe["applied"]["openmp"], recipe["applied"]["backend"]) == ("intel", "ipex")
+    assert (ipex["applied"]["openmp"], ipex["applied"]["backend"]) == ("intel", "ipex")
     assert result["trials"]["failed"] == 0 and Path(result["env_file"]).exists()
 
 
 def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
-    narrowed = ["--set", "dtype=int8", "--set", "backend=traced", "--set", "threads_per_instance=1"]
-    result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--trials", 2, *narrowed)
+    write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'\nthreads_per_instance = 1")
+    result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml")
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
     assert "torch 2.13.0" in Path(result["env_file"]).read_text()
