@@ -5,6 +5,8 @@ import pytest
 from tuner._measure.interface import Failed
 from tuner._measure.metric import read_metric
 from tuner._measure.output import Output
+from tuner._measure.pauses import without_pauses
+from tuner._measure.stopping import Rounds
 from tuner._measure.turns import Turns
 
 
@@ -82,3 +84,15 @@ def test_only_the_time_in_which_all_instances_ran_counts():
     assert turns.add([report(0), report(0), report(0), report(0.5)], lockstep=False)
     assert (turns.seconds, turns.samples) == ([0.5], [20])
     assert not turns.add([report(0), report(2)], lockstep=False)
+
+
+def test_pauses_are_taken_out_of_a_turn():
+    report = {"progress": [(10, 0), (14, 4), (20, 8)], "latencies": [4, 6], "steps": 2}
+    running = without_pauses(report, [10, 11, 13, 15, 19])
+    assert running == {"progress": [(10, 0), (12, 4), (14, 8)], "latencies": [2, 2], "steps": 2}
+
+
+def test_only_finely_sliced_rounds_decide_early():
+    assert Rounds([0.5], 3).clearly_above(1.1) and not Rounds([0.5], 3, finely_sliced=False).clearly_above(1.1)
+    assert Rounds([0.01, 0.02], 6).are_enough and not Rounds([0.01, 0.02], 6, finely_sliced=False).are_enough
+    assert not Rounds([0.01, 0.1], 6).are_enough and not Rounds([0.15], 3).clearly_above(1.1)

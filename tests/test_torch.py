@@ -154,6 +154,20 @@ def test_a_script_that_overrides_a_setting_is_told_how():
     assert failure.cause == "mismatch" and "torch.set_num_threads(1) at s.py:2" in failure.detail
 
 
+@pytest.mark.parametrize("step", ["time.sleep(0.15)", "spin(0.15)"])
+def test_pauses_never_shorten_a_step(step):
+    setup = f"""import time
+def spin(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+register_optimizer_step_pre_hook(lambda *_: {step})"""
+    measurement = measure(script(setup), "threads_per_instance=1")
+    # Lower bounds, which no load on the machine can break.
+    assert applied(measurement) and min(measurement.sample.p50, measurement.reference.p50) > 0.14
+
+
 def test_a_short_script_is_started_again():
     measurement = measure(script(steps=200))
     assert applied(measurement) and measurement.sample.cost > 0

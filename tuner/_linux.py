@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import time
 from collections.abc import Sequence
 
 # (set_mempolicy, get_mempolicy). glibc wraps neither, and libnuma may be absent.
@@ -84,6 +85,8 @@ def kill_descendants() -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         try:
-            os.wait()
+            # Never blocks: another thread may reap the last of those that were killed.
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.005)
         except ChildProcessError:
             return

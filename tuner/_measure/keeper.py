@@ -7,10 +7,10 @@ the controller is killed, it kills every descendant, stopped and daemonised ones
 import contextlib
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from typing import Any
 
@@ -41,10 +41,22 @@ def _start(instance: dict[str, Any], folder: str) -> "subprocess.Popen[bytes]":
     return process
 
 
-def _keep(spec: dict[str, Any]) -> None:
-    wake, wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake_writer)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+def _report_exits(pids: list[int], started_at: float, closing: threading.Event) -> None:
+    """In a blocking wait: a SIGCHLD handler would also run at each stop and continue, in the trial's time."""
+    with contextlib.suppress(ChildProcessError, BrokenPipeError):
+        while True:
+            pid, status, usage = os.wait4(-1, 0)
+            if pid in pids and not closing.is_set():
+                _report(
+                    event="exit",
+                    instance=pids.index(pid),
+                    code=os.waitstatus_to_exitcode(status),
+                    seconds=time.monotonic() - started_at,
+                    peak=usage.ru_maxrss * 1024,
+                )
+
+
+def _keep(spec: dict[str, Any], closing: threading.Event) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # When memory runs out, the kernel should take a trial rather than the user's other work.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -55,25 +67,17 @@ def _keep(spec: dict[str, Any]) -> None:
     except OSError as error:
         _report(event="error", detail=f"{error.filename} cannot be started: {error.strerror}")
         processes = []
-    index_of = {process.pid: index for index, process in enumerate(processes)}
-    while 0 not in select.select([0, wake], [], [])[0]:
-        os.read(wake, 4096)
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                if ended[0] in index_of:
-                    _report(
-                        event="exit",
-                        instance=index_of[ended[0]],
-                        code=os.waitstatus_to_exitcode(ended[1]),
-                        seconds=time.monotonic() - started_at,
-                        peak=ended[2].ru_maxrss * 1024,
-                    )
+    pids = [process.pid for process in processes]
+    threading.Thread(target=_report_exits, args=(pids, started_at, closing), daemon=True).start()
+    sys.stdin.buffer.read()
 
 
 def main() -> None:
     adopt_orphans()
+    closing = threading.Event()
     try:
-        _keep(json.loads(sys.stdin.buffer.readline()))
+        _keep(json.loads(sys.stdin.buffer.readline()), closing)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        closing.set()
         kill_descendants()

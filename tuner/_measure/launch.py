@@ -110,10 +110,14 @@ class Launch:
         if self.memory > self.memory_room:
             raise self.failed("memory", f"it took {self.memory >> 20} MB, more than is free here")
 
-    def signal(self, number: signal.Signals) -> None:
+    def signal(self, number: signal.Signals) -> dict[int, float]:
+        """When each process group was signalled: one that wakes can hold us up before we reach the next."""
+        moments = {}
         for group in set(self.processes.values()):
+            moments[group] = time.monotonic()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
+        return moments
 
     def close(self) -> None:
         assert self._keeper.stdin and self._keeper.stdout

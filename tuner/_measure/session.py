@@ -14,6 +14,7 @@ from typing import Any
 from tuner._measure.host import Host
 from tuner._measure.job import Job
 from tuner._measure.launch import UNBOUND, Launch
+from tuner._measure.pauses import without_pauses
 from tuner._measure.turns import Turns
 from tuner._space.checks import mismatches, observations
 from tuner._space.layout import place
@@ -25,6 +26,7 @@ from tuner._worker.bootstrap import SITE_FOLDER, module_command
 Message = dict[str, Any]
 _WARM_SECONDS, _MOST_WARM_TURNS, _SETTLED = 0.2, 5, 1.2
 _POINTS_A_TURN = 160
+_ALL_ALONG = 0.98
 _NO_STEPS = (
     "it ended without an optimizer step or a forward call of a torch.nn.Module.\n"
     "--steps needs a Python that reads PYTHONPATH (no -I, -E or -S). For other programs use --metric or wall time"
@@ -39,9 +41,12 @@ class Session:
         self.step_seconds = 0.0
         # Set once a script has run out of steps, to how many it made.
         self.steps_made: int | None = None
+        self.owes_reply = False
         self._job = job
         self._preparing_since = math.inf
         self._proofs: dict[int, Proof] = {}
+        self._switches: list[dict[int, float]] = []
+        self._ran = self._computed = 0.0
         # A socket's path may be 107 bytes at most.
         self._scratch = tempfile.mkdtemp(prefix="tune-", dir="/tmp" if len(tempfile.gettempdir()) > 70 else None)
         count = len(place(plan.layout, host.hardware))
@@ -85,16 +90,50 @@ class Session:
 
     def take_turn(self, turns: Turns, seconds: float, most_steps: int, patience: float) -> bool:
         """Run whole steps for about `seconds`, then stop the processes. False if the turn gave nothing to count."""
-        least, until = 1, time.monotonic() + seconds
         if self.plan.data_parallel:
             # Ranks wait for each other, so they must all make the same number of steps.
-            least = most_steps = min(most_steps, math.ceil(seconds / self.step_seconds) if self.step_seconds else 1)
-        detail = max(8, _POINTS_A_TURN // len(self._sockets))
-        reports = self._ask(seconds + patience, do="run", until=until, least=least, most=most_steps, detail=detail)
+            self.order_steps(self.steps_in(seconds, most_steps))
+        else:
+            self._order_run(1, most_steps, time.monotonic() + seconds)
+        return self.finish_turn(turns, seconds + patience)
+
+    def steps_in(self, seconds: float, most_steps: int) -> int:
+        return min(most_steps, math.ceil(seconds / self.step_seconds) if self.step_seconds else 1)
+
+    def order_steps(self, steps: int) -> None:
+        """Begin a turn, which goes on with `run_slice` or `finish_turn`."""
+        self._order_run(steps, steps, 0)
+
+    def run_slice(self, seconds: float) -> bool:
+        """Let the turn go on for `seconds`, and stop it even in mid-step. True if only `finish_turn` is left."""
+        self._switches.append(self.launch.signal(signal.SIGCONT))
+        until = time.monotonic() + seconds
+        done = self.launch.wait(self._has_replied, lambda: until, look=False)
+        self._switches.append(self.launch.signal(signal.SIGSTOP))
+        return done or until > self.deadline
+
+    def finish_turn(self, turns: Turns, patience: float) -> bool:
+        reports = self._replies(patience)
+        if len(self._switches) > 1:
+            reports = [
+                without_pauses(report, [switch[ready["group"]] for switch in self._switches])
+                for report, ready in zip(reports, self.ready, strict=True)
+            ]
         counted = turns.add(reports, lockstep=self.plan.data_parallel)
         if counted:
             self.step_seconds = sum(turns.latencies[-1]) / len(turns.latencies[-1])
+            self._ran += sum(report["progress"][-1][0] - report["progress"][0][0] for report in reports)
+            self._computed += sum(report.get("computed", 0) for report in reports)
         return counted
+
+    @property
+    def never_waits(self) -> bool:
+        """Whether the stepping thread has been on a CPU all along, rather than asleep or waiting for data."""
+        return self._computed > _ALL_ALONG * self._ran
+
+    @property
+    def can_be_sliced(self) -> bool:
+        return all(ready["group"] in self.launch.processes.values() for ready in self.ready)
 
     def prove(self, patience: float) -> tuple[Proof, tuple[str, ...]]:
         """The first instance's proof and any warnings. A mismatch in any instance fails the launch."""
@@ -160,15 +199,26 @@ class Session:
             else:
                 self._inboxes[index].append(message)
 
+    def _order_run(self, least: int, most: int, until: float) -> None:
+        self._order(do="run", least=least, most=most, until=until, detail=max(8, _POINTS_A_TURN // len(self._sockets)))
+
     def _ask(self, patience: float, **order: Any) -> list[Message]:
+        self._order(**order)
+        return self._replies(patience)
+
+    def _order(self, **order: Any) -> None:
+        self._switches, self.owes_reply = [], True
         line = json.dumps(order).encode() + b"\n"
         for channel in self._sockets:
             try:
                 channel.sendall(line)
             except ConnectionError:
                 continue  # Its exit tells why.
-        self.launch.signal(signal.SIGCONT)
+
+    def _replies(self, patience: float) -> list[Message]:
+        self._switches.append(self.launch.signal(signal.SIGCONT))
         replies = self._gather(time.monotonic() + patience, math.inf, look=False)
+        self.owes_reply = False
         if ended := [reply for reply in replies if reply["event"] == "ended"]:
             self.steps_made = min(reply["steps_made"] for reply in ended)
             # A script that dies of an exception also says goodbye: only its exit code tells.
@@ -178,6 +228,9 @@ class Session:
         self.pause()
         return replies
 
+    def _has_replied(self) -> bool:
+        return all(self._inboxes) or any(not self._inboxes[index] for index in self.launch.exits)
+
     def _gather(self, by: float, patience: float, *, look: bool) -> list[Message]:
         """One message from each instance."""
         launch, inboxes = self.launch, self._inboxes
@@ -185,10 +238,7 @@ class Session:
         def deadline() -> float:
             return min(self.deadline, by, self._preparing_since + patience)
 
-        def settled() -> bool:
-            return all(inboxes) or any(not inboxes[index] for index in launch.exits)
-
-        if not launch.wait(settled, deadline, look=look):
+        if not launch.wait(self._has_replied, deadline, look=look):
             if deadline() < self.deadline:
                 raise launch.failed("slow", "it hung, or was so much slower than the baseline that it was cut off")
             what = "was not done" if self.ready else "had made no step"

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import random
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +13,13 @@ from tuner._measure.job import Job
 from tuner._measure.limits import deadline_for
 from tuner._measure.load import busy_seconds
 from tuner._measure.session import Session
+from tuner._measure.stopping import Rounds
 from tuner._measure.turns import Turns
 from tuner._space.plan import LaunchPlan
 
 _TURN_SECONDS, _UNSLICED_SECONDS = 0.1, 1.5
-_LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 8, 20, 0.015
-_LEAST_SLOW_ROUNDS, _ENOUGH_SECONDS = 4, 5.0
+# Signalling many processes takes a while, so they get longer slices.
+_SLICE_SECONDS, _SLICE_SECONDS_A_PROCESS = 0.05, 0.01
 _UNBOUNDED = 1 << 40
 _FEWEST_SCRIPT_STEPS = 4
 
@@ -77,7 +77,7 @@ class Stepping:
             trial.session.close()
             return Measurement(sample, beside, pruned=pruned, log=trial.session.launch.log(), phases=phases)
         except Failed:
-            keep_reference = keep_reference and reference.session.launch.is_open
+            keep_reference = keep_reference and reference.session.launch.is_open and not reference.session.owes_reply
             raise
         finally:
             if trial:
@@ -152,32 +152,57 @@ class Stepping:
         for cpu, busy in busy_seconds().items() if watch_cpus else ():
             side.turns.busy[cpu] = side.turns.busy.get(cpu, 0) + busy - before.get(cpu, busy)
 
+    def _may_stop_in_mid_step(self, trial: _Side, reference: _Side) -> bool:
+        """A machine's speed changes within a long step. But a wait would pass unseen while its process is stopped."""
+        sessions = trial.session, reference.session
+        is_ours = not (self._job.command or self._job.file or self._job.data)
+        return (
+            max(session.step_seconds for session in sessions) > _TURN_SECONDS
+            and (is_ours or reference.session.never_waits)
+            and not self._host.hardware.cpu_quota
+            and all(session.can_be_sliced and session.steps_made is None for session in sessions)
+        )
+
+    def _slice_round(self, sides: list[_Side]) -> list[_Side]:
+        """Both turns at once, in alternating slices. Returns the sides whose turn gave nothing to count."""
+        lengths = []
+        for side in sides:
+            steps = side.session.steps_in(_TURN_SECONDS, self._most_steps)
+            side.session.order_steps(steps)
+            lengths.append(steps * side.session.step_seconds)
+        # Each turn is cut into as many slices as the other, so that both span the same moments.
+        processes = max(len(side.session.launch.processes) for side in sides)
+        count = math.ceil(min(lengths) / max(_SLICE_SECONDS, processes * _SLICE_SECONDS_A_PROCESS))
+        for side, length in list(zip(sides, lengths, strict=True)) * 2 * count:
+            with side.blamed():
+                if side.session.run_slice(length / count):
+                    break
+        left = []
+        for side in sides:
+            with side.blamed():
+                if not side.session.finish_turn(side.turns, self._patience(side.plan)):
+                    left.append(side)
+        return left
+
     def _take_turns(self, sides: list[_Side], request: Request) -> bool:
         """Rounds of one turn each, until the ratio is known well enough. True if the trial was cut short."""
         seconds = _TURN_SECONDS if request.sliced else _UNSLICED_SECONDS
         order, objective = list(sides), self._job.objective
-        ratios: list[float] = []
+        rounds = Rounds()
         while True:
-            # Every other round mirrors the one before, so that a trend cancels.
-            order = order[::-1] if len(ratios) % 2 else self._random.sample(order, len(order))
-            for side in order:
+            order = order[::-1] if len(rounds) % 2 else self._random.sample(order, len(order))
+            left = self._slice_round(order) if request.sliced and self._may_stop_in_mid_step(*sides) else order
+            for side in left:
                 self._take_turn(side, seconds, watch_cpus=not request.sliced)
-            costs = [side.turns.cost(objective, len(ratios)) for side in sides]
-            ratios.append(math.log(costs[0] / costs[-1]))
-            rounds = len(ratios)
-            if rounds < 2:
-                continue
-            error = statistics.stdev(ratios) / math.sqrt(rounds)
-            if request.cutoff and statistics.fmean(ratios) - 2 * max(error, 0.06 / rounds) > math.log(request.cutoff):
+            costs = [side.turns.cost(objective, len(rounds)) for side in sides]
+            rounds.log_ratios.append(math.log(costs[0] / costs[-1]))
+            rounds.seconds += sum(side.turns.seconds[-1] for side in sides)
+            # A script's steps may differ from each other, so a few of them never tell much.
+            rounds.finely_sliced &= not left and not self._job.command
+            if request.cutoff and rounds.clearly_above(request.cutoff):
                 return True
-            if (
-                rounds % 2
-                or min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1]) < request.least_steps
-            ):
-                continue
-            long_enough = rounds >= _LEAST_SLOW_ROUNDS and sum(sum(s.turns.seconds) for s in sides) > _ENOUGH_SECONDS
-            known = rounds >= _MOST_ROUNDS or (rounds >= _LEAST_ROUNDS and error < _GOOD_ERROR)
-            if not request.sliced or known or long_enough:
+            steps = min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1])
+            if rounds.are_balanced and steps >= request.least_steps and (rounds.are_enough or not request.sliced):
                 return False
 
     def _sample(self, side: _Side, request: Request, *, prove: bool) -> Sample:

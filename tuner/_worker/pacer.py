@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Generator
 from itertools import accumulate
@@ -58,7 +59,7 @@ class Pacer:
 
     def _obey(self) -> _Steps:
         samples = yield
-        self.send("ready", at=time.monotonic(), samples=samples, **self.milestones, **self._facts())
+        self.send("ready", at=time.monotonic(), samples=samples, group=os.getpgrp(), **self.milestones, **self._facts())
         for line in self._orders:
             order = json.loads(line)
             if order["do"] == "run":
@@ -73,12 +74,14 @@ class Pacer:
         self._detail = order["detail"]
         until, least, most = order["until"], order["least"], order["most"]
         ends, samples, now = self._ends, self._samples, time.monotonic
+        thread, computed = threading.get_ident(), time.thread_time()
         ends.append(now())
         while len(samples) < most and (len(samples) < least or ends[-1] < until):
             samples.append((yield))
             ends.append(now())
+        computed = time.thread_time() - computed if thread == threading.get_ident() else 0.0
         self._check()
-        self.send("ran", **self._timings())
+        self.send("ran", computed=computed, **self._timings())
 
     def _timings(self) -> dict[str, Any]:
         """The slice in a bounded size: thousands of short steps would keep the controller busy."""
