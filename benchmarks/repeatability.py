@@ -14,7 +14,7 @@ from tuner._measure.local import LocalMeasurer
 from tuner._measure.workload import parse_workload
 from tuner._space.plan import LaunchPlan
 
-name = sys.argv[1] if sys.argv[1:] else "resnet18"
+name = sys.argv[1] if sys.argv[1:] else "resnet50"
 trials = int(sys.argv[2]) if sys.argv[2:] else 20
 job = Job("workload", sys.executable, os.getcwd(), "infer", **vars(parse_workload(name)))
 host, plan = survey(job), LaunchPlan(env={"TUNE_BATCH_SIZE": "4"})

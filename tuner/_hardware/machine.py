@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from tuner._hardware.isa import levels_of
 
@@ -26,11 +27,11 @@ class Hardware:
     can_bind_memory: bool = True
     huge_pages: str = ""
 
-    @property
+    @cached_property
     def cpus(self) -> tuple[int, ...]:
         return tuple(sorted(cpu for core in self.cores for cpu in core.cpus))
 
-    @property
+    @cached_property
     def sockets(self) -> int:
         return len({core.socket for core in self.cores})
 
