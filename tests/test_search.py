@@ -69,6 +69,7 @@ def test_no_plan_is_launched_twice_in_the_built_in_space():
     _, store = simulate(space, SimulatedMeasurer(Machine(lambda settings: 1)), 30)
     plans = [space.plan(trial.settings) for trial in store.trials()]
     assert len(plans) == 30 and all(plans.count(plan) == 1 for plan in plans)
+    assert space.try_resolve({"isa": "AVX512_CORE_AMX"}) == space.try_resolve({}) != space.try_resolve({"isa": "AVX2"})
 
 
 def test_a_layout_that_does_not_pay_leaves_nothing_behind():

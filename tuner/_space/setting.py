@@ -46,6 +46,8 @@ class Setting:
     # Why a value cannot work here; and why it is not worth trying, unless the user insists.
     obstacle: Callable[[Value, Context], str | None] = _none
     futile: Callable[[Value, Context], str | None] = _none
+    # A value that means here what the default does, so that the search need not launch both.
+    implied: Callable[[Context], Value] = _none
     # Why the setting has no effect beside the others; and why it cannot run with them.
     moot: Callable[[Settings], str | None] = _none
     conflict: Callable[[Settings], str | None] = _none

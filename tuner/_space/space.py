@@ -63,6 +63,13 @@ class Space:
     def baseline_plan(self) -> LaunchPlan:
         return self.plan(self.baseline)
 
+    @cached_property
+    def _implied(self) -> Settings:
+        """The listed values that only spell out a default which is listed too."""
+        settings = [self.setting(name) for name, axis in self.axes.items() if None in axis.values]
+        implied = {setting.name: setting.implied(self.context) for setting in settings if setting}
+        return {name: value for name, value in implied.items() if value not in (None, self.baseline.get(name))}
+
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""
         return CATALOG.get(name) if name not in self.axes or self.axes[name].kind == "settings" else None
@@ -82,8 +89,9 @@ class Space:
 
     def try_resolve(self, choice: Settings) -> Settings | None:
         """None where the values do not fit together, or imply one that the user ruled out."""
+        defaults: Settings = {name: None for name, value in self._implied.items() if choice.get(name) == value}
         try:
-            settings = self.resolve(choice)
+            settings = self.resolve(choice | defaults)
         except Unfit:
             return None
         unpinnable = "pinned" in self.axes and True not in self.axes["pinned"].values

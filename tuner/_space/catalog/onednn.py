@@ -13,6 +13,12 @@ def _levels(context: Context) -> list[Value]:
     return [None, *levels[levels.index("AVX2") if "AVX2" in levels else 0 :]]
 
 
+def _highest_level(context: Context) -> Value:
+    """Arm's one cap lies below SVE, which has no name."""
+    levels = context.hardware.isa_levels
+    return levels[-1] if levels and "ADVANCED_SIMD" not in levels else None
+
+
 SETTINGS = (
     Setting(
         "isa",
@@ -20,6 +26,7 @@ SETTINGS = (
         one_of(*LEVELS, sse4_1="SSE41", avx512="AVX512_CORE", amx="AVX512_CORE_AMX"),
         variable="ONEDNN_MAX_CPU_ISA",
         auto=_levels,
+        implied=_highest_level,
         obstacle=lambda value, context: when(
             value not in context.hardware.isa_levels,
             f"this CPU lacks it (it has {', '.join(context.hardware.isa_levels) or 'no known level'})",
