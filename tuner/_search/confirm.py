@@ -42,7 +42,8 @@ def confirm(referee: Referee, plan: LaunchPlan, baseline: LaunchPlan) -> Confirm
             unsliced += _pairs(referee, plan, baseline, 1, least=0, sliced=False)
             measurements = sliced + unsliced
             if _slicing_flatters(sliced, unsliced):
-                measurements = unsliced = unsliced + _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
+                unsliced += _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
+                measurements = unsliced if _differ_beyond_noise(sliced, unsliced) else sliced + unsliced
     speedup = _summary(plan, measurements).speedup
     if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
         measurements = measurements + _pairs(
@@ -57,6 +58,12 @@ def _mean(measurements: list[Measurement]) -> float:
 
 def _slicing_flatters(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
     return _mean(unsliced) - _mean(sliced) > _SLICING_MATTERS or _mean(sliced) < 0 <= _mean(unsliced)
+
+
+def _differ_beyond_noise(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
+    """Long turns are noisy enough to disagree by chance, and a few of them alone would confirm nothing."""
+    error = statistics.stdev(measurement.log_ratio for measurement in unsliced) / math.sqrt(len(unsliced))
+    return _mean(unsliced) - _mean(sliced) > 2 * error
 
 
 def _pairs(

@@ -3,7 +3,8 @@
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -33,6 +34,10 @@ class Proposer:
         self._model = Model(space)
         # numpy's idle threads would spin into the next trial.
         self._threads = ThreadpoolController()
+        # The leaders seldom change, and resolving their neighbours anew would be much of a proposal's time.
+        self._known_neighbours: Callable[[object], dict[tuple[str, str], Settings | None]] = lru_cache(4 * _LEADERS)(
+            lambda origin: {}
+        )
         self._everything: list[Settings] | None = None
         if math.prod(len(axis.values) for axis in self._axes) <= _ENUMERABLE:
             names = [axis.name for axis in self._axes]
@@ -131,9 +136,14 @@ class Proposer:
     def _neighbours(self, settings: Settings) -> Iterator[Settings | None]:
         # The baseline may hold values that are not listed.
         origin = settings if self._space.changes(settings) else self._space.start
+        known = self._known_neighbours(key_of(origin))
         for axis in self._axes:
             values = axis.values if len(axis.values) <= _MOST_VALUES else self._random.sample(axis.values, _MOST_VALUES)
-            yield from (self._listed(self._space.vary(origin, axis.name, value)) for value in values)
+            for value in values:
+                change = axis.name, repr(value)
+                if change not in known:
+                    known[change] = self._listed(self._space.vary(origin, axis.name, value))
+                yield known[change]
 
     def _listed(self, settings: Settings | None) -> Settings | None:
         """The recipe may hold values that the user has ruled out; its neighbours must not inherit them."""

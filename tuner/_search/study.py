@@ -90,6 +90,9 @@ def _finals(
         return _warned(result, f"In confirmation the best settings had {broken}.")
     if not is_gain(winner.speedup):
         return result
+    if len(effects) == 1:
+        # The confirmation measured just this setting, and far better than the one comparison that kept it.
+        effects = (replace(effects[0], gain=winner.speedup.estimate, reason=""),)
     result = replace(
         result, winner=winner, plan=space.plan(settings), effects=effects, candidate=None, candidate_speedup=None
     )
