@@ -2,12 +2,17 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 8, 20, 0.015
 _LEAST_SLOW_ROUNDS, _ENOUGH_SECONDS = 4, 5.0
 # A few rounds can agree by chance, so their error is taken to be at least this, divided by their number.
 _ROUND_ERROR = 0.06
+
+
+def standard_error(log_ratios: Sequence[float]) -> float:
+    return statistics.stdev(log_ratios) / math.sqrt(len(log_ratios))
 
 
 @dataclass
@@ -22,7 +27,7 @@ class Rounds:
 
     @property
     def _error(self) -> float:
-        return statistics.stdev(self.log_ratios) / math.sqrt(len(self)) if len(self) > 1 else 0.0
+        return standard_error(self.log_ratios) if len(self) > 1 else 0.0
 
     def clearly_above(self, cutoff: float) -> bool:
         margin = 2 * max(self._error, _ROUND_ERROR / len(self))

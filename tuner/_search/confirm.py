@@ -5,6 +5,7 @@ import statistics
 from dataclasses import replace
 
 from tuner._measure.interface import Measurement, Sample
+from tuner._measure.stopping import standard_error
 from tuner._search.referee import Referee
 from tuner._search.result import Confirmed, Interval
 from tuner._space.plan import LaunchPlan
@@ -34,22 +35,29 @@ def confirm(referee: Referee, plan: LaunchPlan, baseline: LaunchPlan) -> Confirm
     """With at least one pair in long turns, since pausing can hide throttling."""
     sliced = _pairs(referee, plan, baseline, PAIRS - 1)
     if not referee.job.has_steps or referee.job.one_at_a_time:
-        measurements, unsliced = sliced + _pairs(referee, plan, baseline, 1, least=0, profile=True), []
+        sliced += _pairs(referee, plan, baseline, 1, least=0, profile=True)
+        unsliced: list[Measurement] = []
+        slicing_holds = True
     else:
-        unsliced = _pairs(referee, plan, baseline, 1, least=1, sliced=False, profile=True)
-        measurements = sliced + unsliced
-        if _slicing_flatters(sliced, unsliced):
-            unsliced += _pairs(referee, plan, baseline, 1, least=0, sliced=False)
-            measurements = sliced + unsliced
-            if _slicing_flatters(sliced, unsliced):
-                unsliced += _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
-                measurements = unsliced if _differ_beyond_noise(sliced, unsliced) else sliced + unsliced
+        unsliced, slicing_holds = _check_slicing(referee, plan, baseline, sliced)
+    measurements = sliced + unsliced if slicing_holds else unsliced
     speedup = _summary(plan, measurements).speedup
     if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
-        measurements = measurements + _pairs(
-            referee, plan, baseline, PAIRS, least=0, sliced=measurements is not unsliced
-        )
+        measurements = measurements + _pairs(referee, plan, baseline, PAIRS, least=0, sliced=slicing_holds)
     return replace(_summary(plan, measurements), unsliced=math.exp(-_mean(unsliced)) if unsliced else None)
+
+
+def _check_slicing(
+    referee: Referee, plan: LaunchPlan, baseline: LaunchPlan, sliced: list[Measurement]
+) -> tuple[list[Measurement], bool]:
+    """Pairs in long turns, more while they disagree with the sliced ones; and whether the sliced ones still count."""
+    unsliced = _pairs(referee, plan, baseline, 1, least=1, sliced=False, profile=True)
+    if _slicing_flatters(sliced, unsliced):
+        unsliced += _pairs(referee, plan, baseline, 1, least=0, sliced=False)
+    if not _slicing_flatters(sliced, unsliced):
+        return unsliced, True
+    unsliced += _pairs(referee, plan, baseline, PAIRS - 2, least=1, sliced=False)
+    return unsliced, not _differ_beyond_noise(sliced, unsliced)
 
 
 def _mean(measurements: list[Measurement]) -> float:
@@ -62,7 +70,7 @@ def _slicing_flatters(sliced: list[Measurement], unsliced: list[Measurement]) ->
 
 def _differ_beyond_noise(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
     """Long turns are noisy enough to disagree by chance, and a few of them alone would confirm nothing."""
-    error = statistics.stdev(measurement.log_ratio for measurement in unsliced) / math.sqrt(len(unsliced))
+    error = standard_error([measurement.log_ratio for measurement in unsliced])
     return _mean(unsliced) - _mean(sliced) > 2 * error
 
 

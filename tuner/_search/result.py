@@ -9,6 +9,7 @@ from typing import Literal
 from tuner._measure.host import Host
 from tuner._measure.interface import Failure, Sample
 from tuner._measure.job import Job
+from tuner._measure.stopping import standard_error
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
 
@@ -27,7 +28,7 @@ class Interval:
         from scipy.special import stdtrit
 
         count, gain = len(log_ratios), -statistics.fmean(log_ratios)
-        margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(log_ratios) / math.sqrt(count)
+        margin = float(stdtrit(count - 1, 0.975)) * standard_error(log_ratios)
         return cls(math.exp(gain), math.exp(gain - margin), math.exp(gain + margin))
 
     def __str__(self) -> str:
