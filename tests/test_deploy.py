@@ -91,6 +91,11 @@ def test_a_launcher_gives_each_instance_its_cpus_rank_and_exact_values(launcher)
     assert not Path("hacked").exists()
 
 
+def test_a_launcher_fills_in_values_that_need_no_quotes(launcher):
+    printed = subprocess.check_output([*launcher, "echo", "--pool={POOL}", "{allocator}/{POOL}.log"], text=True)
+    assert set(printed.splitlines()) == {"--pool=4 glibc_tuned/4.log"}
+
+
 def test_when_one_instance_dies_the_rest_stop_and_its_code_is_returned(launcher):
     script = "if [ $RANK = 0 ]; then echo $$ > pid; exec sleep 600; fi; until [ -s pid ]; do sleep 0.05; done; exit 7"
     assert subprocess.run([*launcher, "sh", "-c", script], timeout=60).returncode == 7

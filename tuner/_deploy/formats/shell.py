@@ -67,7 +67,7 @@ def preamble(deployment: Deployment) -> str:
     plan, parts = deployment.plan, [_START]
     if values := placeholder_values(deployment):
         cases = (
-            f'            "{name}}}"*) tune_done=$tune_done{shlex.quote(value)} ;;' for name, value in values.items()
+            f'            "{name}}}"*) tune_done="$tune_done"{shlex.quote(value)} ;;' for name, value in values.items()
         )
         parts.append(_FILL.format(cases="\n".join(cases)))
     if plan.clears_inherited:
