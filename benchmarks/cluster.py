@@ -15,8 +15,8 @@ from tests.dask_cluster import cluster
 from tests.helpers import CPUS, METRIC, stored_trials, tune, write
 from tests.simulation import Machine, SimulatedMeasurer, simulate
 from tuner._measure.interface import Measurement, Sample
-from tuner._search.database import Database
-from tuner._search.store import Store
+from tuner._storage.database import Database
+from tuner._storage.store import Store
 
 WORK = [sys.executable, "-S", "-c", "sum(range(15_000_000)); print('cost: 1')", "{knob}"]
 SEEDS = 4

@@ -19,11 +19,11 @@ from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.stepping import Stepping
+from tuner._measure.pairing.interleaved import Interleaved
 from tuner._report.dashboard import publish
-from tuner._search.database import Database
-from tuner._search.store import Store
 from tuner._space.plan import LaunchPlan
+from tuner._storage.database import Database
+from tuner._storage.store import Store
 
 
 def seconds_of(command):
@@ -34,7 +34,7 @@ def seconds_of(command):
 
 def share_during_turns():
     """mlp has the shortest steps, and so the most to report."""
-    take_turns, shares = Stepping._take_turns, []
+    take_turns, shares = Interleaved._take_turns, []
 
     def timed(*arguments):
         cpu, wall = time.process_time(), time.monotonic()
@@ -42,7 +42,7 @@ def share_during_turns():
         shares.append((time.process_time() - cpu) / (time.monotonic() - wall))
         return pruned
 
-    Stepping._take_turns = timed
+    Interleaved._take_turns = timed
     job, plan = Job("workload", sys.executable, "/", "infer", "mlp", "mlp"), LaunchPlan(env={"TUNE_BATCH_SIZE": "32"})
     with contextlib.closing(LocalMeasurer(job, survey(job))) as measurer:
         for _ in range(2):

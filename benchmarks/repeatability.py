@@ -11,7 +11,7 @@ from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.workload import parse_workload
+from tuner._measure.scenarios.model import parse_workload
 from tuner._space.plan import LaunchPlan
 
 name = sys.argv[1] if sys.argv[1:] else "resnet50"

@@ -6,8 +6,8 @@ python -m benchmarks.time_split [STUDY]
 import statistics
 import sys
 
-from tuner._search.database import Database
-from tuner._search.store import Store
+from tuner._storage.database import Database
+from tuner._storage.store import Store
 
 store = Store.existing(Database("sqlite:///studies/tune.db", create=False), sys.argv[1] if sys.argv[1:] else None)
 seconds = store.finished_result().seconds

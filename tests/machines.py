@@ -1,8 +1,8 @@
 """Machines that we lack, written out as sysfs trees or built as values."""
 
-from tuner._hardware.machine import Core, Hardware
-from tuner._hardware.software import Software
-from tuner._hardware.sysfs import format_list
+from tuner._host.machine import Core, Hardware
+from tuner._host.software import Software
+from tuner._host.sysfs import format_list
 
 AVX2 = "sse2 sse4_1 avx avx2"
 AMX = (

@@ -6,17 +6,17 @@ import random
 import optuna
 
 from tests.machines import EVERYTHING, machine
-from tuner._measure.alternating import Alternating
 from tuner._measure.host import Host
 from tuner._measure.interface import Failed, Measurement, Sample
 from tuner._measure.job import Job
-from tuner._search.referee import Referee
-from tuner._search.result import Limits
-from tuner._search.store import Store
-from tuner._search.study import run_study
+from tuner._measure.pairing.sequential import Sequential
+from tuner._results.result import Limits
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.spec import Entry, SpaceSpec
+from tuner._storage.store import Store
+from tuner._study.experiment import Experiment
+from tuner._study.phases import run_study
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 JOB = Job("wall", "python", "/", command=("simulated",))
@@ -43,7 +43,7 @@ class SimulatedMeasurer:
 
     def __init__(self, machine, memory=lambda settings: 0):
         self.machine, self.memory = machine, memory
-        self._alternating = Alternating(self._run_alone)
+        self._sequential = Sequential(self._run_alone)
 
     def _run_alone(self, plan, request, reference):
         sample = Sample(self.machine.run(plan.settings), memory=self.memory(plan.settings), instance_cpus=[[0]])
@@ -51,7 +51,7 @@ class SimulatedMeasurer:
 
     def measure(self, request):
         try:
-            return self._alternating.measure(request)
+            return self._sequential.measure(request)
         except Failed as failed:
             return Measurement(failure=failed.failure)
 
@@ -67,6 +67,6 @@ def space_of(variables, baseline=None):
 def simulate(space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB):
     store = store or Store(optuna.storages.InMemoryStorage(), "simulated", None)
     store.begin(job, space, {}, 0)
-    referee = Referee(job, measurer, limits or Limits(), deadline=timeout, clock=lambda: measurer.machine.now)
+    experiment = Experiment(job, measurer, limits or Limits(), deadline=timeout, clock=lambda: measurer.machine.now)
     host = Host("simulated", space.context.hardware, space.context.software)
-    return run_study(referee, space, store, host, total=trials, seed=seed), store
+    return run_study(experiment, space, store, host, total=trials, seed=seed), store

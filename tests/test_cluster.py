@@ -13,8 +13,8 @@ from tests.helpers import (
     tune,
     wait_until,
 )
-from tuner._linux import descendants
-from tuner._measure.cluster import ClusterMeasurer
+from tuner._core.linux import descendants
+from tuner._measure.cluster.coordinator import ClusterMeasurer
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._space.plan import LaunchPlan
@@ -56,7 +56,7 @@ def test_a_factory_reaches_a_worker_that_lacks_its_file(tmp_path):
     with cluster([CPUS[:1]], tmp_path) as (address, _):
         measurer = ClusterMeasurer(address, job, "test", print)
         try:
-            assert measurer.enlist().hardware.cpus == (CPUS[0],)
+            assert measurer.admit_workers().hardware.cpus == (CPUS[0],)
             measurement = measurer.measure(Request(LaunchPlan(), LaunchPlan(), cutoff=1e-3))
         finally:
             measurer.close()

@@ -27,7 +27,7 @@ from tests.helpers import (
     write,
 )
 from tuner._deploy import envfile
-from tuner._hardware.sysfs import parse_list
+from tuner._host.sysfs import parse_list
 
 AWKWARD = "a b $(touch hacked) 'c' \"d\" 100% \\ {mode}"
 REPORT = (
@@ -144,7 +144,7 @@ def test_a_damaged_env_file_is_refused(text, message):
 
 
 def test_a_library_is_looked_up_on_the_host():
-    from tuner._hardware.libraries import find_libraries
+    from tuner._host.libraries import find_libraries
 
     if not (here := find_libraries().get("jemalloc")):
         pytest.skip("jemalloc is not installed")

@@ -23,9 +23,9 @@ from tests.helpers import (
     wait_until,
     write,
 )
-from tuner._errors import TuneError
-from tuner._linux import descendants
-from tuner._search.files import write_atomically
+from tuner._core.errors import TuneError
+from tuner._core.linux import descendants
+from tuner._storage.files import write_atomically
 
 
 def stalls_at(run):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.helpers import CPUS, outside_data, tune, tune_json
 from tests.machines import amx_xeon, machine, write_sysroot
-from tuner._hardware.detect import detect
-from tuner._hardware.isa import level_in
+from tuner._host.detect import detect
+from tuner._host.isa import level_in
 from tuner._report.advice import about_the_machine, about_the_shell
 
 RECORDED = [

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tests.helpers import REPOSITORY, tune, tune_json
 from tests.machines import EVERYTHING, amx_xeon, machine, write_sysroot
-from tuner._deploy.formats.sh import awk_variables
-from tuner._hardware.detect import detect
+from tuner._deploy.formats.launcher import awk_variables
+from tuner._host.detect import detect
 from tuner._space.layout import Layout, Unfit, place
 from tuner._space.narrow import narrow
 from tuner._space.plan import instances_of

@@ -3,11 +3,11 @@
 import pytest
 
 from tuner._measure.interface import Failed
-from tuner._measure.metric import read_metric
-from tuner._measure.output import Output
-from tuner._measure.pauses import without_pauses
-from tuner._measure.stopping import Rounds
-from tuner._measure.turns import Turns
+from tuner._measure.pairing.stopping_rule import Rounds
+from tuner._measure.process.output import Output
+from tuner._measure.steps.pauses import without_pauses
+from tuner._measure.steps.turns import Turns
+from tuner._measure.whole_runs.metric import read_metric
 
 
 def read(printed, pattern=r"cost: (.+)", mark=None):

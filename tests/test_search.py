@@ -10,12 +10,12 @@ from tests.machines import EVERYTHING, amx_xeon
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._measure.interface import Failed, Measurement, Sample
 from tuner._measure.job import Job
-from tuner._search.plateau import plateau
-from tuner._search.result import Interval, Limits, Trial, pareto_front
+from tuner._results.result import Interval, Limits, Trial, pareto_front
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.space import key_of
 from tuner._space.spec import built_in_space
+from tuner._study.plateau import plateau
 
 KNOBS = {"A": ["x", "y", "z"], "B": [1, 2, 4, 8], "C": ["p", "q"]}
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import write
 from tests.machines import EVERYTHING, amx_xeon, machine
-from tuner._errors import InputError
+from tuner._core.errors import InputError
 from tuner._space.layout import place
 from tuner._space.narrow import narrow, recipe
 from tuner._space.placeholders import check_filled, fill

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
-from tuner._hardware.detect import detect
+from tuner._host.detect import detect
 from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.workload import context_for, parse_workload
+from tuner._measure.scenarios.model import context_for, parse_workload
 from tuner._space.narrow import narrow
 from tuner._space.spec import SpaceSpec, with_overrides
 

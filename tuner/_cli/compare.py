@@ -11,9 +11,9 @@ from tuner._cli import options
 from tuner._cli.console import show, show_json
 from tuner._cli.side_by_side import Row, measure_rows, refuse_what_is_lacking
 from tuner._cli.work import read_work, space_for
+from tuner._core.errors import InputError
 from tuner._deploy import envfile
 from tuner._deploy.run import placeholder_values
-from tuner._errors import InputError
 from tuner._measure.host import Host, survey
 from tuner._measure.job import Job
 from tuner._report.summary import table

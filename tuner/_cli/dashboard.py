@@ -7,7 +7,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 import click
 
 from tuner._cli import options
-from tuner._errors import TuneError
+from tuner._core.errors import TuneError
 
 # The dashboard has no login and can delete studies.
 _LOOPBACK = "127.0.0.1"
@@ -30,7 +30,7 @@ def command(storage: str, port: int) -> None:
     import optuna_dashboard
 
     from tuner._report.dashboard import artifact_store
-    from tuner._search.database import Database
+    from tuner._storage.database import Database
 
     database, artifacts = Database(storage, create=False), None
     # A read-only folder still has studies to show.

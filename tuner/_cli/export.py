@@ -8,7 +8,7 @@ from tuner._cli import options
 from tuner._cli.console import notice
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
-from tuner._search.files import write_atomically
+from tuner._storage.files import write_atomically
 
 
 @click.command()
@@ -18,8 +18,8 @@ from tuner._search.files import write_atomically
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Default: stdout.")
 def command(study: str | None, storage: str, format_name: str, output: Path | None) -> None:
     """Print a study's recommendation."""
-    from tuner._search.database import Database
-    from tuner._search.store import Store
+    from tuner._storage.database import Database
+    from tuner._storage.store import Store
 
     result = Store.existing(Database(storage, create=False), study).finished_result()
     text = FORMATS[format_name](result)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from tuner._errors import InputError, TuneError, unknown
+from tuner._core.errors import InputError, TuneError, unknown
 
 COMMANDS = {
     "hardware": "What was detected, with advice",

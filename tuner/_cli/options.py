@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tuner._errors import unknown
+from tuner._core.errors import unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 DEFAULT_STORAGE = "sqlite:///studies/tune.db"

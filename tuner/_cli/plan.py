@@ -9,11 +9,11 @@ from rich.text import Text
 
 from tuner._cli import options
 from tuner._cli.console import show, show_json
-from tuner._errors import InputError
-from tuner._hardware.detect import detect
-from tuner._hardware.libraries import find_libraries
-from tuner._hardware.software import Software
-from tuner._hardware.sysfs import format_list
+from tuner._core.errors import InputError
+from tuner._host.detect import detect
+from tuner._host.libraries import find_libraries
+from tuner._host.software import Software
+from tuner._host.sysfs import format_list
 from tuner._report.summary import table
 from tuner._space.layout import Unfit
 from tuner._space.narrow import exactly, narrow

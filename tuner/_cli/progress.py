@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tuner._report.wording import changes
-from tuner._search.referee import Observer
-from tuner._search.result import Trial
+from tuner._results.result import Trial
 from tuner._space.values import Settings
+from tuner._study.experiment import Observer
 
 # About how many measurements the race, the simplification and the confirmation take, for each trial and at most.
 _FINALS_PER_TRIAL, _FINALS = 2.5, 40

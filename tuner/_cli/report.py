@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from tuner._cli import options
-from tuner._errors import InputError
-from tuner._search.files import study_folder, write_atomically
+from tuner._core.errors import InputError
+from tuner._storage.files import study_folder, write_atomically
 
 
 @click.command()
@@ -20,8 +20,8 @@ from tuner._search.files import study_folder, write_atomically
 )
 def command(study: str | None, storage: str, output: Path | None) -> None:
     """Write a study as one HTML page that opens offline, or as CSV with a row for each trial."""
-    from tuner._search.database import Database
-    from tuner._search.store import Store
+    from tuner._storage.database import Database
+    from tuner._storage.store import Store
 
     if output and output.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"{output} must end in .html or .csv.")

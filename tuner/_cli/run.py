@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from tuner._core.errors import InputError
 from tuner._deploy import envfile
 from tuner._deploy.run import run
-from tuner._errors import InputError
 
 
 @click.command(options_metavar="")

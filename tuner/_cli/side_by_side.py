@@ -5,18 +5,18 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tuner._cli.console import notice
-from tuner._errors import InputError
-from tuner._measure.cpu_lock import CpuLock
+from tuner._core.errors import InputError
+from tuner._host.cpu_lock import CpuLock
 from tuner._measure.host import Host
 from tuner._measure.interface import Sample
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._search.confirm import NotConfirmed, compare
-from tuner._search.referee import Referee, stopped_by
-from tuner._search.result import Interval
+from tuner._results.result import Interval
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import Space
 from tuner._space.values import render
+from tuner._study.confirm import NotConfirmed, compare
+from tuner._study.experiment import Experiment, stopped_by
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int,
         contextlib.closing(CpuLock(host.hardware.cpus, "a comparison", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
     ):
-        referee = Referee(job, measurer)
+        experiment = Experiment(job, measurer)
         for name, plan in others:
             notice(f"Measuring {name} beside {first}, on {pairs} fresh pairs.")
             try:
-                measured = compare(referee, plan, reference, pairs)
+                measured = compare(experiment, plan, reference, pairs)
             except NotConfirmed as reason:
                 assert reason.measurement and reason.measurement.failure
                 failure = reason.measurement.failure

@@ -13,18 +13,18 @@ from tuner._cli import options
 from tuner._cli.console import notice, show, show_json
 from tuner._cli.side_by_side import measure_rows, refuse_what_is_lacking
 from tuner._cli.work import read_work, space_for
-from tuner._errors import InputError, unknown
+from tuner._core.errors import InputError, unknown
 from tuner._measure.host import Host, survey
 from tuner._measure.job import Job
 from tuner._report.summary import table
 from tuner._report.wording import number
-from tuner._search.files import write_atomically
-from tuner._search.plateau import plateau
 from tuner._space.narrow import exactly
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import THREADS
 from tuner._space.spec import SpaceSpec, only_named, with_overrides
 from tuner._space.values import as_number, render
+from tuner._storage.files import write_atomically
+from tuner._study.plateau import plateau
 
 _BAR_WIDTH = 30
 

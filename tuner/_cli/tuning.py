@@ -16,22 +16,22 @@ from tuner._cli.dry_run import dry_run
 from tuner._cli.options import DEFAULT_STORAGE
 from tuner._cli.progress import ProgressView
 from tuner._cli.work import Options, default_name, read_work, space_for
+from tuner._core.errors import InputError, TuneError
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
-from tuner._errors import InputError, TuneError
-from tuner._hardware.detect import detect
-from tuner._measure.cluster import ClusterMeasurer
-from tuner._measure.cpu_lock import CpuLock
+from tuner._host.cpu_lock import CpuLock
+from tuner._host.detect import detect
+from tuner._measure.cluster.coordinator import ClusterMeasurer
 from tuner._measure.host import survey
 from tuner._measure.interface import Measurer
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
 from tuner._report import summary
-from tuner._search.files import study_folder, write_atomically
-from tuner._search.referee import Referee
-from tuner._search.result import Limits, Result, Trial
+from tuner._results.result import Limits, Result, Trial
 from tuner._space.space import INHERITED, Space
 from tuner._space.values import render
+from tuner._storage.files import study_folder, write_atomically
+from tuner._study.experiment import Experiment
 
 # Kept back from --timeout for start-up and for writing the results.
 _WRAP_UP_SECONDS = 2.0
@@ -51,7 +51,7 @@ def tune(options: Options, command: tuple[str, ...]) -> None:
             measurer = cluster = stack.enter_context(
                 contextlib.closing(ClusterMeasurer(options["scheduler"], job, name, notice))
             )
-            host = cluster.enlist()
+            host = cluster.admit_workers()
         else:
             host = survey(job)
         if options["sysroot"]:
@@ -70,10 +70,10 @@ def tune(options: Options, command: tuple[str, ...]) -> None:
 
         # Optuna takes a second to import, which a mistake in the options should not have to wait for.
         from tuner._report import dashboard
-        from tuner._search.database import Database
-        from tuner._search.identity import identity_of
-        from tuner._search.store import Store
-        from tuner._search.study import run_study
+        from tuner._storage.database import Database
+        from tuner._storage.identity import identity_of
+        from tuner._storage.store import Store
+        from tuner._study.phases import run_study
 
         deadline = began + (options["timeout"] or math.inf) - _WRAP_UP_SECONDS
         view = stack.enter_context(contextlib.closing(ProgressView(deadline)))
@@ -86,9 +86,9 @@ def tune(options: Options, command: tuple[str, ...]) -> None:
         store.begin(job, space, identity_of(job, host, space, limits), time.time())
         for line in _announcements(job, space):
             view.notice(line)
-        referee = Referee(job, measurer, limits, view, deadline)
+        experiment = Experiment(job, measurer, limits, view, deadline)
         try:
-            result = run_study(referee, space, store, host, total=options["trials"], seed=options["seed"])
+            result = run_study(experiment, space, store, host, total=options["trials"], seed=options["seed"])
         except (TuneError, KeyboardInterrupt):
             measurer.close()
             database.patient = False

@@ -10,10 +10,10 @@ from tuner._cli import options
 from tuner._cli.console import notice, show_json
 from tuner._deploy import envfile
 from tuner._deploy.verify import host_for, recorded_in, verify
-from tuner._measure.cpu_lock import CpuLock
+from tuner._host.cpu_lock import CpuLock
 from tuner._measure.host import differences, survey
 from tuner._measure.local import LocalMeasurer
-from tuner._search.referee import Referee
+from tuner._study.experiment import Experiment
 
 
 @click.command()
@@ -37,7 +37,7 @@ def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool
         contextlib.closing(CpuLock(host.hardware.cpus, f"tune verify {file}", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
     ):
-        outcome = verify(Referee(job, measurer, recorded.limits), deployment, recorded)
+        outcome = verify(Experiment(job, measurer, recorded.limits), deployment, recorded)
     speedup, applied = outcome.measured.speedup, outcome.measured.sample.applied
     say(f"Seen applied: {'; '.join(f'{name} {value}' for name, value in applied.items())}.")
     say(f"Recorded: {recorded.speedup}. Now: {speedup}.")

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner._errors import InputError
+from tuner._core.errors import InputError
 from tuner._measure.host import Host
 from tuner._measure.job import Job, Mode
-from tuner._measure.workload import context_for, parse_workload
+from tuner._measure.scenarios.model import context_for, parse_workload
 from tuner._space.environment import tuning_variables
 from tuner._space.narrow import narrow
 from tuner._space.space import Space

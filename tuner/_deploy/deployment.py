@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from tuner._deploy.envfile import Deployment
 from tuner._measure.job import Job
-from tuner._search.result import Result
+from tuner._results.result import Result
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuner._errors import InputError, unknown
-from tuner._hardware.libraries import kind_of
+from tuner._core.errors import InputError, unknown
+from tuner._host.libraries import kind_of
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import preloads_in
 from tuner._space.layout import Layout

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
+from tuner._core.errors import TuneError
+from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
 from tuner._deploy.envfile import Deployment
-from tuner._errors import TuneError
-from tuner._hardware.detect import detect
-from tuner._hardware.libraries import find_libraries, prefix_of
-from tuner._linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
+from tuner._host.detect import detect
+from tuner._host.libraries import find_libraries, prefix_of
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay
 from tuner._space.layout import place

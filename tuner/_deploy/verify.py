@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter, ValidationError
 
+from tuner._core.errors import InputError, TuneError
 from tuner._deploy.deployment import BATCH
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.run import libraries_here
-from tuner._errors import InputError, TuneError
 from tuner._measure.host import Host
 from tuner._measure.job import Job
-from tuner._search.confirm import NotConfirmed, confirm, is_gain
-from tuner._search.referee import Referee, stopped_by
-from tuner._search.result import Confirmed, Interval, Limits
+from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
+from tuner._study.confirm import NotConfirmed, confirm, is_gain
+from tuner._study.experiment import Experiment, stopped_by
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ def host_for(deployment: Deployment, host: Host) -> Host:
     return replace(host, software=replace(host.software, libraries=libraries))
 
 
-def verify(referee: Referee, deployment: Deployment, recorded: Recorded) -> Verification:
+def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -> Verification:
     batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
     try:
-        measured = confirm(referee, replace(deployment.plan, env=batch | deployment.plan.env), recorded.baseline)
+        measured = confirm(experiment, replace(deployment.plan, env=batch | deployment.plan.env), recorded.baseline)
     except NotConfirmed as reason:
         assert reason.measurement and reason.measurement.failure
         failure = reason.measurement.failure

@@ -5,9 +5,9 @@ import re
 import socket
 from dataclasses import dataclass
 
-from tuner._hardware.detect import detect
-from tuner._hardware.machine import Hardware
-from tuner._hardware.software import Software, probe
+from tuner._host.detect import detect
+from tuner._host.machine import Hardware
+from tuner._host.software import Software, probe
 from tuner._measure.job import Job
 from tuner._space.environment import without_tuning
 

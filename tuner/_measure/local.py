@@ -4,14 +4,14 @@ import contextlib
 import resource
 from dataclasses import replace
 
-from tuner._hardware.cgroups import Cgroups
-from tuner._measure.alternating import Alternating
-from tuner._measure.command import CommandRunner
+from tuner._host.cgroups import Cgroups
+from tuner._host.memory import memory_for_trials
 from tuner._measure.host import Host
 from tuner._measure.interface import Failed, Measurement, Request
 from tuner._measure.job import Job
-from tuner._measure.memory import memory_for_trials
-from tuner._measure.stepping import Stepping
+from tuner._measure.pairing.interleaved import Interleaved
+from tuner._measure.pairing.sequential import Sequential
+from tuner._measure.whole_runs.runner import CommandRunner
 
 _THROTTLED = "The CPU quota throttled these settings during the measurement."
 _ALONE = "Two copies did not fit in memory, so the baseline ran between the trials, which is noisier."
@@ -23,9 +23,9 @@ class LocalMeasurer:
     def __init__(self, job: Job, host: Host) -> None:
         room = memory_for_trials(host.hardware)
         self._host = host
-        self._stepping = Stepping(job, host, room)
-        runner = self._stepping if job.has_steps else CommandRunner(job, host, room)
-        self._alternating = Alternating(runner.run_alone)
+        self._interleaved = Interleaved(job, host, room)
+        runner = self._interleaved if job.has_steps else CommandRunner(job, host, room)
+        self._sequential = Sequential(runner.run_alone)
         self._interleaves = job.has_steps and not job.one_at_a_time
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
         # Each instance of two launches holds a pipe and a socket.
@@ -44,20 +44,20 @@ class LocalMeasurer:
         return replace(measurement, host=self._host.name)
 
     def close(self) -> None:
-        self._stepping.close()
+        self._interleaved.close()
 
     def _measure(self, request: Request) -> Measurement:
         if not self._interleaves:
-            return self._alternating.measure(request)
+            return self._sequential.measure(request)
         try:
-            return self._stepping.interleave(request)
+            return self._interleaved.interleave(request)
         except Failed as failed:
             if failed.failure.cause != "memory":
                 raise
         # It may yet fit on its own. If even two baselines do not fit, no later pair will.
-        self._stepping.close()
+        self._interleaved.close()
         self._interleaves = request.plan != request.reference
-        return _warned(self._alternating.measure(request), _ALONE)
+        return _warned(self._sequential.measure(request), _ALONE)
 
     def _throttled_periods(self) -> int:
         return self._cgroups.throttled_periods() if self._cgroups else 0

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tuner._hardware.detect import CPU_FOLDER
-from tuner._hardware.libraries import LIBRARIES
-from tuner._hardware.machine import Hardware
-from tuner._hardware.sysfs import read
+from tuner._host.detect import CPU_FOLDER
+from tuner._host.libraries import LIBRARIES
+from tuner._host.machine import Hardware
+from tuner._host.sysfs import read
 from tuner._space.environment import tuning_variables
 
 

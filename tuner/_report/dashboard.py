@@ -12,9 +12,9 @@ from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upl
 
 from tuner._report import wording
 from tuner._report.figures import study_figures
-from tuner._search.files import STUDIES
-from tuner._search.result import Result, Trial
-from tuner._search.store import Store
+from tuner._results.result import Result, Trial
+from tuner._storage.files import STUDIES
+from tuner._storage.store import Store
 
 _TRUST = (
     "**Trust this note.** The dashboard's best trial is the luckiest single measurement, may break a limit, and was "

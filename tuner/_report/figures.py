@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from tuner._measure.interface import Sample
 from tuner._report.wording import changes
-from tuner._search.result import Result, Trial, pareto_front, without_drift
+from tuner._results.result import Result, Trial, pareto_front, without_drift
 from tuner._space.values import render
 
 _BLUE, _GREY, _GREEN, _RED = "#2563eb", "#94a3b8", "#15803d", "#dc2626"

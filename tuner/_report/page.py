@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 from tuner._deploy.deployment import deployment_of, requirements
 from tuner._report import wording
 from tuner._report.figures import study_figures
-from tuner._search.result import Result, Trial
+from tuner._results.result import Result, Trial
 
 
 def render_page(result: Result, trials: Sequence[Trial]) -> str:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from tuner._measure.job import Job
-from tuner._search.result import Trial
-from tuner._search.store import columns
+from tuner._results.result import Trial
 from tuner._space.values import as_number
+from tuner._storage.store import columns
 
 
 def _as_text(value: object) -> object:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from tuner._deploy.deployment import deployment_of, needs
 from tuner._report import wording
-from tuner._search.result import Result, Trial, pareto_front
+from tuner._results.result import Result, Trial, pareto_front
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

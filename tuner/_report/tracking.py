@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner._search.result import Result, Trial
-from tuner._search.store import columns
+from tuner._results.result import Result, Trial
 from tuner._space.values import Settings, render
+from tuner._storage.store import columns
 
 _EXPERIMENT = "tune"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tuner._deploy.deployment import needs
 from tuner._measure.interface import Sample
 from tuner._measure.job import Job
-from tuner._search.result import Result, Trial, pareto_front
+from tuner._results.result import Result, Trial, pareto_front
 from tuner._space.values import Settings, describe, render
 
 Rows = list[list[str]]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tuner._errors import InputError
-from tuner._hardware.machine import Hardware
-from tuner._hardware.sysfs import format_list
+from tuner._core.errors import InputError
+from tuner._host.machine import Hardware
+from tuner._host.sysfs import format_list
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import Instance, LaunchPlan
 from tuner._space.proof import Proof

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tuner._hardware.libraries import kind_of
+from tuner._host.libraries import kind_of
 
 TUNING_PATTERN = (
     "(OMP|KMP|GOMP|ONEDNN|DNNL|MKLDNN|MALLOC|TCMALLOC|MIMALLOC)_[A-Za-z0-9_]*"

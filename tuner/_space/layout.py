@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 
-from tuner._errors import InputError
-from tuner._hardware.machine import Core, Hardware
+from tuner._core.errors import InputError
+from tuner._host.machine import Core, Hardware
 
 
 class Unfit(InputError):

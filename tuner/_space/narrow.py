@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tuner._errors import InputError
+from tuner._core.errors import InputError
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import is_tuning_variable, tuning_variables
 from tuner._space.placeholders import check_filled, placeholders_in

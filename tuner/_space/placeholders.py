@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from tuner._errors import InputError
+from tuner._core.errors import InputError
 
 _PLACEHOLDER = re.compile(r"(?<![$\{])\{([A-Za-z_]\w*)\}")
 _WHOLE_ARGUMENT = re.compile(r"(-[\w-]+=)?\{[A-Za-z_]\w*\}")

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tuner._errors import TuneError
-from tuner._hardware.libraries import LIBRARIES
-from tuner._hardware.machine import Hardware
+from tuner._core.errors import TuneError
+from tuner._host.libraries import LIBRARIES
+from tuner._host.machine import Hardware
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, place
 from tuner._space.values import Settings

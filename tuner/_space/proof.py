@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field
 
-from tuner._hardware.isa import level_in
-from tuner._hardware.libraries import kind_of
-from tuner._hardware.sysfs import format_list
+from tuner._host.isa import level_in
+from tuner._host.libraries import kind_of
+from tuner._host.sysfs import format_list
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tuner._hardware.machine import Hardware
-from tuner._hardware.software import Software
+from tuner._host.machine import Hardware
+from tuner._host.software import Software
 from tuner._space.proof import Proof
 from tuner._space.values import Parser, Settings, Value, render
 

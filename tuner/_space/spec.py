@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tuner._errors import InputError, unknown
+from tuner._core.errors import InputError, unknown
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import is_tuning_variable
 from tuner._space.text import read_text

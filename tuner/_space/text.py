@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from tuner._errors import InputError
+from tuner._core.errors import InputError
 
 _MAX_BYTES = 256 * 1024
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from tuner._errors import InputError, unknown
+from tuner._core.errors import InputError, unknown
 
 # None leaves the setting alone. That is not the same as writing out its default, which can change behaviour.
 Value = str | int | float | bool | None

@@ -13,7 +13,7 @@ import weakref
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from tuner._worker.pacer import Pacer
+from tuner._worker.step_control import StepControl
 
 
 def install() -> None:
@@ -47,7 +47,7 @@ class _TorchWatcher:
 class _StepFinder:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._pacer: Pacer | None = None
+        self._control: StepControl | None = None
         self._active = True
         self._has_optimizer = self._ran_backward = False
         self._lead_optimizer: Any = None
@@ -139,17 +139,17 @@ class _StepFinder:
 
     def _step(self, samples: int) -> None:
         with self._lock:
-            if self._pacer is None:
+            if self._control is None:
                 if self._torch.utils.data.get_worker_info() is not None:
                     return
                 try:
-                    self._pacer = Pacer(os.environ["TUNE_CHANNEL"], self._facts, lambda: None)
+                    self._control = StepControl(os.environ["TUNE_CHANNEL"], self._facts, lambda: None)
                 except (OSError, KeyError):
                     # Another process of this instance reports its steps.
                     self._active = False
                     return
             try:
-                self._pacer.step_done(samples)
+                self._control.step_done(samples)
             except ConnectionError:
                 self._active = False
 
@@ -157,9 +157,9 @@ class _StepFinder:
         return {"training": self._has_optimizer or self._ran_backward, "overrides": self._overrides}
 
     def _on_fork(self) -> None:
-        self._active = self._active and self._pacer is None
+        self._active = self._active and self._control is None
 
     def _on_exit(self) -> None:
-        if self._active and self._pacer is not None:
+        if self._active and self._control is not None:
             with contextlib.suppress(ConnectionError):
-                self._pacer.end()
+                self._control.end()

@@ -12,8 +12,8 @@ import torch
 from tuner._worker.accuracy import AccuracyGate, loss_of
 from tuner._worker.api import Workload
 from tuner._worker.options import ModelOptions
-from tuner._worker.pacer import Pacer
 from tuner._worker.prepare import prepare
+from tuner._worker.step_control import StepControl
 from tuner._worker.tensors import as_call, map_tensors, samples_in, tensors_in
 
 _CALIBRATION_BATCHES = 8
@@ -21,21 +21,21 @@ _DEFAULT_TOLERANCE = {"outputs": 0.05, "loss": 0.05, "accuracy": 0.01}
 
 
 class Loop:
-    def __init__(self, workload: Workload, spec: dict[str, Any], pacer: Pacer) -> None:
-        self._workload, self._pacer = workload, pacer
+    def __init__(self, workload: Workload, spec: dict[str, Any], control: StepControl) -> None:
+        self._workload, self._control = workload, control
         self._training = spec["target"] == "train"
         self._ranks = int(os.environ["TUNE_INSTANCES"]) if self._training else 1
         self._split_batches = self._ranks > 1 and not spec["data"]
         self._latest: Any = None
         self._error: float | None = None
         if self._training and (workload.loss is None or workload.optimizer is None):
-            pacer.fail("input", "training needs a Workload with a loss and an optimizer")
+            control.fail("input", "training needs a Workload with a loss and an optimizer")
         workload.model.train(self._training)
         options = ModelOptions.from_environment()
         changes_numerics = (options.dtype, options.backend) != ("fp32", "eager")
         changes_numerics |= "ONEDNN_DEFAULT_FPMATH_MODE" in os.environ
         gate = AccuracyGate(workload, training=self._training) if changes_numerics else None
-        pacer.send("preparing")
+        control.send("preparing")
         batches = itertools.islice(self._batches(), _CALIBRATION_BATCHES if options.dtype == "int8" else 1)
         examples = [inputs for inputs, _ in batches]
         optimizer = workload.optimizer if self._training else None
@@ -57,12 +57,12 @@ class Loop:
                 self._latest = loss_of(self._workload, model(*args, **kwargs), targets)
                 self._latest.backward()
                 optimizer.step()
-            self._pacer.step_done(samples_in(inputs))
+            self._control.step_done(samples_in(inputs))
 
     def check(self) -> None:
         # Outputs may hold infinities on purpose, as masked logits do.
         if any((~x.isfinite() if self._training else x.isnan()).any() for x in tensors_in(self._latest)):
-            self._pacer.fail("nan", f"the {'loss' if self._training else 'output'} is not a finite number")
+            self._control.fail("nan", f"the {'loss' if self._training else 'output'} is not a finite number")
 
     def facts(self) -> dict[str, Any]:
         checksum = None
@@ -75,7 +75,7 @@ class Loop:
         self._error = gate.error(self._model)
         if not self._error <= allowed:
             detail = f"its {gate.measure} moved {self._error:.2%} from fp32's, past the --tolerance of {allowed:.2%}"
-            self._pacer.fail("accuracy", detail)
+            self._control.fail("accuracy", detail)
 
     def _join_ranks(self, rendezvous: str) -> None:
         rank = int(os.environ["RANK"])
@@ -90,7 +90,7 @@ class Loop:
                 empty = False
                 yield self._share_of(batch) if self._split_batches else batch
             if empty:
-                self._pacer.fail(
+                self._control.fail(
                     "input", "the Workload's batches ran out; give a list or a DataLoader, not a generator"
                 )
 
@@ -98,5 +98,5 @@ class Loop:
         """This rank's part, so that the global batch stays what it is with one instance."""
         size, rank = samples_in(batch[0]), int(os.environ["RANK"])
         if size < self._ranks:
-            self._pacer.fail("unfit", f"a batch of {size} cannot be shared among {self._ranks} ranks")
+            self._control.fail("unfit", f"a batch of {size} cannot be shared among {self._ranks} ranks")
         return map_tensors(lambda x: x.tensor_split(self._ranks)[rank] if x.dim() and len(x) == size else x, batch)

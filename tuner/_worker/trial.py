@@ -10,7 +10,7 @@ import sys
 import time
 
 from tuner._worker.bootstrap import cache_folder
-from tuner._worker.pacer import Pacer
+from tuner._worker.step_control import StepControl
 
 
 def _ensure_bytecode() -> None:
@@ -23,7 +23,7 @@ def _ensure_bytecode() -> None:
 
 def main() -> None:
     spec = json.loads(sys.argv[1])
-    pacer = Pacer(os.environ["TUNE_CHANNEL"], lambda: loop.facts(), lambda: loop.check())
+    control = StepControl(os.environ["TUNE_CHANNEL"], lambda: loop.facts(), lambda: loop.check())
     _ensure_bytecode()
     # Imports create millions of objects and no garbage.
     gc.disable()
@@ -31,9 +31,9 @@ def main() -> None:
     from tuner._worker.loop import Loop
 
     build = workloads.load(spec)
-    pacer.milestones["imported_at"] = time.monotonic()
-    loop = Loop(build(), spec, pacer)
-    pacer.milestones["built_at"] = time.monotonic()
+    control.milestones["imported_at"] = time.monotonic()
+    loop = Loop(build(), spec, control)
+    control.milestones["built_at"] = time.monotonic()
     gc.freeze()
     gc.enable()
     loop.run()

@@ -3,7 +3,7 @@
 import json
 
 from tuner._deploy.deployment import deployment_of
-from tuner._search.result import Result
+from tuner._results.result import Result
 from tuner._space.layout import place
 from tuner._space.placeholders import fill
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.envfile import FORMAT
-from tuner._search.result import Result
+from tuner._results.result import Result
 
 
 def write(result: Result) -> str:

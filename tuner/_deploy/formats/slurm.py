@@ -1,8 +1,8 @@
 """A batch script in which Slurm starts and binds the instances."""
 
 from tuner._deploy.deployment import deployment_of
-from tuner._deploy.formats.shell import preamble
-from tuner._search.result import Result
+from tuner._deploy.formats.preamble import preamble
+from tuner._results.result import Result
 from tuner._space.layout import place
 
 _RANKS = """\

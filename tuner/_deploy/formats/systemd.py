@@ -4,10 +4,10 @@ import re
 import shutil
 
 from tuner._deploy.deployment import deployment_of
-from tuner._search.files import study_folder
-from tuner._search.result import Result
+from tuner._results.result import Result
 from tuner._space.environment import tuning_variables
 from tuner._space.placeholders import fill
+from tuner._storage.files import study_folder
 
 _STAND_IN = ("/bin/echo", "replace this with your command")
 

@@ -1,6 +1,6 @@
 """The allocator and huge pages."""
 
-from tuner._hardware.libraries import LIBRARIES
+from tuner._host.libraries import LIBRARIES
 from tuner._space.setting import Setting, differs, when
 from tuner._space.values import Value, one_of, switch
 

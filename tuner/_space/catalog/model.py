@@ -1,6 +1,6 @@
 """What is done to the model, and what it is fed."""
 
-from tuner._hardware.isa import runs_dtype
+from tuner._host.isa import runs_dtype
 from tuner._space.placeholders import placeholders_in
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of, switch

@@ -1,6 +1,6 @@
 """oneDNN's variables."""
 
-from tuner._hardware.isa import LEVELS
+from tuner._host.isa import LEVELS
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Value, count, one_of
 

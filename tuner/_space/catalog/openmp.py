@@ -1,6 +1,6 @@
 """The OpenMP runtime and its variables. KMP_* does nothing under GNU's, and OMP_PROC_BIND ruins Intel's."""
 
-from tuner._hardware.libraries import LIBRARIES
+from tuner._host.libraries import LIBRARIES
 from tuner._space.proof import Proof
 from tuner._space.setting import Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of

@@ -12,7 +12,7 @@ import transformers
 from tuner._worker.api import Workload
 from tuner._worker.workloads.classifier import classifier, on_generated_data
 
-_SUBJECTS = ("The film", "This restaurant", "Her second novel", "The hotel by the station", "Last night's concert")
+_SUBJECTS = ("The film", "This restaurant", "Her second novel", "The hotel by the assignment", "Last night's concert")
 _VERDICTS = ("was a delight", "bored me", "is not bad at all", "was a waste of money", "is about what you would expect")
 _ENDINGS = (".", ", to be honest.", ", and everyone I went with said much the same on the long way home.", "!")
 _BATCHES, _HELD_OUT = 8, 32

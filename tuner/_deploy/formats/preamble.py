@@ -1,0 +1,84 @@
+"""The POSIX shell that the sh and slurm formats share: variables, libraries and placeholders."""
+
+import os
+import shlex
+
+from tuner._deploy.envfile import Deployment
+from tuner._deploy.run import placeholder_values
+from tuner._host.libraries import LIBRARIES
+from tuner._space.environment import TUNING_PATTERN
+
+_START = """\
+tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
+[ "$#" -gt 0 ] || tune_fail "give the command to run as arguments" 2
+"""
+
+_CLEAR = """\
+for tune_name in $(awk 'BEGIN {{ for (name in ENVIRON) if (name ~ /^({pattern}|TUNE_[A-Z_]*)$/) print name }}'); do
+    unset "$tune_name"
+done
+LD_PRELOAD=$(printf '%s\\n' "${{LD_PRELOAD-}}" | tr ': ' '\\n\\n' | grep -Ev '(^|/)({stems})|^$' | paste -sd: -)
+[ -n "$LD_PRELOAD" ] || unset LD_PRELOAD
+"""
+
+_PRELOAD = """\
+tune_prefix=$(dirname "$(dirname "$(command -v "$1")")")
+tune_preload() {
+    for tune_path in "$1" "$tune_prefix"/lib/"$2"*.so* /usr/lib/"$(uname -m)"-linux-gnu/"$2"*.so* \\
+        /usr/local/lib/"$2"*.so* /usr/lib64/"$2"*.so* /usr/lib/"$2"*.so*; do
+        [ -f "$tune_path" ] || continue
+        case $tune_path in *" "*)
+            export LD_LIBRARY_PATH="${tune_path%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+            tune_path=${tune_path##*/} ;;
+        esac
+        export LD_PRELOAD="$tune_path${LD_PRELOAD:+:$LD_PRELOAD}"
+        return
+    done
+    tune_fail "$2 is not installed on this host. Install it: $3"
+}
+"""
+
+# One pass from left to right, so that a value is never searched for placeholders itself.
+_FILL = """\
+for tune_rest do
+    shift
+    tune_done=
+    case $tune_rest in "{{{{"*"}}}}" | -*="{{{{"*"}}}}")
+        tune_name=${{tune_rest#*"{{{{"}}; tune_name=${{tune_name%"}}}}"}}
+        case $tune_name in *[!A-Za-z0-9_]*) ;; *) tune_done=${{tune_rest%%"{{{{"*}}"{{$tune_name}}"; tune_rest= ;; esac
+    esac
+    while :; do
+        case $tune_rest in *"{{"*) ;; *) break ;; esac
+        tune_done=$tune_done${{tune_rest%%"{{"*}}
+        tune_rest=${{tune_rest#*"{{"}}
+        case $tune_done in *'$' | *"{{") tune_done=$tune_done"{{"; continue ;; esac
+        case $tune_rest in
+{cases}
+            *) tune_done=$tune_done"{{"; continue ;;
+        esac
+        tune_rest=${{tune_rest#*"}}"}}
+    done
+    set -- "$@" "$tune_done$tune_rest"
+done
+"""
+
+
+def preamble(deployment: Deployment) -> str:
+    plan, parts = deployment.plan, [_START]
+    if values := placeholder_values(deployment):
+        cases = (
+            f'            "{name}}}"*) tune_done="$tune_done"{shlex.quote(value)} ;;' for name, value in values.items()
+        )
+        parts.append(_FILL.format(cases="\n".join(cases)))
+    if plan.clears_inherited:
+        stems = "|".join(library.stems[-1] for library in LIBRARIES.values())
+        parts.append(_CLEAR.format(pattern=TUNING_PATTERN, stems=stems))
+    for name, value in plan.env.items():
+        inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
+        parts.append(f"export {name}={shlex.quote(value)}{inherited}\n")
+    if plan.preload:
+        parts.append(_PRELOAD)
+    for kind in reversed(plan.preload):
+        arguments = os.fspath(deployment.libraries[kind]), LIBRARIES[kind].stems[-1], LIBRARIES[kind].install
+        parts.append(f"tune_preload {shlex.join(arguments)}\n")
+    return "".join(parts)

@@ -1,0 +1,90 @@
+"""Builds `Hardware` from sysfs. `lscpu` is avoided because its output depends on the locale."""
+
+import os
+from pathlib import Path
+
+from tuner._core.errors import InputError
+from tuner._core.linux import bound_nodes
+from tuner._host.cgroups import Cgroups
+from tuner._host.machine import Core, Hardware
+from tuner._host.sysfs import numbered, parse_list, read, read_field, read_ids, read_int, read_kilobytes
+
+CPU_FOLDER = "sys/devices/system/cpu"
+# Favoured cores of one kind turbo a few percent higher; another kind of core differs by more.
+_SAME_KIND = 0.85
+
+
+def detect(sysroot: Path | None = None) -> Hardware:
+    root = sysroot or Path("/")
+    cgroups = Cgroups(root)
+    folders = numbered(root / CPU_FOLDER, "cpu")
+    if sysroot is None:
+        usable = os.sched_getaffinity(0)
+    else:
+        usable = _recorded_cpus(root, folders, cgroups)
+        if not usable:
+            raise InputError(
+                f"{sysroot} holds no usable CPU under {CPU_FOLDER}.\n--sysroot takes a copy of /sys and /proc."
+            )
+    nodes = numbered(root / "sys/devices/system/node", "node")
+    node_of = {cpu: node for node, path in nodes.items() for cpu in read_ids(path / "cpulist", path / "cpumap")}
+    allowed_nodes = cgroups.cpuset("mems") or set(nodes)
+    cpuinfo = root / "proc/cpuinfo"
+    memory_limits = (read_kilobytes(root / "proc/meminfo", "MemTotal"), cgroups.memory_limit())
+    return Hardware(
+        model=_model(cpuinfo),
+        cores=_cores(root, usable, node_of, _efficiency_cpus(root, folders)),
+        flags=tuple(sorted((read_field(cpuinfo, "flags") or read_field(cpuinfo, "Features")).split())),
+        nodes=tuple(sorted((allowed_nodes & set(nodes)) | {node_of[cpu] for cpu in usable if cpu in node_of})),
+        nodes_with_memory=tuple(node for node in _nodes_with_memory(root, nodes) if node in allowed_nodes),
+        cpu_quota=cgroups.cpu_quota(),
+        memory=min((limit for limit in memory_limits if limit), default=None),
+        can_bind_memory=sysroot is not None or bound_nodes() is not None,
+        huge_pages=read(root / "sys/kernel/mm/transparent_hugepage/enabled").partition("[")[2].partition("]")[0],
+    )
+
+
+def _recorded_cpus(root: Path, folders: dict[int, Path], cgroups: Cgroups) -> set[int]:
+    cpus = {cpu for cpu, folder in folders.items() if read(folder / "online") != "0"}
+    online = parse_list(read(root / CPU_FOLDER / "online"))
+    mask = parse_list(read_field(root / "proc/self/status", "Cpus_allowed_list"))
+    return cpus.intersection(*(limit for limit in (online, mask, cgroups.cpuset("cpus")) if limit))
+
+
+def _cores(root: Path, usable: set[int], node_of: dict[int, int], efficiency: set[int]) -> tuple[Core, ...]:
+    cores = []
+    remaining = set(usable)
+    while remaining:
+        first = min(remaining)
+        topology = root / CPU_FOLDER / f"cpu{first}/topology"
+        cpus = read_ids(topology / "thread_siblings_list", topology / "thread_siblings") & remaining | {first}
+        remaining -= cpus
+        socket = read_int(topology / "physical_package_id") or 0
+        cores.append(Core(tuple(sorted(cpus)), socket, node_of.get(first), first in efficiency))
+    return tuple(cores)
+
+
+def _efficiency_cpus(root: Path, folders: dict[int, Path]) -> set[int]:
+    if atoms := read(root / "sys/devices/cpu_atom/cpus"):
+        return parse_list(atoms)
+    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        speeds = {cpu: speed for cpu, folder in folders.items() if (speed := read_int(folder / name))}
+        threshold = _SAME_KIND * max(speeds.values(), default=0)
+        if slow := {cpu for cpu, speed in speeds.items() if speed < threshold}:
+            return slow
+    return set()
+
+
+def _nodes_with_memory(root: Path, nodes: dict[int, Path]) -> list[int]:
+    listed = parse_list(read(root / "sys/devices/system/node/has_memory")) or set(nodes)
+    return [
+        node for node, path in nodes.items() if node in listed and read_kilobytes(path / "meminfo", "MemTotal") != 0
+    ]
+
+
+def _model(cpuinfo: Path) -> str:
+    if name := read_field(cpuinfo, "model name"):
+        return " ".join(name.split())
+    if part := read_field(cpuinfo, "CPU part"):
+        return f"Arm implementer {read_field(cpuinfo, 'CPU implementer')} part {part}"
+    return "unknown CPU"

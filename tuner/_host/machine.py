@@ -1,0 +1,77 @@
+"""The part of a machine that this process may use."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tuner._host.isa import levels_of
+
+
+@dataclass(frozen=True)
+class Core:
+    cpus: tuple[int, ...]
+    socket: int
+    node: int | None
+    efficiency: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    model: str
+    cores: tuple[Core, ...]
+    flags: tuple[str, ...]
+    nodes: tuple[int, ...]
+    nodes_with_memory: tuple[int, ...]
+    cpu_quota: float | None
+    memory: int | None
+    can_bind_memory: bool = True
+    huge_pages: str = ""
+
+    @cached_property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(sorted(cpu for core in self.cores for cpu in core.cpus))
+
+    @cached_property
+    def sockets(self) -> int:
+        return len({core.socket for core in self.cores})
+
+    @property
+    def numa_nodes(self) -> dict[int, list[int]]:
+        return {node: sorted(cpu for c in self.cores if c.node == node for cpu in c.cpus) for node in self.nodes}
+
+    @property
+    def budget(self) -> int:
+        """How many CPUs can be kept busy without throttling."""
+        return len(self.cpus) if self.cpu_quota is None else max(1, min(len(self.cpus), math.floor(self.cpu_quota)))
+
+    @property
+    def has_smt(self) -> bool:
+        return any(len(core.cpus) > 1 for core in self.cores)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return len({core.efficiency for core in self.cores}) > 1
+
+    @property
+    def isa_levels(self) -> tuple[str, ...]:
+        return levels_of(self.flags)
+
+    def identity(self) -> dict[str, str]:
+        """What must agree for results to carry over. CPU ids are left out: a batch job gets others each time."""
+        return {
+            "CPU model": self.model,
+            "sockets": str(self.sockets),
+            "physical cores": str(len(self.cores)),
+            "CPUs": str(len(self.cpus)),
+            "NUMA nodes": str(len({core.node for core in self.cores})),
+            "ISA": self.isa_levels[-1] if self.isa_levels else "unknown",
+            "CPU quota": "none" if self.cpu_quota is None else f"{self.cpu_quota:g}",
+        }
+
+    def describe(self) -> str:
+        facts = self.identity()
+        counts = {"socket": facts["sockets"], "core": facts["physical cores"], "CPU": facts["CPUs"]}
+        parts = [self.model, *(f"{n} {noun}{'' if n == '1' else 's'}" for noun, n in counts.items()), facts["ISA"]]
+        if self.cpu_quota is not None:
+            parts.append(f"quota {self.cpu_quota:g}")
+        return ", ".join(parts)

@@ -1,0 +1,191 @@
+"""One launch of a plan: its processes, their output and their exits."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import selectors
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from tuner._core.linux import descendants
+from tuner._host.memory import peak_memory
+from tuner._measure.host import Host
+from tuner._measure.interface import Failed
+from tuner._measure.job import Job
+from tuner._measure.process.output import Output
+from tuner._space.environment import overlay, without_tuning
+from tuner._space.plan import LaunchPlan, instances_of, shared_environment
+from tuner._worker.bootstrap import module_command
+
+_PIPE_BYTES = 1 << 20
+_FIRST_LOOK, _SLOWEST_LOOK = 0.1, 2.0
+UNBOUND = "Memory binding was denied: the CPUs were pinned, but memory is unbound."
+
+
+class Launch:
+    _open: ClassVar["weakref.WeakSet[Launch]"] = weakref.WeakSet()
+
+    def __init__(
+        self, job: Job, host: Host, plan: LaunchPlan, argv: Sequence[str], extra: Sequence[Mapping[str, str]] = ()
+    ) -> None:
+        """`extra` holds more variables for each instance."""
+        self.instances = instances_of(plan, host.hardware, host.software.libraries)
+        self.outputs = [Output(job.metric) for _ in self.instances]
+        self.exits: dict[int, dict[str, Any]] = {}
+        self.memory, self.memory_room, self.memory_bound = 0, float("inf"), True
+        self.started_at = time.monotonic()
+        self.processes: dict[int, int] = {}
+        self.on_look: Callable[[], None] = lambda: None
+        self._look_at = self.started_at + _FIRST_LOOK
+        self._selector = selectors.DefaultSelector()
+        self._events = b""
+        self._pipes: list[int] = []
+        shared = shared_environment(plan, overlay(without_tuning(os.environ), job.inherited))
+        specs: list[dict[str, Any]] = []
+        for index, instance in enumerate(self.instances):
+            env = overlay(overlay(shared, instance.env), extra[index] if extra else {})
+            output = self._open_pipe(self.outputs[index])
+            specs.append(
+                {"argv": argv, "env": env, "cpus": instance.cpus, "numa_node": instance.numa_node, "output": output}
+            )
+        self._supervisor = subprocess.Popen(
+            module_command(sys.executable, "tuner._measure.process.supervisor", "-I", "-S"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=without_tuning(os.environ),
+            pass_fds=[spec["output"] for spec in specs],
+            start_new_session=True,
+        )
+        for spec in specs:
+            os.close(spec["output"])
+        assert self._supervisor.stdin and self._supervisor.stdout
+        self._supervisor.stdin.write(json.dumps({"instances": specs, "folder": job.folder}).encode() + b"\n")
+        self._supervisor.stdin.flush()
+        self.watch(self._supervisor.stdout.fileno(), self._read_events)
+        self._open.add(self)
+
+    @classmethod
+    def abort_all(cls) -> None:
+        """End every launch of this process, from another thread. Whoever waits for one sees it fail."""
+        for launch in list(cls._open):
+            launch._supervisor.terminate()
+
+    @property
+    def is_open(self) -> bool:
+        return self._supervisor.returncode is None
+
+    def watch(self, descriptor: int, on_readable: Callable[[int], None]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+
+    def unwatch(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
+
+    def wait(self, done: Callable[[], bool], deadline: Callable[[], float], *, look: bool = True) -> bool:
+        """Sleep until `done`, draining output meanwhile. False at the deadline. `look` also watches memory."""
+        while not done():
+            now = time.monotonic()
+            if now >= deadline():
+                return False
+            if look and now >= self._look_at:
+                self.look()
+            for key, _ in self._selector.select(min(deadline(), self._look_at if look else now + 60) - now):
+                key.data(key.fd)
+        return True
+
+    def look(self) -> None:
+        """Find the launch's processes and their memory. It reads all of /proc, so it is done seldom."""
+        now = time.monotonic()
+        self.processes = descendants(self._supervisor.pid)
+        self.memory = max(self.memory, peak_memory(self.processes))
+        self.on_look()
+        self._look_at = now + max(min(_SLOWEST_LOOK, (now - self.started_at) / 2), 300 * (time.monotonic() - now))
+        if self.memory > self.memory_room:
+            raise self.failed("memory", f"it took {self.memory >> 20} MB, more than is free here")
+
+    def signal(self, number: signal.Signals) -> dict[int, float]:
+        """When each process group was signalled: one that wakes can hold us up before we reach the next."""
+        moments = {}
+        for group in set(self.processes.values()):
+            moments[group] = time.monotonic()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
+        return moments
+
+    def close(self) -> None:
+        assert self._supervisor.stdin and self._supervisor.stdout
+        if self._supervisor.stdout.closed:
+            return
+        with contextlib.suppress(BrokenPipeError):
+            self._supervisor.stdin.close()
+        if self._supervisor.wait() == -signal.SIGKILL:
+            self.signal(signal.SIGKILL)
+        for pipe, output in zip(self._pipes, self.outputs, strict=True):
+            with contextlib.suppress(BlockingIOError):
+                while data := os.read(pipe, _PIPE_BYTES):
+                    output.feed(data)
+            os.close(pipe)
+        self._supervisor.stdout.close()
+        self._selector.close()
+        self.processes = {}
+
+    def log(self) -> str:
+        if len(self.outputs) == 1:
+            return self.outputs[0].text()
+        return "".join(f"--- instance {index}\n{output.text()}" for index, output in enumerate(self.outputs))
+
+    def failed(self, cause: str, detail: str) -> Failed:
+        self.close()
+        return Failed(cause, detail, self.log())
+
+    def _open_pipe(self, output: Output) -> int:
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+        def drain(descriptor: int) -> None:
+            if data := os.read(descriptor, _PIPE_BYTES):
+                output.feed(data)
+            else:
+                self.unwatch(descriptor)
+
+        self._pipes.append(reader)
+        self.watch(reader, drain)
+        return writer
+
+    def _read_events(self, descriptor: int) -> None:
+        data = os.read(descriptor, 65536)
+        if not data:
+            raise self.failed("killed", "its parent process was killed, most likely for lack of memory")
+        *lines, self._events = (self._events + data).split(b"\n")
+        for event in map(json.loads, lines):
+            if event["event"] == "error":
+                raise self.failed("start", event["detail"])
+            if event["event"] == "unbound":
+                self.memory_bound = False
+                continue
+            self.exits[event["instance"]] = event
+            if event["code"]:
+                self.close()
+                raise self.failed(*_diagnosis(event["code"], self.outputs[event["instance"]].text()))
+
+
+def _diagnosis(code: int, output: str) -> tuple[str, str]:
+    if "OMP: Error #15" in output:
+        return "openmp", "it loaded a second OpenMP runtime and aborted"
+    if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return "memory", "it was killed with SIGKILL, most likely for lack of memory"
+    if re.search("MemoryError|can't allocate memory|std::bad_alloc", output[-2000:]):
+        return "memory", "it ran out of memory"
+    if code < 0:
+        return "crash", f"it died of signal {-code} ({signal.strsignal(-code)})"
+    last_line = output.strip().rpartition("\n")[2][:300]
+    return "crash", f"it exited with code {code}{f': {last_line}' if last_line else ''}"

@@ -1,0 +1,1 @@
+"""Measures a program from inside, by ordering it to make steps."""

@@ -1,0 +1,1 @@
+"""Measures a program from outside, by running it to its end."""

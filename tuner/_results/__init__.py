@@ -1,0 +1,1 @@
+"""What a study finds, as plain data."""

@@ -1,0 +1,1 @@
+"""Keeps studies in Optuna's storage, and their files on disk."""

@@ -1,0 +1,111 @@
+"""The connection to Optuna's storage: kept free of passwords in all output, and patient with an outage."""
+
+import contextlib
+import fcntl
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import unquote
+
+import optuna
+from optuna.exceptions import StorageInternalError
+from sqlalchemy.engine import URL, make_url
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+
+from tuner._core.errors import InputError, TuneError
+
+T = TypeVar("T")
+_OUTAGE_SECONDS = 30
+_ERRORS = (SQLAlchemyError, StorageInternalError, sqlite3.Error)
+
+
+class Database:
+    def __init__(self, address: str, *, create: bool, notify: Callable[[str], None] = lambda text: None) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        url = _parsed(address)
+        self._notify = notify
+        self._passwords = [str(secret) for secret in (url.password, url.query.get("password")) if secret]
+        self.shown = unquote(url.difference_update_query(["password"]).render_as_string(hide_password=True))
+        self._is_file = url.get_backend_name() == "sqlite"
+        self.patient = not self._is_file
+        if url.drivername in ("postgres", "postgresql"):
+            url = url.set(drivername="postgresql+psycopg")
+        options = {"timeout": 30} if self._is_file else {"connect_timeout": 10}
+        with contextlib.ExitStack() as stack:
+            if self._is_file and url.database:
+                self._prepare_file(Path(url.database), create, stack)
+            try:
+                self.storage = optuna.storages.RDBStorage(
+                    url.render_as_string(hide_password=False),
+                    engine_kwargs={"pool_pre_ping": True, "connect_args": options},
+                )
+            except ImportError as error:
+                raise InputError(
+                    f"{self.shown} needs a database driver.\nFor PostgreSQL, install the [postgres] extra."
+                ) from error
+            except ArgumentError as error:
+                raise InputError(f"--storage {self.shown}: {self._cause(error)}") from None
+            except (*_ERRORS, RuntimeError) as error:
+                raise TuneError(f"{self.shown} cannot be opened: {self._cause(error)}\n{self._advice()}") from None
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """A server gets some time to come back; a file that fails will go on failing."""
+        give_up, told = time.monotonic() + (_OUTAGE_SECONDS if self.patient else 0), False
+        while True:
+            try:
+                return operation()
+            except _ERRORS as error:
+                if time.monotonic() >= give_up:
+                    raise TuneError(f"{self.shown} failed: {self._cause(error)}\n{self._advice()}") from None
+                if not told:
+                    self._notify(f"{self.shown} does not answer. Trying again for {_OUTAGE_SECONDS} s.")
+                told = True
+                time.sleep(1)
+
+    def _prepare_file(self, path: Path, create: bool, stack: contextlib.ExitStack) -> None:
+        if not create and not path.exists():
+            raise InputError(f"there is no study yet: {path} does not exist.\nStart one with: tune --target train")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Two studies that start together would both create the tables. Some network file systems have no flock.
+        folder = os.open(path.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        with contextlib.suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+
+    def _cause(self, error: BaseException) -> str:
+        while error.__cause__:
+            error = error.__cause__
+        text = str(error).strip().partition("\n")[0]
+        for password in self._passwords:
+            text = text.replace(password, "***")
+        return f"{text.rstrip('.')}."
+
+    def _advice(self) -> str:
+        if self._is_file:
+            return (
+                "Nothing in it was changed. Free space or mend its permissions and run the "
+                "same command, or use another --storage."
+            )
+        return "Finished trials are kept. Once it is back, the same command resumes."
+
+
+def _parsed(address: str) -> URL:
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = None
+    # An unescaped @ in a password would make the rest of it part of the host, which is shown.
+    if (
+        url is None
+        or re.search("@.*@", address.partition("?")[0])
+        or (url.get_backend_name() == "sqlite" and not url.database)
+    ):
+        raise InputError(
+            "--storage needs a URL such as sqlite:///studies/tune.db or postgresql://user:password@host/database.\n"
+            "In a password, write @ as %40."
+        )
+    return url

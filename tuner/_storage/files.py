@@ -1,0 +1,40 @@
+"""Where a study's files go, and how they are written."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from tuner._core.errors import TuneError
+
+STUDIES = Path("studies")
+
+
+def study_folder(name: str) -> Path:
+    plain = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60]
+    # Names that differ only in what a path cannot hold must not share a folder.
+    return STUDIES / (
+        plain if plain == name else f"{plain}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}".lstrip("-")
+    )
+
+
+def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:
+    """A crash or a full disk leaves the old file as it was."""
+    data = text.encode(errors="surrogateescape")
+    if path.exists() and not path.is_file() and not path.is_dir():
+        path.write_bytes(data)  # A pipe or a device must not be replaced.
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o777 if executable else 0o666), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise TuneError(f"{path} cannot be written: {error.strerror}.") from error
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

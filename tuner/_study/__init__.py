@@ -1,0 +1,1 @@
+"""The phases of a study: search, race, ablation and confirmation."""

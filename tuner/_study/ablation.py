@@ -1,0 +1,111 @@
+"""Puts each of the winner's settings back in turn, and keeps only those that pay."""
+
+import math
+import statistics
+
+from tuner._results.result import Effect
+from tuner._space.space import INHERITED, THREADS, Space
+from tuner._space.values import Settings, Value, as_number
+from tuner._study.confirm import RESERVED_LAUNCHES
+from tuner._study.experiment import Experiment
+from tuner._study.noise import Noise
+from tuner._study.race import TIE, Finalist
+
+_MOST_REPEATS = 4
+# A setting stays if it gives at least the first, and is not dropped early while it may give the second.
+_WORTHWHILE, _VALUABLE = 0.015, 0.035
+_THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
+_ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
+
+
+class Ablation:
+    """Every change is measured against the winner as it came, so that small losses cannot add up unseen."""
+
+    def __init__(self, experiment: Experiment, space: Space, winner: Finalist, noise: Noise) -> None:
+        self._referee, self._space, self._winner, self._noise = experiment, space, winner, noise
+        self._effects: dict[str, Effect] = {}
+        self._loss = 0.0
+        self.settings = winner.settings
+        self.out_of_time = False
+
+    def run(self) -> tuple[Effect, ...]:
+        space = self._space
+        # Minor settings first: once they are gone, a major one is seldom needed only to carry them.
+        order = sorted(space.axes, key=lambda name: space.axes[name].major)
+        # A second pass finds what was implied by a setting that has gone since.
+        for name in order * 2:
+            if name in space.changes(self.settings) and name not in self._effects:
+                self._put_back(name)
+        if space.changes(self.settings).keys() - {INHERITED}:
+            for name in _THREAD_COUNTS:
+                self._shed_cores(name)
+        effects = [self._effects.get(name) or self._effect(name) for name in space.changes(self.settings)]
+        return tuple(sorted(effects, key=lambda effect: -(effect.gain or 0)))
+
+    def _effect(self, name: str, gain: float | None = None, reason: str = "comes with the layout") -> Effect:
+        return Effect(name, self.settings.get(name), self._space.baseline.get(name), gain, "" if gain else reason)
+
+    def _put_back(self, name: str) -> None:
+        space = self._space
+        axis, original = space.axes[name], space.baseline.get(name)
+        if axis.fixed or (original is not None and original not in axis.values and axis.kind != "env"):
+            self._effects[name] = self._effect(name, reason="as in every trial" if name == INHERITED else "set by you")
+            return
+        simpler = space.vary(self.settings, name, original)
+        if simpler is None or simpler == self.settings or (name != THREADS and simpler.get(name) != original):
+            return
+        if name in _ONEDNN and self._winner.sample.reaches_onednn is False:
+            self.settings = simpler
+            return
+        self._referee.observer.step(f"checking that {name} pays")
+        loss, pays = self._compare(simpler)
+        frees_cores = space.cores(self.settings) < space.cores(simpler) and len(space.changes(self.settings)) > 1
+        if pays:
+            reason = "not checked in time" if self.out_of_time else "needed to run within the limits"
+            self._effects[name] = self._effect(name, math.exp(loss - self._loss) if loss < math.inf else None, reason)
+        elif frees_cores and loss - self._loss > -TIE:
+            self._effects[name] = self._effect(name, reason="as fast on fewer cores")
+        else:
+            self.settings, self._loss = simpler, max(0, loss)
+
+    def _shed_cores(self, name: str) -> None:
+        """Bisect for the start of the plateau."""
+        axis, current = self._space.axes.get(name), as_number(self.settings.get(name))
+        if axis is None or (current is None and name != THREADS):
+            return
+        top = current or len(self._space.context.hardware.cores)
+        fewer: list[Value] = [value for value in axis.values if (as_number(value) or top) < top]
+        fewer.sort(key=lambda value: as_number(value) or 0)
+        while fewer:
+            middle = len(fewer) // 2
+            smaller = self._space.vary(self.settings, name, fewer[middle])
+            self._referee.observer.step(f"trying {name}={fewer[middle]}")
+            if smaller and not self._compare(smaller, bar=TIE)[1]:
+                self.settings, fewer = smaller, fewer[:middle]
+                gain = self._effects[name].gain if name in self._effects else None
+                self._effects[name] = self._effect(name, gain, reason="as fast on fewer cores")
+            else:
+                fewer = fewer[middle + 1 :]
+
+    def _compare(self, simpler: Settings, bar: float | None = None) -> tuple[float, bool]:
+        """How much slower the simpler settings are, and whether that is reason to refuse them.
+
+        With `bar`, a loss above it is enough. Without, the loss must also stand out from the noise.
+        """
+        experiment, losses = self._referee, self._noise.series()
+        plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
+        while experiment.has_time_for(1 + 2 * RESERVED_LAUNCHES):
+            # Repeats get a reference of their own, or one lucky process would make every setting look good.
+            measurement = experiment.measure(experiment.request(plan, winner, fresh=bool(losses)))
+            if not experiment.passes(measurement):
+                return math.inf, True
+            losses.append(measurement.log_ratio)
+            loss, error = statistics.fmean(losses), self._noise.deviation / math.sqrt(len(losses))
+            if loss > max(_WORTHWHILE, 3 * error) + (0.03 if len(losses) == 1 else 0):
+                return loss, True
+            if loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:
+                return loss, False
+            if len(losses) == _MOST_REPEATS:
+                return loss, loss > (bar or max(_WORTHWHILE, 1.5 * error))
+        self.out_of_time = True
+        return math.inf, True

@@ -1,0 +1,123 @@
+"""Measures one set of settings against a reference on fresh pairs. Only these runs give a reported gain."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from tuner._measure.interface import Measurement, Sample
+from tuner._measure.pairing.stopping_rule import standard_error
+from tuner._results.result import Confirmed, Interval
+from tuner._space.plan import LaunchPlan
+from tuner._study.experiment import Experiment
+
+PAIRS, FEWEST_PAIRS = 6, 3
+RESERVED_LAUNCHES = 5
+# A smaller gain is not worth a change to production, however sure it is.
+_LEAST_GAIN, _LEAST_LOW = 1.03, 1.01
+_SLICING_MATTERS = 0.1
+
+
+class NotConfirmed(Exception):
+    def __init__(self, reason: str, measurement: Measurement | None = None) -> None:
+        super().__init__(reason)
+        self.measurement = measurement
+
+
+def is_gain(speedup: Interval) -> bool:
+    return speedup.estimate >= _LEAST_GAIN and speedup.low >= _LEAST_LOW
+
+
+def compare(experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan, pairs: int) -> Confirmed:
+    return _summary(plan, _pairs(experiment, plan, reference, pairs))
+
+
+def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> Confirmed:
+    """With at least one pair in long turns, since pausing can hide throttling."""
+    sliced = _pairs(experiment, plan, baseline, PAIRS - 1)
+    if not experiment.job.has_steps or experiment.job.one_at_a_time:
+        sliced += _pairs(experiment, plan, baseline, 1, least=0, profile=True)
+        unsliced: list[Measurement] = []
+        slicing_holds = True
+    else:
+        unsliced, slicing_holds = _check_slicing(experiment, plan, baseline, sliced)
+    measurements = sliced + unsliced if slicing_holds else unsliced
+    speedup = _summary(plan, measurements).speedup
+    if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
+        measurements = measurements + _pairs(experiment, plan, baseline, PAIRS, least=0, sliced=slicing_holds)
+    return replace(_summary(plan, measurements), unsliced=math.exp(-_mean(unsliced)) if unsliced else None)
+
+
+def _check_slicing(
+    experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, sliced: list[Measurement]
+) -> tuple[list[Measurement], bool]:
+    """Pairs in long turns, more while they disagree with the sliced ones; and whether the sliced ones still count."""
+    unsliced = _pairs(experiment, plan, baseline, 1, least=1, sliced=False, profile=True)
+    if _slicing_flatters(sliced, unsliced):
+        unsliced += _pairs(experiment, plan, baseline, 1, least=0, sliced=False)
+    if not _slicing_flatters(sliced, unsliced):
+        return unsliced, True
+    unsliced += _pairs(experiment, plan, baseline, PAIRS - 2, least=1, sliced=False)
+    return unsliced, not _differ_beyond_noise(sliced, unsliced)
+
+
+def _mean(measurements: list[Measurement]) -> float:
+    return statistics.fmean(measurement.log_ratio for measurement in measurements)
+
+
+def _slicing_flatters(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
+    return _mean(unsliced) - _mean(sliced) > _SLICING_MATTERS or _mean(sliced) < 0 <= _mean(unsliced)
+
+
+def _differ_beyond_noise(sliced: list[Measurement], unsliced: list[Measurement]) -> bool:
+    """Long turns are noisy enough to disagree by chance, and a few of them alone would confirm nothing."""
+    error = standard_error([measurement.log_ratio for measurement in unsliced])
+    return _mean(unsliced) - _mean(sliced) > 2 * error
+
+
+def _pairs(
+    experiment: Experiment,
+    plan: LaunchPlan,
+    reference: LaunchPlan,
+    count: int,
+    least: int = FEWEST_PAIRS,
+    **options: bool,
+) -> list[Measurement]:
+    """Up to `count` pairs, as time allows, and no fewer than `least`."""
+    request = experiment.request(plan, reference, fresh=True, **options)
+    done: list[Measurement] = []
+    while len(done) < count and (len(done) < least or experiment.has_time_for(4)):
+        for measurement in experiment.measure_all([request] * min(experiment.measurer.slots, count - len(done))):
+            if failure := measurement.failure:
+                if experiment.time_left <= 0:
+                    raise NotConfirmed("--timeout ran out")
+                who = "the reference" if failure.in_reference else "it"
+                raise NotConfirmed(f"{who} failed in a fresh run: {failure.detail}", measurement)
+            done.append(measurement)
+    return done
+
+
+def _summary(plan: LaunchPlan, measurements: list[Measurement]) -> Confirmed:
+    return Confirmed(
+        plan.settings,
+        Interval.from_log_ratios([measurement.log_ratio for measurement in measurements]),
+        len(measurements),
+        _typical([m.sample for m in measurements if m.sample]),
+        _typical([m.reference for m in measurements if m.reference]),
+    )
+
+
+def _typical(samples: list[Sample]) -> Sample:
+    """Geometric means of the times, the highest memory, and the details of the run that has most."""
+
+    def mean(values: list[float | None]) -> float | None:
+        return statistics.geometric_mean(filter(None, values)) if any(values) else None
+
+    return replace(
+        max(samples, key=lambda sample: (len(sample.operators), len(sample.timeline))),
+        cost=statistics.geometric_mean(sample.cost for sample in samples),
+        throughput=mean([sample.throughput for sample in samples]),
+        p50=mean([sample.p50 for sample in samples]),
+        p99=mean([sample.p99 for sample in samples]),
+        memory=max(sample.memory for sample in samples),
+        warnings=tuple(dict.fromkeys(warning for sample in samples for warning in sample.warnings)),
+    )

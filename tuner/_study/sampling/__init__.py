@@ -1,0 +1,1 @@
+"""Chooses the settings of the next trial."""

@@ -1,0 +1,129 @@
+"""Asks the running process what it really runs with.
+
+These questions allocate and start threads, which can change later timings, so they come after the measurement.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import tempfile
+from typing import Any
+
+from tuner._core.linux import bound_nodes, descendants
+
+# Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
+_LARGE_BLOCK = 40 << 20
+_IS_MMAPPED = 2
+
+
+class _SymbolInfo(ctypes.Structure):
+    _fields_ = (
+        ("file", ctypes.c_char_p),
+        ("base", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("at", ctypes.c_void_p),
+    )
+
+
+class OneDnnTrace:
+    """Captures oneDNN's verbose output, which goes to the C-level stdout."""
+
+    def __init__(self) -> None:
+        import torch
+
+        self._stack = contextlib.ExitStack()
+        self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._stdout = os.dup(1)
+        os.dup2(self._file.fileno(), 1)
+        # IPEX carries its own copy of oneDNN.
+        ipex = sys.modules.get("intel_extension_for_pytorch")
+        for verbose in [torch.backends.mkldnn.verbose, *([ipex.verbose] if ipex else [])]:
+            with contextlib.suppress(AssertionError, AttributeError):
+                self._stack.enter_context(verbose(1))
+
+    def stop(self) -> str:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(self._stdout, 1)
+        os.close(self._stdout)
+        self._file.seek(0)
+        with self._stack:
+            return self._file.read(1 << 20).decode(errors="replace")
+
+
+def collect(step_trace: str | None) -> dict[str, Any]:
+    import torch
+
+    trace = OneDnnTrace()
+    with contextlib.suppress(RuntimeError):
+        # Makes oneDNN name its level, and the OpenMP threads exist, even if the workload needed neither.
+        torch.ones(2, 2, dtype=torch.float32).to_mkldnn().relu()
+    torch.ones(1 << 20).add_(1)
+    isa = re.search(r"cpu,isa:(.*)", (step_trace or "") + trace.stop())
+    prepared = getattr(sys.modules.get("tuner._worker.prepare"), "observed", {})
+    return {
+        "threads": torch.get_num_threads(),
+        "thread_masks": _masks(os.listdir("/proc/self/task")),
+        "child_masks": _masks(descendants(os.getpid())),
+        "memory_nodes": bound_nodes() or [],
+        "openmp_library": _library_of("GOMP_parallel"),
+        "malloc_library": _library_of("malloc"),
+        "proc_bind": _call("omp_get_proc_bind"),
+        "places": _call("omp_get_num_places"),
+        "blocktime": _call("kmp_get_blocktime"),
+        "maps_large_blocks": _maps_large_blocks(),
+        "huge_pages": _asks_for_huge_pages(),
+        "isa_prose": isa[1].strip() if isa else None,
+        "reaches_onednn": None if step_trace is None else ",exec," in step_trace,
+        "ipex": "intel_extension_for_pytorch" in sys.modules,
+        "dtype": prepared.get("dtype"),
+        "backend": prepared.get("backend"),
+        "environment": dict(os.environ),
+    }
+
+
+def _masks(ids: Any) -> list[list[int]]:
+    masks = []
+    for task in ids:
+        with contextlib.suppress(ProcessLookupError):
+            masks.append(sorted(os.sched_getaffinity(int(task))))
+    return masks
+
+
+def _library_of(symbol: str) -> str | None:
+    """The file whose definition won: a preloaded library can be mapped and still lose."""
+    process, info = ctypes.CDLL(None), _SymbolInfo()
+    if not hasattr(process, symbol):
+        return None
+    process.dladdr(ctypes.cast(getattr(process, symbol), ctypes.c_void_p), ctypes.byref(info))
+    return os.fsdecode(info.file)
+
+
+def _call(symbol: str) -> int | None:
+    function = getattr(ctypes.CDLL(None), symbol, None)
+    return None if function is None else int(function())
+
+
+def _maps_large_blocks() -> bool | None:
+    """Whether glibc's malloc gives a large block its own mapping, as the block's header tells."""
+    if not os.path.basename(_library_of("malloc") or "").startswith(("libc.so", "libc-")):
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    block = libc.malloc(ctypes.c_size_t(_LARGE_BLOCK))
+    header = ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value
+    libc.free(ctypes.c_void_p(block))
+    return bool(header & _IS_MMAPPED)
+
+
+def _asks_for_huge_pages() -> bool:
+    import torch
+
+    tensor = torch.empty(_LARGE_BLOCK, dtype=torch.uint8)
+    middle = tensor.data_ptr() + _LARGE_BLOCK // 2
+    with open("/proc/self/smaps", errors="replace") as smaps:
+        mappings = re.findall(r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:([^\n]*)", smaps.read(), re.MULTILINE | re.DOTALL)
+    return any(int(start, 16) <= middle < int(end, 16) and "hg" in flags.split() for start, end, flags in mappings)
