@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Holds only torch, to test --python and current PyTorch.
+# Holds the newest torch and no tune, to test --python and current PyTorch.
 STOCK := .venv-stock
 
-.PHONY: run test test-slow test-numa lint
+.PHONY: run test test-quick test-slow test-numa lint
 
 run: .venv/.run
 	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 6 --timeout 4m30s
@@ -11,6 +11,9 @@ run: .venv/.run
 
 test: .venv/.test $(STOCK)/.ready
 	TUNE_TEST_STOCK_PYTHON=$(abspath $(STOCK))/bin/python $(BIN)/pytest
+
+test-quick: .venv/.test
+	$(BIN)/pytest -m 'quick and not slow'
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow
@@ -36,7 +39,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable '.[ipex,hf,mlflow,postgres,cluster,dev]'
 	touch $@ .venv/.run
 
-$(STOCK)/.ready:
+$(STOCK)/.ready: Makefile
 	$(PYTHON) -m venv $(STOCK)
-	$(STOCK)/bin/pip install --quiet torch==2.13.0
+	$(STOCK)/bin/pip install --quiet --upgrade torch
 	touch $@

@@ -15,11 +15,11 @@ from pathlib import Path
 from benchmarks.large_machine import SPACE, cost
 from tests.helpers import TUNE, write
 from tests.simulation import Machine, SimulatedMeasurer, simulate
-from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.pairing.interleaved import Interleaved
+from tuner._measure.scenarios import scenario_of
 from tuner._report.dashboard import publish
 from tuner._space.plan import LaunchPlan
 from tuner._storage.database import Database
@@ -44,7 +44,7 @@ def share_during_turns():
 
     Interleaved._take_turns = timed
     job, plan = Job("workload", sys.executable, "/", "infer", "mlp", "mlp"), LaunchPlan(env={"TUNE_BATCH_SIZE": "32"})
-    with contextlib.closing(LocalMeasurer(job, survey(job))) as measurer:
+    with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
         for _ in range(2):
             measurer.measure(Request(plan, plan))
     return statistics.mean(shares)

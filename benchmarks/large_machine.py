@@ -1,20 +1,9 @@
-"""Simulated: the built-in inference space of a 2 x 56-core AMX Xeon, against an invented cost model.
+"""The built-in inference space of a 2 x 56-core AMX Xeon, with an invented cost model.
 
 It tests the search in a large space. It says nothing about a real Xeon.
-
-python -m benchmarks.large_machine [SEEDS]
 """
 
-import statistics
-import sys
-from concurrent.futures import ProcessPoolExecutor
-
-import optuna
-from threadpoolctl import threadpool_limits
-
-from benchmarks.peers import plain_search
 from tests.machines import EVERYTHING, amx_xeon
-from tests.simulation import Machine, SimulatedMeasurer, simulate
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
@@ -55,24 +44,3 @@ def optimum():
     return min(
         cost(SPACE.resolve(best | {"instances_per_socket": n, "smt": smt})) for n in counts for smt in (False, True)
     )
-
-
-def share_of_optimum(method, seed):
-    machine = Machine(cost, seed)
-    if method == "tune":
-        return optimum() / cost(simulate(SPACE, SimulatedMeasurer(machine), 50, seed)[0].plan.settings)
-    values = {name: axis.values for name, axis in SPACE.axes.items()}
-    return optimum() / cost(
-        plain_search(machine, values, 50, optuna.samplers.TPESampler(seed=seed), SPACE.try_resolve) or SPACE.baseline
-    )
-
-
-if __name__ == "__main__":
-    seeds = int(sys.argv[1]) if sys.argv[1:] else 20
-    with threadpool_limits(1), ProcessPoolExecutor() as pool:
-        for method in ("tune", "plain TPE"):
-            shares = list(pool.map(share_of_optimum, [method] * seeds, range(seeds)))
-            print(
-                f"simulated, {method}: median {statistics.median(shares):.0%} of the "
-                f"optimum's throughput, worst {min(shares):.0%}"
-            )

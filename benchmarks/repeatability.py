@@ -7,17 +7,17 @@ import os
 import statistics
 import sys
 
-from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.scenarios.model import parse_workload
+from tuner._measure.scenarios import scenario_of
+from tuner._measure.scenarios.model import with_workload
 from tuner._space.plan import LaunchPlan
 
 name = sys.argv[1] if sys.argv[1:] else "resnet50"
 trials = int(sys.argv[2]) if sys.argv[2:] else 20
-job = Job("workload", sys.executable, os.getcwd(), "infer", **vars(parse_workload(name)))
-host, plan = survey(job), LaunchPlan(env={"TUNE_BATCH_SIZE": "4"})
+job = with_workload(Job("workload", sys.executable, os.getcwd(), "infer"), name)
+host, plan = scenario_of(job).survey(), LaunchPlan(env={"TUNE_BATCH_SIZE": "4"})
 request, measurer = Request(plan, plan), LocalMeasurer(job, host)
 measurements = [measurer.measure(request) for _ in range(trials)]
 measurer.close()

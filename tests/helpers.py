@@ -99,3 +99,20 @@ def knob_study(script='echo "cost: $((10 - $1))"', values="[1, 2, 5]"):
     write("space.toml", f"[args]\nknob = {values}\n")
     write("job.sh", script)
     return ["--study", "knob", "--space", "space.toml", *METRIC, "--", "sh", "job.sh", "{knob}"]
+
+
+def refuses_a_second_controller(storage):
+    """On other CPUs and in another folder, as on another host. The first goes on unharmed."""
+    script = 'echo > started; until [ -e go ]; do sleep 0.05; done; echo "cost: $((10 - $1))"'
+    study = ["--storage", storage, "--study", "shared", *knob_study(script)[2:]]
+    first = start(*study, preexec_fn=lambda: os.sched_setaffinity(0, CPUS[:1]))
+    try:
+        wait_until(lambda: lines_of("started"))
+        shutil.copytree(".", "elsewhere", ignore=shutil.ignore_patterns("studies", "*.db*"))
+        write("elsewhere/go", "")
+        refused = tune(*study, code=1, cwd="elsewhere", prefix=["taskset", "-c", str(CPUS[1])]).stderr
+    finally:
+        write("go", "")
+        shown = first.communicate()
+    assert "study shared is being run by another process" in refused
+    assert "Faster: 1.80x" in shown[0], shown

@@ -6,8 +6,9 @@ import random
 import optuna
 
 from tests.machines import EVERYTHING, machine
-from tuner._measure.host import Host
-from tuner._measure.interface import Failed, Measurement, Sample
+from tuner._core.failures import Failed
+from tuner._host.host import Host
+from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
 from tuner._measure.pairing.sequential import Sequential
 from tuner._results.result import Limits
@@ -64,9 +65,9 @@ def space_of(variables, baseline=None):
     return narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
 
 
-def simulate(space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB):
+def simulate(space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB, sampler="tune"):
     store = store or Store(optuna.storages.InMemoryStorage(), "simulated", None)
-    store.begin(job, space, {}, 0)
+    store.begin(job, {}, 0)
     experiment = Experiment(job, measurer, limits or Limits(), deadline=timeout, clock=lambda: measurer.machine.now)
     host = Host("simulated", space.context.hardware, space.context.software)
-    return run_study(experiment, space, store, host, total=trials, seed=seed), store
+    return run_study(experiment, space, store, host, total=trials, seed=seed, sampler=sampler), store

@@ -168,3 +168,8 @@ def test_start_up_imports_nothing_heavy(arguments, heavy):
 
 def test_off_linux_it_says_so():
     assert "needs Linux" in run_main("sys.platform = 'darwin'", "hardware").stderr
+
+
+def test_set_alone_fills_a_placeholder_and_verbose_logs_each_launch():
+    done = tune("--verbose", "--set", "workers=0,1", "--trials", 2, *METRIC, "--", "echo", "cost: 1{workers}")
+    assert "starting 1 instance(s) with" in done.stderr and "workers=0" in done.stderr

@@ -1,9 +1,7 @@
 """Nothing is lost, and nothing is left behind."""
 
 import os
-import shutil
 import signal
-import sqlite3
 import sys
 from pathlib import Path
 
@@ -11,11 +9,11 @@ import pytest
 
 from tests.helpers import (
     CPUS,
-    REPOSITORY,
     is_alive,
     knob_study,
     lines_of,
     needs_two_cpus,
+    refuses_a_second_controller,
     start,
     stored_trials,
     tune,
@@ -122,25 +120,6 @@ def test_a_failed_write_keeps_the_old_file(monkeypatch):
     assert os.listdir() == ["best.env"] and Path("best.env").read_text() == "old"
 
 
-def restore_format_1():
-    os.mkdir("studies")
-    with sqlite3.connect("studies/tune.db") as database:
-        database.executescript((REPOSITORY / "tests/fixtures/format-1/study.sql").read_text())
-    return shutil.copy(REPOSITORY / "tests/fixtures/format-1/best.env", ".")
-
-
-def test_a_format_1_study_and_env_file_open_whole():
-    env_file = restore_format_1()
-    assert {"POOL=4", "TUNE_ARG_chunk=8"} < set(tune("export").stdout.splitlines())
-    tune("report", "-o", "trials.csv")
-    assert len(lines_of("trials.csv")) == 6
-    assert tune("run", env_file, "--", "sh", "-c", "echo $POOL {chunk}").stdout == "4 8\n"
-    assert tune_json("verify", env_file)["verified"]
-
-
-def test_newer_formats_are_refused():
-    restore_format_1()
-    with sqlite3.connect("studies/tune.db") as database:
-        database.execute("UPDATE study_user_attributes SET value_json = '2' WHERE key = 'tune_format'")
-    assert "Upgrade tune" in tune("export", code=2).stderr
-    assert "Upgrade tune" in tune("run", write("new.env", "TUNE_FORMAT=2"), "--", "true", code=2).stderr
+@needs_two_cpus
+def test_a_second_controller_is_refused_from_another_folder_too(tmp_path):
+    refuses_a_second_controller(f"sqlite:///{tmp_path}/shared.db")

@@ -10,6 +10,8 @@ from tuner._host.detect import detect
 from tuner._host.isa import level_in
 from tuner._report.advice import about_the_machine, about_the_shell
 
+pytestmark = pytest.mark.quick
+
 RECORDED = [
     "cascadelake-2s-snc2",
     "knl-snc4-mcdram",

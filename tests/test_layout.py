@@ -15,6 +15,8 @@ from tuner._space.plan import instances_of
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
 
+pytestmark = pytest.mark.quick
+
 SPACE = built_in_space("infer")
 
 

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import free_port, knob_study, lines_of, start, tune, wait_until, write
+from tests.helpers import (
+    free_port,
+    knob_study,
+    lines_of,
+    needs_two_cpus,
+    refuses_a_second_controller,
+    start,
+    tune,
+    wait_until,
+    write,
+)
 
 PASSWORD = "s3cret-Word"
 
@@ -85,3 +95,8 @@ def test_a_study_outlives_an_outage_and_its_password_shows_nowhere(server):
 def test_a_wrong_password_is_not_repeated(server):
     refused = tune("export", "--storage", server.url.replace(PASSWORD, "wrong-guess"), code=1).stderr
     assert "authentication failed" in refused and "wrong-guess" not in refused
+
+
+@needs_two_cpus
+def test_a_second_controller_is_refused(server):
+    refuses_a_second_controller(server.url)

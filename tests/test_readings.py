@@ -2,12 +2,15 @@
 
 import pytest
 
-from tuner._measure.interface import Failed
+from tuner._core.failures import Failed
 from tuner._measure.pairing.stopping_rule import Rounds
 from tuner._measure.process.output import Output
 from tuner._measure.steps.pauses import without_pauses
 from tuner._measure.steps.turns import Turns
 from tuner._measure.whole_runs.metric import read_metric
+from tuner._worker.protocol import Ran
+
+pytestmark = pytest.mark.quick
 
 
 def read(printed, pattern=r"cost: (.+)", mark=None):
@@ -78,7 +81,7 @@ def test_a_flood_is_bounded_and_the_metric_before_it_is_kept():
 
 def test_only_the_time_in_which_all_instances_ran_counts():
     def report(start):
-        return {"progress": [(start, 0), (start + 1, 10)], "latencies": [0.1], "steps": 10}
+        return Ran(10, [(start, 0), (start + 1, 10)], [0.1])
 
     turns = Turns()
     assert turns.add([report(0), report(0), report(0), report(0.5)], lockstep=False)
@@ -87,9 +90,9 @@ def test_only_the_time_in_which_all_instances_ran_counts():
 
 
 def test_pauses_are_taken_out_of_a_turn():
-    report = {"progress": [(10, 0), (14, 4), (20, 8)], "latencies": [4, 6], "steps": 2}
+    report = Ran(2, [(10, 0), (14, 4), (20, 8)], [4, 6])
     running = without_pauses(report, [10, 11, 13, 15, 19])
-    assert running == {"progress": [(10, 0), (12, 4), (14, 8)], "latencies": [2, 2], "steps": 2}
+    assert running == Ran(2, [(10, 0), (12, 4), (14, 8)], [2, 2])
 
 
 def test_only_finely_sliced_rounds_decide_early():

@@ -8,14 +8,18 @@ import pytest
 from tests.helpers import outside_data
 from tests.machines import EVERYTHING, amx_xeon
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
-from tuner._measure.interface import Failed, Measurement, Sample
+from tuner._core.failures import Cause, Failed
+from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
-from tuner._results.result import Interval, Limits, Trial, pareto_front
+from tuner._results.front import pareto_front
+from tuner._results.result import Interval, Limits, Trial
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.space import key_of
 from tuner._space.spec import built_in_space
 from tuner._study.plateau import plateau
+
+pytestmark = pytest.mark.quick
 
 KNOBS = {"A": ["x", "y", "z"], "B": [1, 2, 4, 8], "C": ["p", "q"]}
 
@@ -88,7 +92,7 @@ def test_a_small_space_ends_when_all_is_tried():
 def test_the_search_stays_away_from_a_region_that_crashes():
     def cost(settings):
         if settings["A"] == "x":
-            raise Failed("crash", "it crashed")
+            raise Failed(Cause.CRASH, "it crashed")
         return 1 + abs((settings["B"] or 0) - 12) / 20
 
     result, store = study(cost, trials=40, knobs={"A": ["x", "y"], "B": range(20), "C": range(5)})

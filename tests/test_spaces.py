@@ -13,6 +13,8 @@ from tuner._space.plan import shared_environment, variables_of
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, read_space, with_overrides
 
+pytestmark = pytest.mark.quick
+
 CLEAN = """extends = "infer"
 [settings]
 dtype = ["fp32", "bf16"]
@@ -63,7 +65,7 @@ def test_files_as_people_save_them_read_like_clean_ones(saved):
         ("", "lists nothing"),
         ("format = 2", "Upgrade tune"),
         ("#" * 300_000, "limit of 256 KB"),
-        ("[env]\nA = 'caf\u00e9'".encode("cp1252"), "line 2 is not UTF-8"),
+        ("[env]\nA = 'caf\u00e9'".encode("cp1252"), "the value of A is not UTF-8"),
     ],
     ids=lambda value: str(value)[:30],
 )

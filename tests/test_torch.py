@@ -1,6 +1,7 @@
 """Real PyTorch in real trial processes."""
 
 import os
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,11 @@ import pytest
 
 from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
 from tuner._host.detect import detect
-from tuner._measure.host import survey
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.scenarios.model import context_for, parse_workload
+from tuner._measure.scenarios import scenario_of
+from tuner._measure.scenarios.model import with_workload
 from tuner._space.narrow import narrow
 from tuner._space.spec import SpaceSpec, with_overrides
 
@@ -30,7 +31,7 @@ for step in range({steps}):
 
 
 def workload(name, target="infer", **fields):
-    return Job("workload", sys.executable, os.getcwd(), target, **{**vars(parse_workload(name)), **fields})
+    return with_workload(Job("workload", sys.executable, os.getcwd(), target, **fields), name)
 
 
 def script(setup="", steps=10**9, **fields):
@@ -45,8 +46,8 @@ def script(setup="", steps=10**9, **fields):
 
 def measure(job, *assignments, host=None, **request):
     """One trial beside the baseline. The cutoff ends it after two rounds."""
-    host = host or survey(job)
-    space = narrow(with_overrides(SpaceSpec(), assignments), context_for(job, host.hardware, host.software), {})
+    host = host or scenario_of(job).survey()
+    space = narrow(with_overrides(SpaceSpec(), assignments), scenario_of(job).context(host), {})
     measurer = LocalMeasurer(job, host)
     try:
         return measurer.measure(
@@ -77,7 +78,11 @@ def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml")
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
-    assert "torch 2.13.0" in Path(result["env_file"]).read_text()
+    ask = "from importlib.metadata import version; print(version('torch'))"
+    assert (
+        f"torch {subprocess.check_output([python, '-c', ask], text=True).strip()}"
+        in Path(result["env_file"]).read_text()
+    )
 
 
 @needs_two_cpus
@@ -107,7 +112,7 @@ def test_training_instances_are_ranks_at_the_same_global_batch():
 
 def test_a_library_that_does_not_load_fails_the_trial():
     job = workload("mlp")
-    host = survey(job)
+    host = scenario_of(job).survey()
     broken = replace(host.software, libraries={"jemalloc": os.path.abspath(write("libjemalloc.so.2", "text"))})
     failure = measure(job, "allocator=jemalloc", host=replace(host, software=broken)).failure
     assert (failure.cause, failure.detail) == (
@@ -193,7 +198,7 @@ def test_a_training_script_is_never_run_as_independent_copies():
 def test_loader_workers_held_to_one_cpu_are_flagged():
     setup = "batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))"
     measurement = measure(script(setup), "omp_proc_bind=close", "omp_places=threads")
-    assert applied(measurement) and "DataLoader workers" in measurement.sample.warnings[0]
+    assert applied(measurement) and "DataLoader workers" in measurement.sample.warnings[0].text
 
 
 def images(kind):
@@ -263,3 +268,13 @@ print(tuned is model, y.equal(exact), y.allclose(exact, atol=0.05), y.dtype, y.i
     for text in ("", "TUNE_DTYPE=bf16\nTUNE_BACKEND=traced\nTUNE_CHANNELS_LAST=true"):
         tune("run", write("best.env", text), "--", sys.executable, "-c", code)
     assert lines_of("seen") == ["True True True torch.float32 True", "False False True torch.float32 True"]
+
+
+def test_a_study_finds_the_known_ratio_of_a_scripts_steps():
+    """The steps sleep, so their ratio is known and the machine's speed plays no part."""
+    pause = "import time; register(lambda *_: time.sleep(int(sys.argv[1]) / 1000))"
+    job = script(f"from torch.optim.optimizer import register_optimizer_step_pre_hook as register; {pause}")
+    write("s.toml", "[args]\npause = [120, 60]")
+    result = tune_json("--steps", "--space", "s.toml", "--", *job.command, "{pause}")
+    assert (result["verdict"], result["settings"]) == ("faster", {"pause": 60})
+    assert result["speedup"]["estimate"] == pytest.approx(2, rel=0.1)

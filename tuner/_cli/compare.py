@@ -7,15 +7,17 @@ from typing import Any
 
 import click
 
+from tuner._api.work import read_work, space_for
 from tuner._cli import options
 from tuner._cli.console import show, show_json
 from tuner._cli.side_by_side import Row, measure_rows, refuse_what_is_lacking
-from tuner._cli.work import read_work, space_for
 from tuner._core.errors import InputError
 from tuner._deploy import envfile
 from tuner._deploy.run import placeholder_values
-from tuner._measure.host import Host, survey
+from tuner._host.host import Host
 from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
+from tuner._measure.work_options import WorkOptions
 from tuner._report.summary import table
 from tuner._report.wording import number
 from tuner._space.checks import lacking
@@ -31,26 +33,26 @@ from tuner._space.spec import SpaceSpec, only_named, with_overrides
     "--pairs", type=click.IntRange(min=3), metavar="N", default=4, help="Fresh pairs for each row. Default: 4."
 )
 @click.pass_obj
-def command(argv: tuple[str, ...], /, entries: tuple[str, ...], pairs: int, **given: Any) -> None:
+def command(argv: tuple[str, ...], /, entries: tuple[str, ...], pairs: int, as_json: bool, **given: Any) -> None:
     """Measure each ENTRY beside the first; a single one, beside the baseline.
 
     \b
     An ENTRY is NAME:SETTING=VALUE[,SETTING=VALUE], an env file, or the word baseline:
     tune compare --target infer unbound:pinned=true bound:pinned=true,omp_proc_bind=close
     """
-    job, spec = read_work(given, argv)
-    host = survey(job)
+    job, spec = read_work(WorkOptions(argv, **given))
+    host = scenario_of(job).survey()
     plans = dict(_entry(text, job, spec, host) for text in (("baseline", *entries) if len(entries) == 1 else entries))
     if len(plans) < max(2, len(entries)):
         raise InputError("two entries have the same name.")
     rows = measure_rows(job, host, plans, pairs, wait=given["wait"])
-    if given["as_json"]:
-        show_json({"unit": job.unit, "rows": [row.as_json() for row in rows]})
+    if as_json:
+        show_json({"unit": scenario_of(job).objective.unit, "rows": [row.as_json() for row in rows]})
     else:
         show(
             [
                 table(
-                    ["name", "dtype", "threads", "ISA", job.unit, "speed-up"],
+                    ["name", "dtype", "threads", "ISA", scenario_of(job).objective.unit, "speed-up"],
                     [_cells(row, row is rows[0]) for row in rows],
                 )
             ]

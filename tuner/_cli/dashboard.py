@@ -31,11 +31,15 @@ def command(storage: str, port: int) -> None:
 
     from tuner._report.dashboard import artifact_store
     from tuner._storage.database import Database
+    from tuner._storage.store import Store
 
     database, artifacts = Database(storage, create=False), None
     # A read-only folder still has studies to show.
     with contextlib.suppress(OSError):
         artifacts = artifact_store()
+    # Rename would drop the records of a study in format 1.
+    with contextlib.suppress(TuneError):
+        Store.migrate_all(database)
     try:
         server = make_server(
             _LOOPBACK, port, optuna_dashboard.wsgi(database.storage, artifacts), _Server, _QuietHandler

@@ -7,6 +7,7 @@ from rich.text import Text
 from tuner._cli.console import show, show_json
 from tuner._cli.progress import expected_launches
 from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
 from tuner._report.summary import table
 from tuner._space.space import Space
 from tuner._space.values import describe, render
@@ -15,10 +16,10 @@ from tuner._space.values import describe, render
 _LAUNCH_SECONDS = {"train": 14, "infer": 11}
 
 
-def dry_run(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
+def show_space(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
     combinations = math.prod(len(axis.values) for axis in space.axes.values())
     launches = expected_launches(min(trials, combinations + 1))
-    seconds = launches * _LAUNCH_SECONDS[job.target or "train"] if job.has_steps else None
+    seconds = launches * _LAUNCH_SECONDS[job.target or "train"] if scenario_of(job).has_steps else None
     if as_json:
         show_json(
             {
@@ -42,7 +43,7 @@ def dry_run(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
     )
     show(
         [
-            Text(f"{job.describe()}\n{space.context.hardware.describe()}\n"),
+            Text(f"{scenario_of(job).describe()}\n{space.context.hardware.describe()}\n"),
             table(["searched", "values"], rows),
             Text(),
             table(["left out", "values", "why"], left_out) if left_out else Text("Nothing is left out."),

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from tuner._core.errors import InputError, TuneError, unknown
+from tuner._core.errors import InputError, TuneError, from_os_error, require_linux, unknown
 
 COMMANDS = {
     "hardware": "What was detected, with advice",
@@ -25,10 +25,7 @@ _INTERRUPTED = 130
 
 
 def _dispatch(arguments: list[str]) -> int:
-    if sys.platform != "linux":
-        raise TuneError(
-            f"tune needs Linux, and this is {sys.platform}.\nRun it on the Linux server that you deploy to."
-        )
+    require_linux()
     name, program = "study", "tune"
     if arguments and not arguments[0].startswith("-"):
         name, *arguments = arguments
@@ -67,5 +64,5 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 1
     except OSError as error:
-        _fail(f"{f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.", 1)
+        _fail(str(from_os_error(error)), 1)
     sys.exit(code)

@@ -20,6 +20,7 @@ from tuner._storage.files import study_folder, write_atomically
 )
 def command(study: str | None, storage: str, output: Path | None) -> None:
     """Write a study as one HTML page that opens offline, or as CSV with a row for each trial."""
+    from tuner._measure.scenarios import scenario_of
     from tuner._storage.database import Database
     from tuner._storage.store import Store
 
@@ -30,7 +31,7 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
     if output.suffix.lower() == ".csv":
         from tuner._report.spreadsheet import render_csv
 
-        write_atomically(output, render_csv(store.job(), store.trials()))
+        write_atomically(output, render_csv(scenario_of(store.job()).objective, store.trials()))
     else:
         from tuner._report.page import render_page
 

@@ -7,7 +7,7 @@ from typing import Any
 from tuner._cli.console import notice
 from tuner._core.errors import InputError
 from tuner._host.cpu_lock import CpuLock
-from tuner._measure.host import Host
+from tuner._host.host import Host
 from tuner._measure.interface import Sample
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
@@ -58,7 +58,15 @@ def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int,
                 assert reason.measurement and reason.measurement.failure
                 failure = reason.measurement.failure
                 raise stopped_by(first if failure.in_reference else name, failure, reason.measurement.log) from None
-            rows = rows or [Row(first, reference, measured.reference, Interval(), job.in_unit(measured.reference.cost))]
-            time = job.in_unit(rows[0].sample.cost / measured.speedup.estimate)
+            rows = rows or [
+                Row(
+                    first,
+                    reference,
+                    measured.reference,
+                    Interval(),
+                    experiment.scenario.objective.in_unit(measured.reference.cost),
+                )
+            ]
+            time = experiment.scenario.objective.in_unit(rows[0].sample.cost / measured.speedup.estimate)
             rows.append(Row(name, plan, measured.sample, measured.speedup, time))
     return rows

@@ -1,11 +1,16 @@
 """`tune`: the options of a study. The work is imported late, so that --help is quick."""
 
+import contextlib
+import shlex
+from pathlib import Path
 from typing import Any
 
 import click
 
+from tuner._api import values
 from tuner._cli import options
 from tuner._cli.main import COMMANDS
+from tuner._core.errors import InputError
 
 _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
     f"  {name:<10} {text}" for name, text in COMMANDS.items()
@@ -15,7 +20,11 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
 @click.command(epilog=_EPILOG, options_metavar="[OPTIONS] [-- COMMAND...]")
 @options.work
 @click.option(
-    "--trials", type=click.IntRange(min=1), metavar="N", default=50, help="Distinct settings in all. Default: 50."
+    "--trials",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=values.DEFAULT_TRIALS,
+    help="Distinct settings in all. Default: 50.",
 )
 @click.option("--timeout", type=options.DURATION, help="Limit for the whole study, confirmation included.")
 @click.option("--max-p99", type=options.LATENCY, help="A p99 step latency that the winner must meet.")
@@ -25,11 +34,14 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
 @click.option("--scheduler", metavar="ADDRESS", help="Spread the trials over this Dask scheduler's workers.")
 @click.option("--mlflow", metavar="URI", help="Also log the study to MLflow.")
 @click.option("--seed", type=int, metavar="N", default=0, help="Seeds the choice of trials.")
+@click.option(
+    "--sampler", type=options.OneOf(values.SAMPLERS), default="tune", help="Chooses the trials. Default: tune."
+)
 @click.option("--dry-run", is_flag=True, help="Show the space, what was left out and a time estimate.")
 @options.sysroot
 @click.version_option(package_name="tune")
 @click.pass_obj
-def command(argv: tuple[str, ...], /, **given: Any) -> None:
+def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_json: bool, **given: Any) -> None:
     """Find the fastest way to run PyTorch on these CPUs, and confirm the gain.
 
     \b
@@ -37,6 +49,24 @@ def command(argv: tuple[str, ...], /, **given: Any) -> None:
     tune --steps -- python train.py --epochs 90
     tune --metric 'images/s: (\\S+)' --maximize -- ./benchmark
     """
-    from tuner._cli.tuning import tune
+    from tuner._api.options import StudyOptions
+    from tuner._api.run import run, set_up
+    from tuner._cli.console import show, show_json
+    from tuner._cli.dry_run import show_space
+    from tuner._cli.progress import ProgressView
+    from tuner._report import summary
 
-    tune(given, argv)
+    if sysroot and not dry_run:
+        raise InputError("--sysroot needs --dry-run: trials run only on the real machine.")
+    chosen = StudyOptions(argv, **given)
+    with contextlib.closing(ProgressView()) as view:
+        if dry_run:
+            with set_up(chosen, view, sysroot) as setup:
+                show_space(setup.job, setup.space, chosen.trials, as_json=as_json)
+            return
+        finished = run(chosen, view)
+    if as_json:
+        show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
+    else:
+        storage = "" if chosen.storage == values.DEFAULT_STORAGE else f" --storage {shlex.quote(finished.storage)}"
+        show(summary.screen(finished.result, finished.trials, finished.env_file, storage))

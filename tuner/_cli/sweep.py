@@ -9,13 +9,15 @@ from typing import Any
 import click
 from rich.text import Text
 
+from tuner._api.work import read_work, space_for
 from tuner._cli import options
 from tuner._cli.console import notice, show, show_json
 from tuner._cli.side_by_side import measure_rows, refuse_what_is_lacking
-from tuner._cli.work import read_work, space_for
 from tuner._core.errors import InputError, unknown
-from tuner._measure.host import Host, survey
+from tuner._host.host import Host
 from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
+from tuner._measure.work_options import WorkOptions
 from tuner._report.summary import table
 from tuner._report.wording import number
 from tuner._space.narrow import exactly
@@ -37,14 +39,16 @@ _BAR_WIDTH = 30
 )
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Also write the plot as HTML.")
 @click.pass_obj
-def command(argv: tuple[str, ...], /, setting: str, pairs: int, output: Path | None, **given: Any) -> None:
+def command(
+    argv: tuple[str, ...], /, setting: str, pairs: int, output: Path | None, as_json: bool, **given: Any
+) -> None:
     """Measure one setting across its range, each value beside the first.
 
     \b
     tune sweep threads_per_instance --target infer --workload mlp
     """
-    job, spec = read_work(given, argv)
-    host = survey(job)
+    job, spec = read_work(WorkOptions(argv, **given))
+    host = scenario_of(job).survey()
     name, _, listed = setting.partition("=")
     name = THREADS if name == "threads" and name not in spec.entries else name
     plans = _plans(name, job, with_overrides(spec, [f"{name}={listed}"] if listed else []), host)
@@ -63,9 +67,9 @@ def command(argv: tuple[str, ...], /, setting: str, pairs: int, output: Path | N
 
         write_atomically(output, sweep_figure(name, list(plans), speedups, ideal).to_html())
         notice(f"Wrote {output}.")
-    if given["as_json"]:
+    if as_json:
         documents = [row.as_json() | {"efficiency": share} for row, share in zip(rows, efficiency, strict=True)]
-        show_json({"setting": name, "unit": job.unit, "rows": documents})
+        show_json({"setting": name, "unit": scenario_of(job).objective.unit, "rows": documents})
         return
     cells = [
         [
@@ -78,7 +82,12 @@ def command(argv: tuple[str, ...], /, setting: str, pairs: int, output: Path | N
         for index, (row, share) in enumerate(zip(rows, efficiency, strict=True))
     ]
     best = rows[first].name if first == last else f"{rows[first].name} to {rows[last].name}, equal within the noise"
-    show([table([name, job.unit, "speed-up", "efficiency" if ideal else "", ""], cells), Text(f"\nBest: {best}.")])
+    show(
+        [
+            table([name, scenario_of(job).objective.unit, "speed-up", "efficiency" if ideal else "", ""], cells),
+            Text(f"\nBest: {best}."),
+        ]
+    )
 
 
 def _plans(name: str, job: Job, spec: SpaceSpec, host: Host) -> dict[str, LaunchPlan]:

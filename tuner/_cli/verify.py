@@ -11,8 +11,9 @@ from tuner._cli.console import notice, show_json
 from tuner._deploy import envfile
 from tuner._deploy.verify import host_for, recorded_in, verify
 from tuner._host.cpu_lock import CpuLock
-from tuner._measure.host import differences, survey
+from tuner._host.host import differences
 from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
 from tuner._study.experiment import Experiment
 
 
@@ -20,6 +21,7 @@ from tuner._study.experiment import Experiment
 @click.argument("file", type=Path, metavar="FILE [-- COMMAND...]")
 @options.python
 @options.wait
+@options.verbose
 @options.as_json
 @click.pass_obj
 def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool, as_json: bool) -> int:
@@ -28,8 +30,10 @@ def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool
     deployment = envfile.read(file)
     recorded = recorded_in(deployment, argv, python)
     job = recorded.job
-    say(f"About to run, many times: {job.describe()}, in {job.folder}{'' if job.command else f', with {job.python}'}")
-    host = survey(job)
+    scenario = scenario_of(job)
+    interpreter = f", with {job.python}" if scenario.prepares_model else ""
+    say(f"About to run, many times: {scenario.describe()}, in {job.folder}{interpreter}")
+    host = scenario.survey()
     changed = differences(recorded.host, host.identity(), "when tuned", "here")
     say("\n".join(f"Differs: {line}" for line in changed) or "Hardware and versions are as when it was tuned.")
     host = host_for(deployment, host)

@@ -1,6 +1,7 @@
 """Errors that reach the user as a message and an exit code."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -28,3 +29,15 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> InputError:
     if 0 < len(by_lower_case) <= 30:
         message += f"\nChoices: {', '.join(by_lower_case.values())}."
     return InputError(message)
+
+
+def from_os_error(error: OSError) -> TuneError:
+    where = f"{error.filename}: " if error.filename else ""
+    return TuneError(f"{where}{error.strerror or error}.")
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise TuneError(
+            f"tune needs Linux, and this is {sys.platform}.\nRun it on the Linux server that you deploy to."
+        )

@@ -32,7 +32,7 @@ def deployment_of(result: Result) -> Deployment:
     gain = f"Confirmed gain: {result.speedup}" if result.winner else "No confirmed gain: this is the baseline."
     batch = (result.winner.sample if result.winner else result.baseline_sample).batch
     notes: tuple[str, ...] = (
-        f"Study {result.study}: {textwrap.shorten(result.job.describe(), 100, placeholder=' ...')}"
+        f"Study {result.study}: {textwrap.shorten(result.scenario.describe(), 100, placeholder=' ...')}"
         + (f", batch {batch}" if batch else ""),
         gain,
         f"Hardware: {host.hardware.describe()}",

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tuner._core.errors import InputError, unknown
+from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.libraries import kind_of
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import preloads_in
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
-from tuner._space.text import read_text
+from tuner._space.text import is_text, read_text
 from tuner._space.values import Parser, Value, count, render, switch
 
 FORMAT = 1
@@ -55,9 +56,12 @@ class Deployment:
             name: value for name, value in everything.items() if not re.fullmatch(r"[\w,.:=/+@%-]*", value, re.ASCII)
         }
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[StudyWarning]:
         return [
-            f"{name} cannot be written portably in an env file; only tune run and the sh format apply it."
+            StudyWarning(
+                WarningKind.UNPORTABLE,
+                f"{name} cannot be written portably in an env file; only tune run and the sh format apply it.",
+            )
             for name in self.unportable
         ]
 
@@ -104,6 +108,8 @@ def _parse(text: str) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
             found = _LINE.fullmatch(line)
             if not found or "\0" in line:
                 raise InputError(f"line {number} is not NAME=value: {line[:80]!r}")
+            if not is_text(found["single"] or found["double"] or found["bare"] or ""):
+                raise InputError(f"line {number} is not UTF-8. Save the file as UTF-8.")
             quoted = found["single"] if found["double"] is None else re.sub(r'\\([\\"$`])', r"\1", found["double"])
             variables[found["name"]] = found["bare"].strip() if quoted is None else quoted
     return variables, comments

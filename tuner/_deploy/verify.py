@@ -11,8 +11,9 @@ from tuner._core.errors import InputError, TuneError
 from tuner._deploy.deployment import BATCH
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.run import libraries_here
-from tuner._measure.host import Host
+from tuner._host.host import Host
 from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
@@ -54,7 +55,7 @@ def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | 
         folder=job.folder if os.path.isdir(job.folder) and not command else os.getcwd(),
     )
     if command:
-        job = replace(job, command=command, mode="steps" if job.mode == "workload" else job.mode, file=None)
+        job = scenario_of(job).with_command(command)
     return replace(recorded, job=job)
 
 

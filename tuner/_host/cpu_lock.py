@@ -1,19 +1,20 @@
 """Keeps two studies off the same CPUs, where they would spoil each other's times.
 
-Each CPU is a range of one shared file. The kernel drops the locks when their holder dies, however it dies.
+Each CPU is a range of one shared file.
 """
 
 import contextlib
-import fcntl
 import os
 import time
 from collections.abc import Callable, Collection
 
 from tuner._core.errors import TuneError
+from tuner._core.locks import try_lock, unlock_all
 from tuner._host.sysfs import format_list
 
 # Not under TMPDIR, which differs between users and batch jobs.
 _PATH = "/tmp/tune-cpus.lock"
+# The bytes of one CPU, which name its holder.
 _RECORD = 128
 
 
@@ -46,14 +47,9 @@ class CpuLock:
 
     def _try(self, cpus: Collection[int]) -> list[int]:
         """Take all of the CPUs, or none and return those that another process has."""
-        taken = []
-        for cpu in cpus:
-            try:
-                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, _RECORD, cpu * _RECORD)
-            except (BlockingIOError, PermissionError):
-                taken.append(cpu)
+        taken = [cpu for cpu in cpus if not try_lock(self._file, cpu * _RECORD, _RECORD)]
         if taken:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
+            unlock_all(self._file)
         return taken
 
 

@@ -14,6 +14,7 @@ from tuner._core.errors import InputError
 from tuner._host.libraries import find_libraries, prefix_of
 from tuner._worker.bootstrap import cache_folder, module_command
 
+# Importing torch from a cold network file system can take minutes.
 _PROBE_SECONDS = 600
 
 

@@ -1,9 +1,11 @@
 """All that the search knows of measuring."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from tuner._core.failures import Failure
+from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
 
 
@@ -43,14 +45,7 @@ class Sample:
     timeline: list[list[tuple[float, float]]] = field(default_factory=list)
     utilisation: dict[int, float] = field(default_factory=dict)
     operators: dict[str, float] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    detail: str
-    in_reference: bool = False
+    warnings: tuple[StudyWarning, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,8 +65,21 @@ class Measurement:
         """Below zero is faster than the reference."""
         return math.log(self.sample.cost / self.reference.cost) if self.sample and self.reference else math.inf
 
+    def warned(self, warning: StudyWarning) -> "Measurement":
+        return replace(self, sample=self.sample and replace(self.sample, warnings=(*self.sample.warnings, warning)))
+
+
+class Pairing(Protocol):
+    """A way to run a trial and its reference. It raises `Failed`."""
+
+    def measure(self, request: Request) -> Measurement: ...
+
+    def close(self) -> None: ...
+
 
 class Measurer(Protocol):
+    """Where measurements run: here, or on a cluster. A failure is returned, not raised."""
+
     @property
     def slots(self) -> int:
         """How many threads may call `measure` at once."""
@@ -79,11 +87,3 @@ class Measurer(Protocol):
     def measure(self, request: Request) -> Measurement: ...
 
     def close(self) -> None: ...
-
-
-class Failed(Exception):
-    """Carries a failure from where it is seen up to `measure`."""
-
-    def __init__(self, cause: str, detail: str, log: str = "", *, in_reference: bool = False) -> None:
-        super().__init__(detail)
-        self.failure, self.log = Failure(cause, detail, in_reference), log

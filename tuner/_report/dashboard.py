@@ -28,21 +28,21 @@ def artifact_store() -> FileSystemArtifactStore:
     return FileSystemArtifactStore(folder)
 
 
-def attach_log(store: Store, trial_id: int, log: Path) -> None:
+def attach_log(trial: optuna.Trial, log: Path) -> None:
     """Optuna takes a trial's artifacts only while it is running."""
-    trial = optuna.Trial(store.study, trial_id)
     upload_artifact(artifact_store=artifact_store(), file_path=str(log), study_or_trial=trial, mimetype="text/plain")
 
 
 def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Path) -> None:
     study, text = store.study, note(result)
-    if store.call(lambda: optuna_dashboard.get_note(study)) == text:
+    earlier = [meta for meta in store.call(lambda: get_all_artifact_meta(study)) if meta.filename == env_file.name]
+    # The dashboard's Rename keeps the note, but neither figures nor artifacts.
+    if earlier and store.call(lambda: optuna_dashboard.get_note(study)) == text:
         return
     for name, figure in study_figures(result, trials).items():
         store.call(partial(optuna_dashboard.save_plotly_graph_object, study, figure, graph_object_id=name))
     artifacts = artifact_store()
     # An artifact cannot be taken off a study, so an outdated best.env is given the new contents.
-    earlier = [meta for meta in store.call(lambda: get_all_artifact_meta(study)) if meta.filename == env_file.name]
     for meta in earlier:
         with env_file.open("rb") as file:
             artifacts.write(meta.artifact_id, file)
@@ -62,7 +62,7 @@ def note(result: Result) -> str:
     if result.effects:
         parts.append(_verbatim(_aligned([wording.EFFECT_HEADER, *wording.effect_rows(result)])))
     remarks = [
-        result.job.describe(),
+        result.scenario.describe(),
         *wording.findings(result),
         *(f"warning: {warning}" for warning in result.warnings),
     ]

@@ -10,11 +10,14 @@ from typing import Any
 import plotly.graph_objects as go
 
 from tuner._measure.interface import Sample
-from tuner._report.wording import changes
-from tuner._results.result import Result, Trial, pareto_front, without_drift
-from tuner._space.values import render
+from tuner._results.front import pareto_front, without_drift
+from tuner._results.result import Result, Trial
+from tuner._space.values import changes, render
 
-_BLUE, _GREY, _GREEN, _RED = "#2563eb", "#94a3b8", "#15803d", "#dc2626"
+_BLUE = "#2563eb"
+_GREY = "#94a3b8"
+_GREEN = "#15803d"
+_RED = "#dc2626"
 Figure = Any
 
 
@@ -74,12 +77,14 @@ def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
 
 
 def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
-    costs = {trial.number: result.job.in_unit(trial.baseline_cost) for trial in trials if trial.baseline_cost}
+    costs = {
+        trial.number: result.scenario.objective.in_unit(trial.baseline_cost) for trial in trials if trial.baseline_cost
+    }
     trace = go.Scatter(x=[*costs], y=[*costs.values()], mode="lines+markers", marker_color=_GREY)
     return _figure(
         "The machine's drift: the baseline beside each trial",
         "trial",
-        result.job.unit,
+        result.scenario.objective.unit,
         [trace],
         yaxis_rangemode="tozero",
     )

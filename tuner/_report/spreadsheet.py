@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from tuner._measure.job import Job
+from tuner._core.objectives import Objective
+from tuner._results.columns import columns
 from tuner._results.result import Trial
 from tuner._space.values import as_number
-from tuner._storage.store import columns
 
 
 def _as_text(value: object) -> object:
@@ -17,7 +17,7 @@ def _as_text(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def render_csv(job: Job, trials: Sequence[Trial]) -> str:
+def render_csv(objective: Objective, trials: Sequence[Trial]) -> str:
     rows = []
     for trial in trials:
         row: dict[str, object] = {
@@ -26,7 +26,7 @@ def render_csv(job: Job, trials: Sequence[Trial]) -> str:
             "seconds": round(trial.seconds, 2),
             "failure": None,
         }
-        row |= {name: value for name, value in columns(trial, job).items() if name != "applied"}
+        row |= {name: value for name, value in columns(trial, objective).items() if name != "applied"}
         row |= {f"{name}_setting" if name in row else name: value for name, value in trial.settings.items()}
         rows.append({name: _as_text(value) for name, value in row.items()})
     return str(pd.DataFrame(rows, dtype=object).to_csv(index=False))

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from tuner._deploy.deployment import deployment_of, needs
 from tuner._report import wording
-from tuner._results.result import Result, Trial, pareto_front
+from tuner._results.front import pareto_front
+from tuner._results.result import Result, Trial
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -26,7 +27,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 
 
 def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag: str) -> Iterator[RenderableType]:
-    yield Text(f"{result.study}: {result.job.describe()}", "bold")
+    yield Text(f"{result.study}: {result.scenario.describe()}", "bold")
     yield Text(f"{result.host.hardware.describe()}\n{result.host.software.describe()}")
     yield Text(f"Trials: {wording.trial_counts(result)}\n")
     yield Text(wording.headline(result) + "\n", "bold green" if result.winner else "bold yellow")
@@ -61,7 +62,7 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "env": deployment_of(result).variables,
         "env_file": str(env_file),
         "trials": result.trials,
-        "warnings": list(result.warnings),
+        "warnings": list(map(str, result.warnings)),
         "applied": sample.applied,
         "effects": {effect.name: effect.gain for effect in result.effects},
         "over_recipe": result.over_recipe and asdict(result.over_recipe),

@@ -1,32 +1,32 @@
 """Logs a study to MLflow: a parent run, and a child run for each trial. It runs after all measuring is over."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from tuner._results.columns import columns
 from tuner._results.result import Result, Trial
 from tuner._space.values import Settings, render
-from tuner._storage.store import columns
 
 _EXPERIMENT = "tune"
 
 
 def log_to_mlflow(uri: str, result: Result, trials: Sequence[Trial], env_file: Path) -> None:
-    # By default MLflow retries a dead server for minutes, reports usage to its makers, and refuses a plain folder.
+    # By default MLflow retries a dead server for minutes, reports usage to its makers, refuses a plain folder,
+    # and resets the program's log handlers.
     defaults = {
         "HTTP_REQUEST_MAX_RETRIES": "1",
         "HTTP_REQUEST_TIMEOUT": "15",
         "DISABLE_TELEMETRY": "true",
         "ALLOW_FILE_STORE": "true",
+        "CONFIGURE_LOGGING": "false",
     }
     for name, value in defaults.items():
         os.environ.setdefault(f"MLFLOW_{name}", value)
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
     client = MlflowClient(uri)
     experiment = client.get_experiment_by_name(_EXPERIMENT)
     experiment_id = experiment.experiment_id if experiment else client.create_experiment(_EXPERIMENT)
@@ -44,7 +44,7 @@ def log_to_mlflow(uri: str, result: Result, trials: Sequence[Trial], env_file: P
     figures: dict[str, object] = {"speedup": speedup.estimate, "speedup_low": speedup.low, "speedup_high": speedup.high}
     parent = log_run(result.study, {"verdict": result.verdict}, result.plan.settings, figures)
     for trial in trials:
-        row = columns(trial, result.job)
+        row = columns(trial, result.scenario.objective)
         tags = {"mlflow.parentRunId": parent, "state": trial.state} | (
             {"failure": row["failure"]} if trial.failure else {}
         )

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from tuner._core.objectives import Objective
 from tuner._deploy.deployment import needs
 from tuner._measure.interface import Sample
-from tuner._measure.job import Job
-from tuner._results.result import Result, Trial, pareto_front
-from tuner._space.values import Settings, describe, render
+from tuner._results.front import pareto_front
+from tuner._results.result import Result, Trial
+from tuner._space.values import changes, render
 
 Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "value", "baseline", "gives", "applied by"]
@@ -16,19 +17,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
-def changes(settings: Settings, baseline: Settings) -> str:
-    changed = {name: settings.get(name) for name in settings | baseline if settings.get(name) != baseline.get(name)}
-    return describe(changed) or "the baseline"
-
-
 def headline(result: Result) -> str:
     if result.winner:
         return f"Faster: {result.speedup}, confirmed on {result.winner.pairs} fresh pairs of processes."
     return "No confirmed gain: keep what you have."
 
 
-def figures(sample: Sample, job: Job) -> dict[str, str]:
-    rows = {job.unit: number(job.in_unit(sample.cost))}
+def figures(sample: Sample, objective: Objective) -> dict[str, str]:
+    rows = {objective.unit: number(objective.in_unit(sample.cost))}
     if sample.throughput and sample.p50 and sample.p99:
         rows["samples/s"] = number(sample.throughput)
         rows["ms a step, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
@@ -38,7 +34,7 @@ def figures(sample: Sample, job: Job) -> dict[str, str]:
 
 def comparison(result: Result) -> tuple[list[str], Rows]:
     sides = {"baseline": result.baseline_sample} | ({"recommended": result.winner.sample} if result.winner else {})
-    columns = [figures(sample, result.job) for sample in sides.values()]
+    columns = [figures(sample, result.scenario.objective) for sample in sides.values()]
     return ["", *sides], [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
 
 

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tuner._measure.host import Host
-from tuner._measure.interface import Failure, Sample
+from tuner._core.failures import Failure
+from tuner._core.statistics import standard_error
+from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._host.host import Host
+from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
-from tuner._measure.pairing.stopping_rule import standard_error
+from tuner._measure.scenario import Scenario
+from tuner._measure.scenarios import scenario_of
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
 
@@ -37,6 +41,8 @@ class Interval:
 
 @dataclass(frozen=True)
 class Limits:
+    """What a winner must keep to."""
+
     p99: float | None = None
     memory: int | None = None
 
@@ -50,6 +56,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of settings, measured once beside the baseline."""
+
     number: int
     settings: Settings
     state: Literal["complete", "pruned", "failed"]
@@ -61,6 +69,7 @@ class Trial:
     seconds: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
     host: str = ""
+    is_baseline: bool = False
 
     @property
     def speedup(self) -> float | None:
@@ -70,6 +79,18 @@ class Trial:
     def score(self) -> float:
         """Lower is better; infinite for a trial that may not win."""
         return self.log_ratio if self.log_ratio is not None and self.within_limits else math.inf
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One measurement of the finals, with what was asked for."""
+
+    settings: Settings
+    reference: Settings
+    fresh: bool
+    sliced: bool
+    measurement: Measurement
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -92,7 +113,6 @@ class Confirmed:
     pairs: int
     sample: Sample
     reference: Sample
-    unsliced: float | None = None
 
 
 @dataclass(frozen=True)
@@ -114,10 +134,17 @@ class Result:
     effects: tuple[Effect, ...] = ()
     over_recipe: Interval | None = None
     best_fp32: Confirmed | None = None
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[StudyWarning, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     # False where --timeout cut a phase short, so that a resume does the finals again.
     is_final: bool = True
+
+    @property
+    def scenario(self) -> Scenario:
+        return scenario_of(self.job)
+
+    def warned(self, kind: WarningKind, text: str, *, is_final: bool = True) -> "Result":
+        return replace(self, warnings=(*self.warnings, StudyWarning(kind, text)), is_final=self.is_final and is_final)
 
     @property
     def verdict(self) -> str:
@@ -130,32 +157,3 @@ class Result:
 
 def is_fp32(settings: Settings) -> bool:
     return settings.get("dtype", "fp32") == "fp32" and settings.get("onednn_fpmath") is None
-
-
-def without_drift(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that timed steps, as if the machine had kept its typical speed throughout."""
-    costs = [trial.baseline_cost for trial in trials if trial.baseline_cost]
-    typical = statistics.median(costs or [1.0])
-    corrected = []
-    for trial in trials:
-        if (sample := trial.sample) and sample.throughput and sample.p99 and trial.baseline_cost:
-            slowness = trial.baseline_cost / typical
-            sample = replace(sample, throughput=sample.throughput * slowness, p99=sample.p99 / slowness)
-            corrected.append(replace(trial, sample=sample))
-    return corrected
-
-
-def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that no other beats in both throughput and p99 latency, lowest latency first."""
-    timed = [
-        (t.sample.p99, -t.sample.throughput, t.number, t)
-        for t in without_drift(trials)
-        if t.sample and t.sample.p99 and t.sample.throughput
-    ]
-    front: list[Trial] = []
-    best = 0.0
-    for _, negative_throughput, _, trial in sorted(timed):
-        if -negative_throughput > best:
-            best = -negative_throughput
-            front.append(trial)
-    return front

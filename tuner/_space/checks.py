@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tuner._core.errors import InputError
+from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.machine import Hardware
 from tuner._host.sysfs import format_list
 from tuner._space.catalog import CATALOG
@@ -20,7 +21,7 @@ def lacking(plan: LaunchPlan, hardware: Hardware) -> str | None:
 def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bound: bool) -> Iterator[str]:
     for name, value in _asked(plan):
         if (seen := CATALOG[name].check(value, proof)) is not None:
-            culprit = [*proof.overrides, *_rewritten(plan, proof)] if name == "threads_per_instance" else []
+            culprit = [*proof.work.overrides, *_rewritten(plan, proof)] if name == "threads_per_instance" else []
             blame = f" (the script overrides it: {', '.join(culprit)})" if culprit else ""
             yield f"asked for {name}={render(value)}, but the process ran with {seen}{blame}"
     yield from (f"the script overrides a variable: {change}" for change in _rewritten(plan, proof))
@@ -32,13 +33,19 @@ def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bou
         yield f"its memory was not bound to node {instance.numa_node}"
 
 
-def observations(instance: Instance, proof: Proof) -> Iterator[str]:
+def observations(instance: Instance, proof: Proof) -> Iterator[StudyWarning]:
     """What deserves a warning, though it breaks no plan."""
-    for override in proof.overrides:
-        yield f"The script sets its own thread count, with {override}; only that count can be tried."
+    for override in proof.work.overrides:
+        yield StudyWarning(
+            WarningKind.THREADS_OVERRIDDEN,
+            f"The script sets its own thread count, with {override}; only that count can be tried.",
+        )
     worker_cpus = {cpu for mask in proof.child_masks for cpu in mask}
     if len(worker_cpus) == 1 and len(instance.cpus) > 1:
-        yield f"Under thread binding, all DataLoader workers were held to CPU {format_list(worker_cpus)}."
+        yield StudyWarning(
+            WarningKind.WORKERS_CONFINED,
+            f"Under thread binding, all DataLoader workers were held to CPU {format_list(worker_cpus)}.",
+        )
 
 
 def _rewritten(plan: LaunchPlan, proof: Proof) -> list[str]:

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tuner._backends import BACKENDS
+from tuner._backends.interface import Backend
 from tuner._core.errors import TuneError
 from tuner._host.libraries import LIBRARIES
 from tuner._host.machine import Hardware
@@ -24,6 +26,10 @@ class LaunchPlan:
     clears_inherited: bool = False
     data_parallel: bool = False
     settings: Settings = field(default_factory=dict, compare=False)
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.env.get("TUNE_BACKEND", "eager")]
 
 
 @dataclass(frozen=True)

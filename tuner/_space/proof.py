@@ -1,36 +1,17 @@
 """What one trial process reported about itself."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tuner._host.isa import level_in
 from tuner._host.libraries import kind_of
 from tuner._host.sysfs import format_list
+from tuner._worker.protocol import Evidence
 
 
 @dataclass(frozen=True)
-class Proof:
-    threads: int
-    thread_masks: list[list[int]]
-    child_masks: list[list[int]]
-    memory_nodes: list[int]
-    openmp_library: str | None
-    malloc_library: str | None
-    proc_bind: int | None
-    places: int | None
-    blocktime: int | None
-    maps_large_blocks: bool | None
-    huge_pages: bool
-    isa_prose: str | None
-    reaches_onednn: bool | None
-    ipex: bool
-    dtype: str | None
-    backend: str | None
-    environment: dict[str, str]
-    training: bool
-    overrides: list[str] = field(default_factory=list)
-    accuracy_error: float | None = None
-    weights_checksum: float | None = None
+class Proof(Evidence):
+    """Reads a process's evidence in the terms of the settings."""
 
     @property
     def isa(self) -> str | None:
@@ -60,6 +41,6 @@ class Proof:
             "isa": self.isa,
             "dtype": self.dtype,
             "backend": self.backend,
-            "error against fp32": None if self.accuracy_error is None else f"{self.accuracy_error:.2%}",
+            "error against fp32": None if self.work.accuracy_error is None else f"{self.work.accuracy_error:.2%}",
         }
         return {name: str(value) for name, value in facts.items() if value is not None}

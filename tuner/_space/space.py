@@ -20,6 +20,8 @@ _IMPLY_PINNING = ("smt", "performance_cores_only", "numa_bind")
 
 @dataclass(frozen=True)
 class Axis:
+    """One setting, with the values that a study may give it."""
+
     name: str
     kind: Kind
     values: tuple[Value, ...]
@@ -40,7 +42,10 @@ class LeftOut:
     reason: str
 
 
-def key_of(settings: Settings) -> frozenset[tuple[str, str]]:
+SettingsKey = frozenset[tuple[str, str]]
+
+
+def key_of(settings: Settings) -> SettingsKey:
     return frozenset((name, render(value)) for name, value in settings.items() if value is not None)
 
 
@@ -58,6 +63,10 @@ class Space:
         """The baseline, moved as little as needed to lie among the listed values."""
         listed = {name: axis.values for name, axis in self.axes.items() if self.baseline.get(name) not in axis.values}
         return self.baseline | {name: values[0] for name, values in listed.items()}
+
+    @cached_property
+    def searched(self) -> list[Axis]:
+        return [axis for axis in self.axes.values() if len(axis.values) > 1]
 
     @cached_property
     def baseline_plan(self) -> LaunchPlan:

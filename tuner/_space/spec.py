@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,15 +12,19 @@ from pydantic import BaseModel, ValidationError
 from tuner._core.errors import InputError, unknown
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import is_tuning_variable
-from tuner._space.text import read_text
+from tuner._space.text import is_text, read_text
 from tuner._space.values import Settings, Value, render
 
 _FORMAT = 1
-_MAX_SETTINGS, _MAX_VALUES = 64, 1000
+# No study could explore more, and the model's matrices grow with both.
+_MAX_SETTINGS = 64
+_MAX_VALUES = 1000
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 _BUILT_IN = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
 AUTO = "auto"
+# The text NAME=VALUE[,VALUE], or a name with its values.
+Assignment = str | tuple[str, tuple[Value, ...]]
 
 Kind = Literal["settings", "env", "args"]
 
@@ -58,6 +62,9 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
         if path.resolve() in children:
             raise InputError("it extends itself.")
         file = _validated(_read_toml(path))
+        for name, values in (file.env | file.args | file.baseline).items():
+            if not all(is_text(str(value)) for value in (values if isinstance(values, list) else [values])):
+                raise InputError(f"the value of {name} is not UTF-8. Save the file as UTF-8.")
         parent = _parent(file.extends, path, children) if file.extends is not None else SpaceSpec()
         own: dict[str, Entry] = {}
         tables: dict[Kind, dict[str, Any]] = {"settings": file.settings, "env": file.env, "args": file.args}
@@ -82,19 +89,28 @@ def read_space(path: Path, children: tuple[Path, ...] = ()) -> SpaceSpec:
         raise InputError(f"{path}: {error}") from error
 
 
-def with_overrides(spec: SpaceSpec, assignments: Iterable[str]) -> SpaceSpec:
-    """Apply each NAME=VALUE[,VALUE]."""
+def with_overrides(spec: SpaceSpec, assignments: Iterable[Assignment], placeholders: Collection[str] = ()) -> SpaceSpec:
+    """A name that is no setting may be one of the command's `placeholders`."""
     entries = dict(spec.entries)
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not equals or not text:
-            raise InputError(f"--set {assignment} needs the form NAME=VALUE[,VALUE].")
-        kind, name = _lookup(key.strip(), entries)
-        listed = {render(value): value for value in entries[name].values} if name in entries else {}
-        # A listed value may hold commas itself, as "dynamic,8" does.
-        pieces = [text] if text in listed else [piece.strip() for piece in text.split(",")]
-        name, entries[name] = _entry(kind, name, [listed.get(piece, piece) for piece in pieces])
+        key, given = _split(assignment) if isinstance(assignment, str) else assignment
+        is_argument = key in placeholders and key not in entries and key not in CATALOG
+        found: tuple[Kind, str] = ("args", key) if is_argument else _lookup(key, entries)
+        kind, name = found
+        if isinstance(given, str):
+            listed = {render(value): value for value in entries[name].values} if name in entries else {}
+            # A listed value may hold commas itself, as "dynamic,8" does.
+            pieces = [given] if given in listed else [piece.strip() for piece in given.split(",")]
+            given = tuple(listed.get(piece, piece) for piece in pieces)
+        name, entries[name] = _entry(kind, name, list(given))
     return replace(spec, entries=entries)
+
+
+def _split(assignment: str) -> tuple[str, str]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not text:
+        raise InputError(f"--set {assignment} needs the form NAME=VALUE[,VALUE].")
+    return key.strip(), text
 
 
 def only_named(spec: SpaceSpec) -> SpaceSpec:

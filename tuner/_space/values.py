@@ -56,3 +56,8 @@ def switch(value: Value) -> Value:
         one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})(value)
         == "true"
     )
+
+
+def changes(settings: Settings, baseline: Settings) -> str:
+    changed = {name: settings.get(name) for name in settings | baseline if settings.get(name) != baseline.get(name)}
+    return describe(changed) or "the baseline"

@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote
@@ -17,23 +17,28 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from tuner._core.errors import InputError, TuneError
+from tuner._storage.study_lock import StudyLock
 
 T = TypeVar("T")
+# Long enough for a server to restart.
 _OUTAGE_SECONDS = 30
 _ERRORS = (SQLAlchemyError, StorageInternalError, sqlite3.Error)
 
 
 class Database:
     def __init__(self, address: str, *, create: bool, notify: Callable[[str], None] = lambda text: None) -> None:
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         url = _parsed(address)
         self._notify = notify
+        self._lock: StudyLock | None = None
         self._passwords = [str(secret) for secret in (url.password, url.query.get("password")) if secret]
         self.shown = unquote(url.difference_update_query(["password"]).render_as_string(hide_password=True))
         self._is_file = url.get_backend_name() == "sqlite"
         self.patient = not self._is_file
         if url.drivername in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
+        if self._is_file:
+            # The study that is returned to a program must outlive a change of its working folder.
+            url = url.set(database=os.path.abspath(str(url.database)))
         options = {"timeout": 30} if self._is_file else {"connect_timeout": 10}
         with contextlib.ExitStack() as stack:
             if self._is_file and url.database:
@@ -52,11 +57,23 @@ class Database:
             except (*_ERRORS, RuntimeError) as error:
                 raise TuneError(f"{self.shown} cannot be opened: {self._cause(error)}\n{self._advice()}") from None
 
+    @contextlib.contextmanager
+    def only_controller_of(self, study: str) -> Iterator[None]:
+        with contextlib.closing(StudyLock(self.storage.engine, study)) as lock:
+            lock.acquire()
+            self._lock = lock
+            try:
+                yield
+            finally:
+                self._lock = None
+
     def call(self, operation: Callable[[], T]) -> T:
         """A server gets some time to come back; a file that fails will go on failing."""
         give_up, told = time.monotonic() + (_OUTAGE_SECONDS if self.patient else 0), False
         while True:
             try:
+                if self._lock:
+                    self._lock.renew()
                 return operation()
             except _ERRORS as error:
                 if time.monotonic() >= give_up:
@@ -68,7 +85,9 @@ class Database:
 
     def _prepare_file(self, path: Path, create: bool, stack: contextlib.ExitStack) -> None:
         if not create and not path.exists():
-            raise InputError(f"there is no study yet: {path} does not exist.\nStart one with: tune --target train")
+            raise InputError(
+                f"there is no study yet: {os.path.relpath(path)} does not exist.\nStart one with: tune --target train"
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         # Two studies that start together would both create the tables. Some network file systems have no flock.
         folder = os.open(path.parent, os.O_RDONLY)

@@ -4,19 +4,22 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from tuner._measure.host import Host
+from tuner._host.host import Host
 from tuner._measure.job import Job
+from tuner._measure.scenario import Scenario
+from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits
 from tuner._space.space import Space
 from tuner._space.values import describe, render
 
 
 def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str, str]:
+    scenario = scenario_of(job)
     own = {name: value for name, value in job.inherited.items() if name not in space.axes}
     return {
         **host.identity(),
-        "workload": job.describe(),
-        **_script_digests(job),
+        "workload": scenario.describe(),
+        **_digests(scenario),
         "objective": job.objective,
         "tolerance": render(job.tolerance),
         "data-parallel": render(job.data_parallel),
@@ -28,11 +31,9 @@ def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str,
     }
 
 
-def _script_digests(job: Job) -> dict[str, str]:
-    """The factory, or the command's program and scripts. Other arguments may be files that it writes."""
-    scripts = [word for word in job.command[1:] if word.endswith((".py", ".sh"))]
+def _digests(scenario: Scenario) -> dict[str, str]:
     digests = {}
-    for name in [job.file] if job.file else [*job.command[:1], *scripts]:
-        with contextlib.suppress(OSError), Path(job.folder, name).open("rb") as file:
+    for name in scenario.source_files():
+        with contextlib.suppress(OSError), Path(scenario.job.folder, name).open("rb") as file:
             digests[f"contents of {Path(name).name}"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
     return digests

@@ -9,27 +9,33 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 from tuner._core.errors import InputError, TuneError, unknown
-from tuner._measure.host import differences
+from tuner._host.host import differences
 from tuner._measure.job import Job
-from tuner._results.result import Result, Trial
-from tuner._space.space import Axis, Space
-from tuner._space.values import Settings, as_number, render
+from tuner._measure.scenarios import scenario_of
+from tuner._results.columns import columns
+from tuner._results.result import Pair, Result, Trial
+from tuner._space.values import Settings
 from tuner._storage.database import Database
 from tuner._storage.files import study_folder, write_atomically
+from tuner._storage.migrations import FORMAT, records_of, upgraded
 
-FORMAT = 1
+# The `failure` of a trial that was cut off, which says nothing about its settings.
+INTERRUPTED = "interrupted"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
-_JOB, _TRIAL, _RESULT = TypeAdapter(Job), TypeAdapter(Trial), TypeAdapter(Result)
+_JOB = TypeAdapter(Job)
+_TRIAL = TypeAdapter(Trial)
+_PAIRS = TypeAdapter(list[Pair])
+_RESULT = TypeAdapter(Result)
 
 
 class Store:
-    """Readable columns are user attributes, for the dashboard. Our own records are system attributes."""
+    """A study's records are user attributes, since the dashboard's Rename copies only those and the trials."""
 
     def __init__(
         self,
@@ -40,8 +46,7 @@ class Store:
     ) -> None:
         self.name, self.folder, self.call = name, folder, call
         self._storage = storage
-        self._ids: dict[int, int] = {}
-        self.attach_log: Callable[[Store, int, Path], None] | None = None
+        self.attach_log: Callable[[optuna.Trial, Path], None] | None = None
 
     @classmethod
     def open(cls, database: Database, name: str) -> "Store":
@@ -50,9 +55,7 @@ class Store:
     @classmethod
     def existing(cls, database: Database, name: str | None) -> "Store":
         """By default, the study that was run last."""
-        storage = database.storage
-        studies = database.call(storage.get_all_studies)
-        used = {s.study_name: s.system_attrs.get("tune:used", 0) for s in studies if "tune_format" in s.user_attrs}
+        used = {name: records.get("tune:used", 0) for name, records in _our_studies(database).items()}
         if not used:
             raise InputError(f"there is no study in {database.shown} yet.\nStart one with: tune --target train")
         if name is not None and name not in used:
@@ -61,97 +64,139 @@ class Store:
         store._load()
         return store
 
-    def begin(self, job: Job, space: Space, identity: dict[str, str], now: float) -> None:
+    @classmethod
+    def migrate_all(cls, database: Database) -> None:
+        for name, records in _our_studies(database).items():
+            if records["tune_format"] == 1:
+                cls.existing(database, name)._migrate()
+
+    def begin(self, job: Job, identity: dict[str, str], now: float) -> None:
         """Create the study, or resume it if nothing has changed."""
-        self._job = job
-        self._distributions = {
-            name: _distribution(axis, space)
-            for name, axis in space.axes.items()
-            if axis.values != (space.baseline.get(name),)
-        }
-        direction = StudyDirection.MAXIMIZE if job.maximize else StudyDirection.MINIMIZE
+        self._objective = scenario_of(job).objective
+        direction = StudyDirection.MAXIMIZE if self._objective.maximize else StudyDirection.MINIMIZE
         create = partial(optuna.create_study, storage=self._storage, study_name=self.name, direction=direction)
         self.call(partial(create, load_if_exists=True))
         self._load()
-        stored = self._system_attrs().get("tune:identity")
-        if stored != identity and self.call(lambda: self._storage.get_n_trials(self._id)):
-            if self.trials() or stored is None:
-                changes = differences(stored, identity, "then", "now") if stored else ["it was not made by tune"]
-                advice = "Results are never mixed. Restore these to resume it, or start another with --study NAME."
-                raise InputError("\n".join([f"study {self.name} cannot be resumed:", *changes, advice]))
-            # Its baseline never ran, so there is nothing to keep, and the user has just mended the command.
+        stored = self._records().get("tune:identity")
+        has_started = any(trial.state != TrialState.WAITING for trial in self._frozen_trials())
+        if stored != identity and (self.trials() or (stored is None and has_started)):
+            changes = differences(stored, identity, "then", "now") if stored else ["it holds no record of its work"]
+            advice = "Results are never mixed. Restore these to resume it, or start another with --study NAME."
+            raise InputError("\n".join([f"study {self.name} cannot be resumed:", *changes, advice]))
+        if (stored != identity and has_started) or self.study.directions != [direction]:
+            # Its baseline never ran, so there is nothing to keep but what the user has enqueued.
+            waiting = self._frozen_trials(TrialState.WAITING)
             self.call(lambda: self._storage.delete_study(self._id))
-            self.call(create)
+            self.call(lambda: create().add_trials(waiting))
             self._load()
-        self.call(lambda: self.study.set_user_attr("tune_format", FORMAT))
+        self._migrate()
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
-            self.call(lambda: self.study.set_metric_names([job.unit]))
+            self.call(lambda: self.study.set_metric_names([self._objective.unit]))
         self._set("tune:identity", identity)
         self._set("tune:job", _JOB.dump_python(replace(job, source=None), mode="json"))
         self._set("tune:used", now)
         self.clear_running()
 
     def clear_running(self) -> None:
-        """Trials that an interruption left behind count for nothing, and their settings may be tried again."""
-        for trial in self.call(lambda: self._storage.get_all_trials(self._id, False, (TrialState.RUNNING,))):
-            self.abandon_trial(trial.number)
+        for trial in self._frozen_trials(TrialState.RUNNING):
+            self.interrupt_trial(trial.number)
 
-    def abandon_trial(self, number: int) -> None:
-        trial_id = self.call(lambda: self._storage.get_trial_id_from_study_id_trial_number(self._id, number))
-        self.call(lambda: self._storage.set_trial_user_attr(trial_id, "failure", "interrupted"))
+    def interrupt_trial(self, number: int) -> None:
+        """It counts for nothing, and its settings may be tried again. One that the user enqueued will be."""
+        self.discard_trial(number, INTERRUPTED)
+        if (wanted := self.enqueued_params(number)) is not None:
+            self.call(partial(self.study.enqueue_trial, wanted))
+
+    def discard_trial(self, number: int, reason: str) -> None:
+        trial_id = self._trial_id(number)
+        self.call(lambda: self._storage.set_trial_user_attr(trial_id, "failure", reason))
         self.call(lambda: self._storage.set_trial_state_values(trial_id, TrialState.FAIL))
 
     def trials(self) -> list[Trial]:
-        stored = self.call(lambda: self._storage.get_all_trials(self._id, deepcopy=False))
-        finished = (trial for trial in stored if trial.state.is_finished() and "tune:trial" in trial.system_attrs)
-        return [_TRIAL.validate_python(trial.system_attrs["tune:trial"]) for trial in finished]
+        """The baseline comes first, even if the user enqueued trials before it."""
+        finished = (t for t in self._frozen_trials() if t.state.is_finished() and "tune:trial" in t.system_attrs)
+        trials = [_TRIAL.validate_python(upgraded(trial.system_attrs["tune:trial"])) for trial in finished]
+        return sorted(trials, key=lambda trial: not trial.is_baseline)
 
-    def start_trial(self, settings: Settings) -> int:
-        params = {name: _param(settings, name, shape) for name, shape in self._distributions.items()}
-        params = {name: value for name, value in params.items() if value is not None}
-        template = optuna.trial.create_trial(
-            state=TrialState.RUNNING,
-            params=params,
-            distributions={name: self._distributions[name] for name in params},
-            user_attrs={"settings": settings},
+    def has_enqueued(self) -> bool:
+        return bool(self._frozen_trials(TrialState.WAITING))
+
+    def enqueued_params(self, number: int) -> dict[str, Any] | None:
+        """What `study.enqueue_trial` was given for this trial, if it came from there."""
+        trial_id = self._trial_id(number)
+        wanted: dict[str, Any] | None = self.call(lambda: self._storage.get_trial_system_attrs(trial_id)).get(
+            "fixed_params"
         )
-        trial_id = self.call(lambda: self._storage.create_new_trial(self._id, template))
-        number: int = self.call(lambda: self._storage.get_trial_number_from_id(trial_id))
-        self._ids[number] = trial_id
-        return number
+        return wanted
 
-    def finish_trial(self, trial: Trial, first: Trial, log: str) -> None:
+    def ask(self) -> optuna.Trial:
+        trial: optuna.Trial = self.call(self.study.ask)
+        return trial
+
+    def add_trial(self) -> optuna.Trial:
+        """A running trial that goes before the enqueued ones."""
+        trial_id = self.call(lambda: self._storage.create_new_trial(self._id))
+        trial: optuna.Trial = self.call(lambda: optuna.Trial(self.study, trial_id))
+        return trial
+
+    def describe_trial(
+        self, trial: optuna.Trial, settings: Settings, params: dict[str, tuple[Any, BaseDistribution]]
+    ) -> None:
+        """Add the parameters that were not drawn: fixed, implied and enqueued ones."""
+        trial_id, drawn = self._trial_id(trial.number), trial.params
+        for name, (value, shape) in params.items():
+            if name not in drawn:
+                self.call(partial(self._storage.set_trial_param, trial_id, name, shape.to_internal_repr(value), shape))
+        self.call(lambda: trial.set_user_attr("settings", settings))
+
+    def tell(self, asked: optuna.Trial, trial: Trial, first: Trial, log: str) -> None:
         """The value is the trial's ratio to the baseline beside it, times the baseline's cost in the first trial."""
-        trial_id, values = self._ids.pop(trial.number), None
+        value = None
         if trial.log_ratio is not None and first.baseline_cost:
-            values = [self._job.in_unit(first.baseline_cost * math.exp(trial.log_ratio))]
-        for name, value in columns(trial, self._job).items():
-            self.call(partial(self._storage.set_trial_user_attr, trial_id, name, value))
-        self.call(
-            partial(self._storage.set_trial_system_attr, trial_id, "tune:trial", _TRIAL.dump_python(trial, mode="json"))
-        )
+            value = self._objective.in_unit(first.baseline_cost * math.exp(trial.log_ratio))
+        for name, figure in columns(trial, self._objective).items():
+            self.call(partial(asked.set_user_attr, name, figure))
+        if not trial.within_limits:
+            self.call(lambda: asked.set_constraint("limits", 1.0))
+        if value is not None and trial.state == "pruned":
+            # Optuna takes a pruned trial's value from its last report.
+            self.call(partial(asked.report, value, 0))
+            value = None
+        record = _TRIAL.dump_python(trial, mode="json")
+        self.call(partial(self._storage.set_trial_system_attr, self._trial_id(trial.number), "tune:trial", record))
         log = f"{log}\ntune: {trial.failure.detail}\n" if trial.failure else log
         try:
             self.write_log(str(trial.number), log)
             if log and self.folder and self.attach_log:
-                self.call(partial(self.attach_log, self, trial_id, self.folder / "logs" / f"{trial.number}.log"))
+                self.call(partial(self.attach_log, asked, self.folder / "logs" / f"{trial.number}.log"))
         finally:
-            self.call(partial(self._storage.set_trial_state_values, trial_id, _STATES[trial.state], values))
+            self.call(partial(self.study.tell, trial.number, value, _STATES[trial.state], skip_if_finished=True))
 
     def write_log(self, name: str, text: str) -> None:
         if self.folder:
             write_atomically(self.folder / "logs" / f"{name}.log", text)
 
     def job(self) -> Job:
-        return _JOB.validate_python(self._system_attrs()["tune:job"])
+        if "tune:job" not in (records := self._records()):
+            raise TuneError(f"study {self.name} lost its records when it was renamed under an earlier tune.")
+        return _JOB.validate_python(records["tune:job"])
+
+    def pairs(self, trials: int) -> list[Pair]:
+        """The finals' measurements. Those from before the latest trials chose among other finalists."""
+        stored = self._records().get("tune:pairs")
+        return _PAIRS.validate_python(stored["pairs"]) if stored and stored["trials"] == trials else []
+
+    def save_pairs(self, trials: int, pairs: list[Pair]) -> None:
+        self._set("tune:pairs", {"trials": trials, "pairs": _PAIRS.dump_python(pairs, mode="json")})
 
     def result(self) -> Result | None:
-        stored = self._system_attrs().get("tune:result")
-        return None if stored is None else _RESULT.validate_python(stored)
+        stored = self._records().get("tune:result")
+        return None if stored is None else replace(_RESULT.validate_python(upgraded(stored)), study=self.name)
 
     def finished_result(self) -> Result:
         if result := self.result():
             return result
+        self.job()
         raise TuneError(f"study {self.name} has no confirmed result yet.\nRun its command again to finish it.")
 
     def save_result(self, result: Result) -> None:
@@ -162,56 +207,35 @@ class Store:
     def _load(self) -> None:
         self.study: optuna.Study = self.call(lambda: optuna.load_study(study_name=self.name, storage=self._storage))
         self._id: int = self.call(lambda: self._storage.get_study_id_from_name(self.name))
-        version = self.call(lambda: self.study.user_attrs).get("tune_format", FORMAT)
+        version = self._records().get("tune_format", FORMAT)
         if not isinstance(version, int) or version > FORMAT:
             raise InputError(
                 f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune."
             )
 
-    def _system_attrs(self) -> dict[str, Any]:
-        return dict(self.call(lambda: self._storage.get_study_system_attrs(self._id)))
+    def _migrate(self) -> None:
+        present = self.call(lambda: self.study.user_attrs)
+        for key, value in self._records().items():
+            if key not in present:
+                self._set(key, value)
+        self._set("tune_format", FORMAT)
+
+    def _frozen_trials(self, *states: TrialState) -> list[optuna.trial.FrozenTrial]:
+        return list(self.call(lambda: self.study.get_trials(deepcopy=False, states=states or None)))
+
+    def _trial_id(self, number: int) -> int:
+        return int(self.call(lambda: self._storage.get_trial_id_from_study_id_trial_number(self._id, number)))
+
+    def _records(self) -> dict[str, Any]:
+        user_attrs = self.call(lambda: self._storage.get_study_user_attrs(self._id))
+        if user_attrs.get("tune_format") == FORMAT:
+            return dict(user_attrs)
+        return records_of(user_attrs, self.call(lambda: self._storage.get_study_system_attrs(self._id)))
 
     def _set(self, key: str, value: Any) -> None:
-        self.call(lambda: self._storage.set_study_system_attr(self._id, key, value))
+        self.call(lambda: self._storage.set_study_user_attr(self._id, key, value))
 
 
-def columns(trial: Trial, job: Job) -> dict[str, Any]:
-    if trial.failure or trial.sample is None:
-        return {"failure": trial.failure and f"{trial.failure.cause}: {trial.failure.detail}"}
-    sample = trial.sample
-    figures = {
-        "speedup": trial.speedup,
-        "raw_time": job.in_unit(sample.cost),
-        "throughput": sample.throughput,
-        "p99_ms": sample.p99 and sample.p99 * 1000,
-        "memory_mb": sample.memory / 2**20,
-    }
-    rounded = {name: float(f"{value:.4g}") for name, value in figures.items() if value is not None}
-    return rounded | {"within_limits": trial.within_limits, "applied": sample.applied}
-
-
-def _distribution(axis: Axis, space: Space) -> BaseDistribution:
-    """Counts are ordered. Choices are sorted, since Optuna refuses a resumed study whose choices have moved."""
-    values = [*axis.values, space.baseline.get(axis.name)]
-    numbers = [number for number in map(as_number, values) if number is not None]
-    if axis.name == "threads_per_instance":
-        return IntDistribution(1, len(space.context.hardware.cpus))
-    if axis.numbers and len(numbers) == len(values):
-        whole = all(number.is_integer() for number in numbers)
-        return (
-            IntDistribution(int(min(numbers)), int(max(numbers)))
-            if whole
-            else FloatDistribution(min(numbers), max(numbers))
-        )
-    setting = space.setting(axis.name)
-    implied = [setting.default] if setting else []
-    return CategoricalDistribution(sorted({*map(render, values + implied), *["true"] * (axis.name == "pinned")}))
-
-
-def _param(settings: Settings, name: str, shape: BaseDistribution) -> Any:
-    if isinstance(shape, CategoricalDistribution):
-        return text if (text := render(settings.get(name))) in shape.choices else None
-    number = as_number(settings.get(name))
-    if number is None or not shape._contains(number):
-        return None
-    return int(number) if isinstance(shape, IntDistribution) else number
+def _our_studies(database: Database) -> dict[str, dict[str, Any]]:
+    studies = database.call(database.storage.get_all_studies)
+    return {s.study_name: records_of(s.user_attrs, s.system_attrs) for s in studies if "tune_format" in s.user_attrs}

@@ -6,14 +6,18 @@ import statistics
 from tuner._results.result import Effect
 from tuner._space.space import INHERITED, THREADS, Space
 from tuner._space.values import Settings, Value, as_number
-from tuner._study.confirm import RESERVED_LAUNCHES
 from tuner._study.experiment import Experiment
 from tuner._study.noise import Noise
-from tuner._study.race import TIE, Finalist
+from tuner._study.race import Finalist
+from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
+# A setting that is still undecided after this many measurements matters too little to spend more on.
 _MOST_REPEATS = 4
 # A setting stays if it gives at least the first, and is not dropped early while it may give the second.
-_WORTHWHILE, _VALUABLE = 0.015, 0.035
+_WORTHWHILE = 0.015
+_VALUABLE = 0.035
+# One process can keep a speed of its own, so a single measurement must clear the bar by this much more.
+_ONE_PROCESS = 0.03
 _THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
 _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
 
@@ -94,14 +98,14 @@ class Ablation:
         """
         experiment, losses = self._referee, self._noise.series()
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
-        while experiment.has_time_for(1 + 2 * RESERVED_LAUNCHES):
+        while experiment.has_time_for(1 + RESERVED_LAUNCHES):
             # Repeats get a reference of their own, or one lucky process would make every setting look good.
             measurement = experiment.measure(experiment.request(plan, winner, fresh=bool(losses)))
             if not experiment.passes(measurement):
                 return math.inf, True
             losses.append(measurement.log_ratio)
             loss, error = statistics.fmean(losses), self._noise.deviation / math.sqrt(len(losses))
-            if loss > max(_WORTHWHILE, 3 * error) + (0.03 if len(losses) == 1 else 0):
+            if loss > max(_WORTHWHILE, 3 * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
                 return loss, True
             if loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:
                 return loss, False

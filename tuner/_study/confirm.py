@@ -1,19 +1,16 @@
 """Measures one set of settings against a reference on fresh pairs. Only these runs give a reported gain."""
 
-import math
 import statistics
 from dataclasses import replace
 
+from tuner._core.statistics import standard_error
 from tuner._measure.interface import Measurement, Sample
-from tuner._measure.pairing.stopping_rule import standard_error
 from tuner._results.result import Confirmed, Interval
 from tuner._space.plan import LaunchPlan
 from tuner._study.experiment import Experiment
+from tuner._study.thresholds import FEWEST_PAIRS, LEAST_GAIN, LEAST_LOW, PAIRS
 
-PAIRS, FEWEST_PAIRS = 6, 3
-RESERVED_LAUNCHES = 5
-# A smaller gain is not worth a change to production, however sure it is.
-_LEAST_GAIN, _LEAST_LOW = 1.03, 1.01
+# Long turns that give this much less than slices are worth a second look; less is within one pair's noise.
 _SLICING_MATTERS = 0.1
 
 
@@ -24,7 +21,7 @@ class NotConfirmed(Exception):
 
 
 def is_gain(speedup: Interval) -> bool:
-    return speedup.estimate >= _LEAST_GAIN and speedup.low >= _LEAST_LOW
+    return speedup.estimate >= LEAST_GAIN and speedup.low >= LEAST_LOW
 
 
 def compare(experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan, pairs: int) -> Confirmed:
@@ -34,7 +31,7 @@ def compare(experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan, pai
 def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> Confirmed:
     """With at least one pair in long turns, since pausing can hide throttling."""
     sliced = _pairs(experiment, plan, baseline, PAIRS - 1)
-    if not experiment.job.has_steps or experiment.job.one_at_a_time:
+    if not experiment.scenario.interleaves:
         sliced += _pairs(experiment, plan, baseline, 1, least=0, profile=True)
         unsliced: list[Measurement] = []
         slicing_holds = True
@@ -42,9 +39,9 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
         unsliced, slicing_holds = _check_slicing(experiment, plan, baseline, sliced)
     measurements = sliced + unsliced if slicing_holds else unsliced
     speedup = _summary(plan, measurements).speedup
-    if speedup.estimate >= _LEAST_GAIN and not is_gain(speedup):
+    if speedup.estimate >= LEAST_GAIN and not is_gain(speedup):
         measurements = measurements + _pairs(experiment, plan, baseline, PAIRS, least=0, sliced=slicing_holds)
-    return replace(_summary(plan, measurements), unsliced=math.exp(-_mean(unsliced)) if unsliced else None)
+    return _summary(plan, measurements)
 
 
 def _check_slicing(

@@ -1,33 +1,39 @@
-"""Asks the measurer about settings, and keeps the clock."""
+"""What every phase measures through: the work, its measurer, its limits and the time left."""
 
+import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tuner._core.errors import InputError, TuneError
-from tuner._measure.interface import Failure, Measurement, Measurer, Request
+from tuner._core.failures import Cause, Failure
+from tuner._core.objectives import STEP_OBJECTIVES
+from tuner._measure.interface import Measurement, Measurer, Request
 from tuner._measure.job import Job
-from tuner._results.result import Limits, Trial
+from tuner._measure.scenario import Scenario
+from tuner._measure.scenarios import scenario_of
+from tuner._results.result import Limits
 from tuner._space.plan import LaunchPlan
+from tuner._space.values import changes, describe
+from tuner._study.observer import Observer
 
+if TYPE_CHECKING:
+    from tuner._study.pair_log import PairLog
+
+_log = logging.getLogger(__name__)
+# Enough of a failed baseline's output to hold a traceback.
 _OUTPUT_LINES = 25
-_LATENCY_STEPS, _CONFIRMED_LATENCY_STEPS = 30, 100
-
-
-class Observer:
-    """Is told how a study goes. This one does nothing about it."""
-
-    def begin(self, done: int, total: int) -> None: ...
-
-    def trial(self, trial: Trial, best: float) -> None: ...
-
-    def step(self, description: str) -> None: ...
-
-    def notice(self, text: str) -> None: ...
+# A p99 needs 100 steps to exist at all. The search makes do with a rough one.
+_LATENCY_STEPS = 30
+_CONFIRMED_LATENCY_STEPS = 100
+# The next launch is expected to take as long as the latest few did, and this much more.
+_RECENT_LAUNCHES = 8
+_TIME_MARGIN = 1.2
 
 
 @dataclass
@@ -40,6 +46,11 @@ class Experiment:
     clock: Callable[[], float] = time.monotonic
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
+    pair_log: "PairLog | None" = None
+
+    @cached_property
+    def scenario(self) -> Scenario:
+        return scenario_of(self.job)
 
     @property
     def time_left(self) -> float:
@@ -48,19 +59,31 @@ class Experiment:
     @property
     def launch_seconds(self) -> float:
         """What the next measurement is likely to take, on the safe side."""
-        latest = self.durations[-8:]
-        return 1.2 * sum(latest) / len(latest) if latest else 0.0
+        latest = self.durations[-_RECENT_LAUNCHES:]
+        return _TIME_MARGIN * sum(latest) / len(latest) if latest else 0.0
 
     def has_time_for(self, measurements: int) -> bool:
         return self.time_left > math.ceil(measurements / self.measurer.slots) * self.launch_seconds
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
         request = Request(plan, reference, **options)
-        if self.job.objective == "p99" or self.limits.p99 is not None:
+        if STEP_OBJECTIVES[self.job.objective].is_tail or self.limits.p99 is not None:
             return replace(request, least_steps=_CONFIRMED_LATENCY_STEPS if request.fresh else _LATENCY_STEPS)
         return request
 
     def measure(self, request: Request) -> Measurement:
+        if self.pair_log and (pair := self.pair_log.take(request)):
+            self.durations += [] if pair.measurement.failure else [pair.seconds]
+            return pair.measurement
+        began = self.clock()
+        measurement = self._measure(request)
+        seconds = self.clock() - began
+        _log.debug("%s", _describe(request, measurement, seconds))
+        if self.pair_log:
+            self.pair_log.add(request, measurement, seconds)
+        return measurement
+
+    def _measure(self, request: Request) -> Measurement:
         """A reference that fails gets one more chance, since the trial is not to blame."""
         for attempt in range(2):
             began = self.clock()
@@ -70,8 +93,8 @@ class Experiment:
                 self.durations.append(self.clock() - began)
                 self.phases.update(measurement.phases)
                 break
-            if measurement.failure.cause == "input":
-                raise InputError(f"{self.job.describe()}: {measurement.failure.detail}.")
+            if measurement.failure.cause is Cause.INPUT:
+                raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
             if not measurement.failure.in_reference or attempt or not self.durations or self.time_left <= 0:
                 break
         return measurement
@@ -89,9 +112,17 @@ class Experiment:
         return measurement.sample is not None and not self.limits.broken_by(measurement.sample)
 
 
+def _describe(request: Request, measurement: Measurement, seconds: float) -> str:
+    what = changes(request.plan.settings, request.reference.settings)
+    if measurement.sample is None:
+        return f"{what}: {measurement.failure and measurement.failure.detail}"
+    gain, seen = math.exp(-measurement.log_ratio), describe(measurement.sample.applied)
+    return f"{what}: {gain:.3f}x beside a {'fresh' if request.fresh else 'kept'} reference in {seconds:.1f} s; {seen}"
+
+
 def stopped_by(what: str, failure: Failure, log: str, advice: str = "") -> TuneError:
     """The error for a failure that leaves nothing to compare with, with the end of the output."""
     lines = [f"| {line[:300]}" for line in log.strip().splitlines()[-_OUTPUT_LINES:]]
-    if failure.cause == "timeout":
+    if failure.cause is Cause.TIMEOUT:
         advice = "Raise --trial-timeout or --timeout."
     return TuneError("\n".join(filter(None, [f"{what} failed: {failure.detail}.", *lines, advice])))

@@ -3,7 +3,10 @@
 import math
 import statistics
 
-_PRIOR, _FLOOR = 0.03, 0.01
+# Typical of fresh processes on a shared machine. It counts as one observation.
+_PRIOR = 0.03
+# A few repeats can agree by chance.
+_FLOOR = 0.01
 
 
 class Noise:

@@ -1,30 +1,43 @@
-"""A whole study: search, race, simplify, confirm."""
+"""A whole study: search, race, ablation, confirm."""
 
 import contextlib
 from collections import Counter
 from dataclasses import replace
 
-from tuner._measure.host import Host
+from optuna.samplers import BaseSampler
+
+from tuner._core.warnings import WarningKind
+from tuner._host.host import Host
 from tuner._results.result import Confirmed, Interval, Result, Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
-from tuner._study.confirm import FEWEST_PAIRS, NotConfirmed, compare, confirm, is_gain
+from tuner._study.confirm import NotConfirmed, compare, confirm, is_gain
 from tuner._study.experiment import Experiment
+from tuner._study.finalists import finalists
 from tuner._study.noise import Noise
-from tuner._study.race import TIE, race
-from tuner._study.sampling.default_sampler import Proposer
+from tuner._study.pair_log import PairLog
+from tuner._study.race import race
+from tuner._study.sampling.candidates import Candidates
+from tuner._study.sampling.choice import sampler_for
 from tuner._study.search import Search
-from tuner._study.warnings import caveats
+from tuner._study.thresholds import FEWEST_PAIRS, TIE
+from tuner._study.warnings import warnings_about
 
-_MOST_FINALISTS = 6
 
-
-def run_study(experiment: Experiment, space: Space, store: Store, host: Host, *, total: int, seed: int) -> Result:
+def run_study(
+    experiment: Experiment,
+    space: Space,
+    store: Store,
+    host: Host,
+    *,
+    total: int,
+    seed: int,
+    sampler: str | BaseSampler = "tune",
+) -> Result:
     began = experiment.clock()
-    proposer = Proposer(space, total, seed)
-    search = Search(experiment, space, store, proposer, total)
+    search = Search(experiment, store, sampler_for(sampler, Candidates(space, seed), total, seed), total)
     search.run()
     trials = search.trials
     counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
@@ -35,26 +48,20 @@ def run_study(experiment: Experiment, space: Space, store: Store, host: Host, *,
     searched, baseline = experiment.clock(), space.baseline_plan
     result = Result(store.name, experiment.job, host, experiment.limits, baseline, baseline, trials[0].sample, counts)
     if search.out_of_time:
-        result = _warned(result, f"--timeout ended the search after {len(trials)} of {total} trials.")
-    result = _finals(
-        experiment,
-        space,
-        store,
-        result,
-        trials,
-        proposer.finalists(trials, max(2, min(_MOST_FINALISTS, len(trials) // 4))),
-    )
+        result = result.warned(
+            WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {total} trials."
+        )
+    experiment.pair_log = PairLog(store, len(trials))
+    result = _finals(experiment, space, store, result, trials)
     seconds = Counter({"search": searched - began, "finals": experiment.clock() - searched}) + experiment.phases
-    result = replace(result, warnings=(*result.warnings, *caveats(result, space, trials)), seconds=dict(seconds))
+    result = replace(result, warnings=(*result.warnings, *warnings_about(result, space, trials)), seconds=dict(seconds))
     store.save_result(result)
     return result
 
 
-def _finals(
-    experiment: Experiment, space: Space, store: Store, result: Result, trials: list[Trial], finalists: list[Trial]
-) -> Result:
+def _finals(experiment: Experiment, space: Space, store: Store, result: Result, trials: list[Trial]) -> Result:
     noise = Noise()
-    leader = race(experiment, space, finalists, noise)
+    leader = race(experiment, space, finalists(space, trials), noise)
     if leader is None:
         best = min(trials[1:], key=lambda trial: trial.score, default=None)
         return (
@@ -69,16 +76,20 @@ def _finals(
     effects = ablation.run()
     settings = ablation.settings
     if ablation.out_of_time:
-        result = _warned(result, "--timeout left no time to check that each setting pays.", is_final=False)
+        result = result.warned(
+            WarningKind.OUT_OF_TIME, "--timeout left no time to check that each setting pays.", is_final=False
+        )
     if not space.changes(settings):
         return result
     experiment.observer.step("confirming on fresh processes")
     try:
         winner = confirm(experiment, space.plan(settings), space.baseline_plan)
     except NotConfirmed as reason:
-        if reason.measurement:
+        if reason.measurement and reason.measurement.log:
             store.write_log("confirmation", reason.measurement.log)
-        return _warned(result, f"The best settings could not be confirmed: {reason}.", is_final=False)
+        return result.warned(
+            WarningKind.NOT_CONFIRMED, f"The best settings could not be confirmed: {reason}.", is_final=False
+        )
     result = replace(
         result,
         baseline_sample=winner.reference,
@@ -87,7 +98,7 @@ def _finals(
         candidate_applied=winner.sample.applied,
     )
     if broken := experiment.limits.broken_by(winner.sample):
-        return _warned(result, f"In confirmation the best settings had {broken}.")
+        return result.warned(WarningKind.LIMIT_BROKEN, f"In confirmation the best settings had {broken}.")
     if not is_gain(winner.speedup):
         return result
     if len(effects) == 1:
@@ -133,7 +144,3 @@ def _over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials
             experiment, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)
         ).speedup
     return None
-
-
-def _warned(result: Result, warning: str, *, is_final: bool = True) -> Result:
-    return replace(result, warnings=(*result.warnings, warning), is_final=result.is_final and is_final)

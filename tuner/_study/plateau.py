@@ -4,7 +4,9 @@ import math
 import statistics
 from collections.abc import Sequence
 
-_TIE = 0.02
+# Points within this of the best belong to the plateau even if there is no noise.
+_LEVEL = 0.02
+# Fewer points say more about the curve's shape than about its noise.
 _FEWEST_FOR_ROUGHNESS = 8
 
 
@@ -20,7 +22,7 @@ def plateau(costs: Sequence[float], error: float = 0.0) -> tuple[int, int]:
         triples = list(zip(logs, logs[1:], logs[2:], strict=False))
         error = max(error, statistics.median(abs(a - 2 * b + c) for a, b, c in triples) / (0.6745 * math.sqrt(6)))
         level = min(statistics.median(triple) for triple in triples)
-    bar = level + max(_TIE, 3 * error)
+    bar = level + max(_LEVEL, 3 * error)
     first = last = best
     while first > 0 and logs[first - 1] <= bar:
         first -= 1

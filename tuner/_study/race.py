@@ -9,12 +9,14 @@ from tuner._measure.interface import Sample
 from tuner._results.result import Trial
 from tuner._space.space import Space
 from tuner._space.values import Settings
-from tuner._study.confirm import RESERVED_LAUNCHES
 from tuner._study.experiment import Experiment
 from tuner._study.noise import Noise
+from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
-_ROUNDS, _MOST_LUCK = 3, 0.1
-TIE = 0.01
+# Halving six finalists takes this many rounds.
+_ROUNDS = 3
+# A search figure that beats the raced ones by more than this was a freak, not noise.
+_MOST_LUCK = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
         Finalist(trial.settings, trial.sample, trial.score, noise.series()) for trial in trials if trial.sample
     ]
     for lap in range(_ROUNDS):
-        if not finalists or not experiment.has_time_for(len(finalists) + 2 * RESERVED_LAUNCHES):
+        if not finalists or not experiment.has_time_for(len(finalists) + RESERVED_LAUNCHES):
             break
         experiment.observer.step(f"racing {len(finalists)} finalist(s)")
         measurements = experiment.measure_all(

@@ -1,71 +1,125 @@
-"""The search proper: propose, measure and record until the trials or the time are used up."""
+"""The search proper: ask Optuna, measure, and tell it, until the trials or the time are used up."""
 
 import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from tuner._core.errors import InputError, TuneError
+from tuner._core.failures import Cause
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Trial, is_fp32
-from tuner._space.space import Space
+from tuner._space.narrow import recipe
+from tuner._space.space import key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._study.experiment import Experiment, stopped_by
-from tuner._study.sampling.default_sampler import Proposer
+from tuner._study.sampling.candidates import distinct
+from tuner._study.sampling.enqueued import enqueued_settings
+from tuner._study.sampling.space_sampler import SpaceSampler
+from tuner._study.thresholds import FINALS_LAUNCHES
 
+# A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.1
 # Of --timeout, the search leaves the finals what they need, but no more than this share.
-_FINALS_LAUNCHES, _FINALS_SHARE = 40, 0.6
+_FINALS_SHARE = 0.6
+# One thread waits for each Dask worker.
+_MOST_WORKERS = 1024
 _TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
 
 _Outcome = tuple[Measurement, float]
 
 
+@dataclass(frozen=True)
+class _Asked:
+    trial: optuna.Trial
+    settings: Settings
+
+
 class Search:
-    def __init__(self, experiment: Experiment, space: Space, store: Store, proposer: Proposer, total: int) -> None:
-        self._referee, self._store, self._proposer, self._total = experiment, store, proposer, total
-        self._space = space
-        self._running: dict[Future[_Outcome], tuple[int, Settings]] = {}
+    def __init__(self, experiment: Experiment, store: Store, sampler: SpaceSampler, total: int) -> None:
+        self._experiment, self._store, self._sampler, self._total = experiment, store, sampler, total
+        self._space, self._recipe = sampler.space, recipe(sampler.space)
+        self._running: dict[Future[_Outcome], _Asked] = {}
         self._allowance = experiment.time_left
         self.trials = store.trials()
         self.out_of_time = False
+        store.study.sampler = sampler
 
     def run(self) -> None:
-        experiment = self._referee
-        experiment.observer.begin(len(self.trials), min(self._total, self._proposer.size or self._total))
-        experiment.durations += [trial.seconds for trial in self.trials[-8:] if trial.sample]
-        pool = ThreadPoolExecutor(max_workers=1024)
+        experiment, total = self._experiment, self._total
+        if (everything := self._sampler.candidates.everything) is not None:
+            total = min(total, len(distinct([self._space.baseline, self._recipe, *everything])))
+        experiment.observer.begin(self._space.baseline, len(self.trials), total, experiment.time_left)
+        experiment.durations += [trial.seconds for trial in self.trials if trial.sample]
+        pool = ThreadPoolExecutor(_MOST_WORKERS)
         try:
             while True:
-                settings = self._next()
-                if settings is not None:
-                    self._start(settings, pool)
+                if asked := self._next():
+                    self._start(asked, pool)
                 elif self._running:
                     for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                        self._finish(*self._running.pop(future), future.result)
+                        self._finish(self._running.pop(future), future.result)
                 else:
                     return
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _next(self) -> Settings | None:
-        experiment = self._referee
+    def _next(self) -> _Asked | None:
+        store, experiment = self._store, self._experiment
         # The baseline goes first and alone: if it fails, nothing else is worth starting.
-        slots = experiment.measurer.slots if self.trials else 1
-        if len(self._running) >= slots or len(self.trials) + len(self._running) >= self._total:
-            return None
-        if self.trials and self._spare_time() < experiment.launch_seconds:
-            self.out_of_time = True
-            return None
-        return self._proposer.propose(self.trials, [settings for _, settings in self._running.values()])
+        if not self.trials:
+            return None if self._running else _Asked(store.add_trial(), self._space.baseline)
+        while len(self._running) < experiment.measurer.slots and (store.has_enqueued() or self._wants_more()):
+            if self._spare_time() < experiment.launch_seconds:
+                self.out_of_time = True
+                return None
+            if self._recipe and key_of(self._recipe) not in map(key_of, self._started()) and self._wants_more():
+                return _Asked(store.add_trial(), self._recipe)
+            trial = store.ask()
+            try:
+                return _Asked(trial, self._settings_for(trial))
+            except InputError as error:
+                reason = str(error).replace("\n", " ")
+                store.discard_trial(trial.number, f"{Cause.UNFIT}: {reason}")
+                experiment.observer.notice(f"Enqueued trial {trial.number} cannot run: {reason}")
+        return None
+
+    def _started(self) -> list[Settings]:
+        return [*(trial.settings for trial in self.trials), *(asked.settings for asked in self._running.values())]
+
+    def _wants_more(self) -> bool:
+        started = self._started()
+        if len(started) >= self._total or self._sampler.is_done:
+            return False
+        tried = set(map(key_of, started))
+        if self._recipe and key_of(self._recipe) not in tried:
+            return True
+        return next(self._sampler.candidates.untried(started, tried), None) is not None
+
+    def _settings_for(self, trial: optuna.Trial) -> Settings:
+        if (wanted := self._store.enqueued_params(trial.number)) is not None:
+            return enqueued_settings(self._space, wanted)
+        parameters = self._sampler.parameters
+        params = {name: self._store.call(partial(_suggest, trial, name, s)) for name, s in parameters.searched.items()}
+        settings = self._space.try_resolve(parameters.choice(params))
+        if settings is None:
+            raise TuneError("no combination of the listed values can run here.\nSee them with --dry-run.")
+        return settings
 
     def _spare_time(self) -> float:
-        experiment = self._referee
-        return experiment.time_left - min(_FINALS_LAUNCHES * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
+        experiment = self._experiment
+        return experiment.time_left - min(FINALS_LAUNCHES * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
 
-    def _start(self, settings: Settings, pool: ThreadPoolExecutor) -> None:
-        request = self._referee.request(self._space.plan(settings), self._space.baseline_plan)
+    def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
+        settings = asked.settings
+        self._store.describe_trial(asked.trial, settings, self._sampler.parameters.of(settings))
+        request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
         if self.trials:
             # fp32 trials compete among themselves too, since the best of them is always reported.
             rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
@@ -74,36 +128,33 @@ class Search:
             best = min(second, first + math.log(_CLEARLY_WORSE))
             request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
             if self._allowance < math.inf:
-                request = replace(request, time_limit=self._spare_time() + 2 * self._referee.launch_seconds)
-        number = self._store.start_trial(settings)
-        if self._referee.measurer.slots == 1 and not self._running:
+                request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
+        if self._experiment.measurer.slots == 1 and not self._running:
             # In this thread, so that a signal interrupts it.
-            self._finish(number, settings, partial(self._timed, request))
+            self._finish(asked, partial(self._timed, request))
         else:
-            self._running[pool.submit(self._timed, request)] = number, settings
+            self._running[pool.submit(self._timed, request)] = asked
 
     def _timed(self, request: Request) -> _Outcome:
-        began = self._referee.clock()
-        return self._referee.measure(request), self._referee.clock() - began
+        began = self._experiment.clock()
+        return self._experiment.measure(request), self._experiment.clock() - began
 
-    def _finish(self, number: int, settings: Settings, outcome: Callable[[], _Outcome]) -> None:
-        experiment = self._referee
+    def _finish(self, asked: _Asked, outcome: Callable[[], _Outcome]) -> None:
+        experiment, number = self._experiment, asked.trial.number
         measurement, seconds = outcome()
         sample, failure = measurement.sample, measurement.failure
-        if failure and failure.cause == "timeout" and self.trials and self._spare_time() <= 0:
+        if failure and failure.cause is Cause.TIMEOUT and self.trials and self._spare_time() <= 0:
             # The study's clock ran out, which says nothing about these settings.
-            self._store.abandon_trial(number)
+            self._store.interrupt_trial(number)
             return
         if failure and (failure.in_reference or not self.trials):
             self._store.write_log(str(number), measurement.log)
-            second_copy = (
-                not failure.in_reference and experiment.job.has_steps and failure.cause in ("crash", "no_steps")
-            )
-            advice = _TWO_COPIES if second_copy and not experiment.job.one_at_a_time else ""
-            raise stopped_by("the baseline", failure, measurement.log, advice)
+            second_copy = experiment.scenario.interleaves and not failure.in_reference
+            clashed = second_copy and failure.cause in (Cause.CRASH, Cause.NO_STEPS)
+            raise stopped_by("the baseline", failure, measurement.log, _TWO_COPIES if clashed else "")
         trial = Trial(
             number,
-            settings,
+            asked.settings,
             "failed" if failure else "pruned" if measurement.pruned else "complete",
             log_ratio=None if failure else measurement.log_ratio,
             sample=sample and replace(sample, timeline=[]),
@@ -113,7 +164,17 @@ class Search:
             seconds=seconds,
             phases=measurement.phases,
             host=measurement.host,
+            is_baseline=not self.trials,
         )
         self.trials.append(trial)
-        self._store.finish_trial(trial, self.trials[0], measurement.log)
+        self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
         experiment.observer.trial(trial, math.exp(-min([0, *(each.score for each in self.trials[1:])])))
+
+
+def _suggest(trial: optuna.Trial, name: str, shape: BaseDistribution) -> Any:
+    if isinstance(shape, CategoricalDistribution):
+        return trial.suggest_categorical(name, shape.choices)
+    if isinstance(shape, IntDistribution):
+        return trial.suggest_int(name, shape.low, shape.high)
+    assert isinstance(shape, FloatDistribution)
+    return trial.suggest_float(name, shape.low, shape.high)

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from tuner._backends.tensors import call, evaluating, tensors_in
 from tuner._worker.api import Workload
-from tuner._worker.prepare import evaluating
-from tuner._worker.tensors import call, tensors_in
 
 
 def loss_of(workload: Workload, outputs: Any, targets: Any) -> torch.Tensor:

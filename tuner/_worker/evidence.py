@@ -14,6 +14,7 @@ import tempfile
 from typing import Any
 
 from tuner._core.linux import bound_nodes, descendants
+from tuner._worker.protocol import Evidence, WorkFacts
 
 # Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
 _LARGE_BLOCK = 40 << 20
@@ -54,7 +55,7 @@ class OneDnnTrace:
             return self._file.read(1 << 20).decode(errors="replace")
 
 
-def collect(step_trace: str | None) -> dict[str, Any]:
+def collect(step_trace: str | None, work: WorkFacts) -> Evidence:
     import torch
 
     trace = OneDnnTrace()
@@ -64,25 +65,25 @@ def collect(step_trace: str | None) -> dict[str, Any]:
     torch.ones(1 << 20).add_(1)
     isa = re.search(r"cpu,isa:(.*)", (step_trace or "") + trace.stop())
     prepared = getattr(sys.modules.get("tuner._worker.prepare"), "observed", {})
-    return {
-        "threads": torch.get_num_threads(),
-        "thread_masks": _masks(os.listdir("/proc/self/task")),
-        "child_masks": _masks(descendants(os.getpid())),
-        "memory_nodes": bound_nodes() or [],
-        "openmp_library": _library_of("GOMP_parallel"),
-        "malloc_library": _library_of("malloc"),
-        "proc_bind": _call("omp_get_proc_bind"),
-        "places": _call("omp_get_num_places"),
-        "blocktime": _call("kmp_get_blocktime"),
-        "maps_large_blocks": _maps_large_blocks(),
-        "huge_pages": _asks_for_huge_pages(),
-        "isa_prose": isa[1].strip() if isa else None,
-        "reaches_onednn": None if step_trace is None else ",exec," in step_trace,
-        "ipex": "intel_extension_for_pytorch" in sys.modules,
-        "dtype": prepared.get("dtype"),
-        "backend": prepared.get("backend"),
-        "environment": dict(os.environ),
-    }
+    return Evidence(
+        threads=torch.get_num_threads(),
+        thread_masks=_masks(os.listdir("/proc/self/task")),
+        child_masks=_masks(descendants(os.getpid())),
+        memory_nodes=bound_nodes() or [],
+        openmp_library=_library_of("GOMP_parallel"),
+        malloc_library=_library_of("malloc"),
+        proc_bind=_call("omp_get_proc_bind"),
+        places=_call("omp_get_num_places"),
+        blocktime=_call("kmp_get_blocktime"),
+        maps_large_blocks=_maps_large_blocks(),
+        huge_pages=_asks_for_huge_pages(),
+        isa_prose=isa[1].strip() if isa else None,
+        reaches_onednn=None if step_trace is None else ",exec," in step_trace,
+        dtype=prepared.get("dtype"),
+        backend=prepared.get("backend"),
+        environment=dict(os.environ),
+        work=work,
+    )
 
 
 def _masks(ids: Any) -> list[list[int]]:

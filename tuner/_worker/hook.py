@@ -13,6 +13,7 @@ import weakref
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from tuner._worker.protocol import WorkFacts
 from tuner._worker.step_control import StepControl
 
 
@@ -143,7 +144,7 @@ class _StepFinder:
                 if self._torch.utils.data.get_worker_info() is not None:
                     return
                 try:
-                    self._control = StepControl(os.environ["TUNE_CHANNEL"], self._facts, lambda: None)
+                    self._control = StepControl(self._facts, lambda: None)
                 except (OSError, KeyError):
                     # Another process of this instance reports its steps.
                     self._active = False
@@ -153,8 +154,8 @@ class _StepFinder:
             except ConnectionError:
                 self._active = False
 
-    def _facts(self) -> dict[str, Any]:
-        return {"training": self._has_optimizer or self._ran_backward, "overrides": self._overrides}
+    def _facts(self) -> WorkFacts:
+        return WorkFacts(self._has_optimizer or self._ran_backward, self._overrides)
 
     def _on_fork(self) -> None:
         self._active = self._active and self._control is None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-DTYPES = ("fp32", "bf16", "fp16", "int8")
-BACKENDS = ("eager", "ipex", "traced", "traced_onednn", "ipex_traced", "compile")
+from tuner._backends import BACKENDS
+from tuner._backends.interface import DTYPES
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class ModelOptions:
     def from_environment(cls) -> ModelOptions:
         return cls(
             dtype=_choice("TUNE_DTYPE", DTYPES),
-            backend=_choice("TUNE_BACKEND", BACKENDS),
+            backend=_choice("TUNE_BACKEND", tuple(BACKENDS)),
             channels_last=_choice("TUNE_CHANNELS_LAST", ("false", "true")) == "true",
         )
 

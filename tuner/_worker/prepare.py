@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
@@ -13,11 +10,11 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._worker.ipex import import_ipex
+from tuner._backends import BACKENDS
+from tuner._backends.interface import Source
+from tuner._backends.tensors import map_tensors, tensors_in
 from tuner._worker.options import ModelOptions
 from tuner._worker.quantize import quantize
-from tuner._worker.tensors import call, map_tensors, tensors_in
-from tuner._worker.trace import Traced
 
 _REDUCED = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -31,34 +28,34 @@ def prepare(
     _check_request(model, example, options, optimizer)
     reduced = next((dtype for dtype, name in _REDUCED.items() if name == options.dtype), None)
     observed.update(dtype="fp32", backend=options.backend)
-    channels_last = options.channels_last or "ipex" in options.backend
+    backend = BACKENDS[options.backend]
+    channels_last = options.channels_last or backend.needs_ipex
     if options.channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if options.dtype == "int8":
         model = quantize(model, example, calibration)
         if any("quantized" in type(module).__module__ for module in model.modules()):
             observed["dtype"] = "int8"
-    if "ipex" in options.backend:
-        optimized = import_ipex().optimize(model, dtype=reduced, optimizer=optimizer, inplace=True)
-        model, optimizer = (optimized, None) if optimizer is None else optimized
-    if reduced or channels_last:
-        # On the instance rather than in a wrapper module, so that state_dict keys and attributes stay as they are.
-        model.forward = _ConvertingForward(model.forward, reduced, channels_last)
-    if "traced" in options.backend:
-        model = Traced(model, example, autocast=reduced is not None, onednn_layout=options.backend == "traced_onednn")
-    elif options.backend == "compile":
-        _compile(model, example)
-    return model, optimizer
+
+    def convert(module: Module) -> Module:
+        if reduced or channels_last:
+            # On the instance rather than in a wrapper module, so that state_dict keys and attributes stay as they are.
+            module.forward = _ConvertingForward(module.forward, reduced, channels_last)
+        return module
+
+    source = Source(model, optimizer, example, reduced, convert)
+    return backend.prepare(source), source.optimizer
 
 
 def _check_request(model: Module, example: Any, options: ModelOptions, optimizer: Optimizer | None) -> None:
     asked = f"backend {options.backend} with {options.dtype}"
-    frozen = "traced" in options.backend or options.dtype == "int8"
+    backend = BACKENDS[options.backend]
+    frozen = not backend.trains or options.dtype == "int8"
     if frozen and optimizer is not None:
         raise ValueError(f"{asked} is for inference, but tuner.apply was given an optimizer")
     if frozen and example is None:
         raise ValueError(f"{asked} needs an example batch: tuner.apply(model, example)")
-    if (frozen or "ipex" in options.backend) and model.training and optimizer is None:
+    if (frozen or backend.needs_ipex) and model.training and optimizer is None:
         raise ValueError(f"{asked} needs model.eval() before tuner.apply, or optimizer=... for training")
 
 
@@ -108,33 +105,3 @@ def _note_dtype(module: object, inputs: object, outputs: Any) -> None:
 def _watching_dtypes() -> Iterator[None]:
     with torch.nn.modules.module.register_module_forward_hook(_note_dtype):
         yield
-
-
-def _compile(model: Module, example: Any) -> None:
-    # Inductor can write the thread count into the code that it generates, so each layout gets its own cache.
-    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, f"{torch.get_num_threads()}-threads")
-    if example is not None:
-        # One eager call shows the dtype, which compiled code would hide.
-        with evaluating(model), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            call(model, example)
-    if not model.training:
-        from torch._inductor import config
-
-        config.freezing = True
-    model.compile()
-
-
-@contextlib.contextmanager
-def evaluating(model: Module) -> Iterator[None]:
-    """Call the model without changing it: no gradients, dropout or running statistics."""
-    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
-    if model.training:
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training

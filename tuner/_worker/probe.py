@@ -37,7 +37,7 @@ def _installed() -> None:
 def _torch() -> None:
     import torch
 
-    from tuner._worker.ipex import import_ipex
+    from tuner._backends.ipex import import_ipex
 
     facts: dict[str, Any] = {"dtypes": []}
     for dtype in ("bf16", "fp16"):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tuner._worker.tensors import as_call, call
+from tuner._backends.tensors import as_call, call
 
 
 def quantize(model: Module, example: Any, calibration: Iterable[Any]) -> Module:

@@ -1,35 +1,37 @@
-"""Holds a stepping loop to the controller's orders. Built-in workloads and hooked scripts share it.
-
-Messages are JSON lines on a socket of their own. Times are CLOCK_MONOTONIC, which all processes share.
-"""
+"""Holds a stepping loop to the controller's orders. Built-in workloads and hooked scripts share it."""
 
 from __future__ import annotations
 
-import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Generator
 from itertools import accumulate
-from typing import Any, Callable, NoReturn
+from typing import Callable, NoReturn
 
+from tuner._core.failures import Cause
+from tuner._core.messages import Message, decode
 from tuner._worker import evidence
+from tuner._worker.protocol import CHANNEL, Ended, GaveUp, Profiled, Prove, Ran, Ready, Run, WorkFacts
 
 _Steps = Generator[None, int, None]
+# Enough to rank the operators; the profiler makes each step slow.
 _PROFILED_STEPS = 3
+# A few more than the report draws, since the two sides' lists differ.
 _TOP_OPERATORS = 12
 
 
 class StepControl:
-    def __init__(self, address: str, facts: Callable[[], dict[str, Any]], check: Callable[[], None]) -> None:
-        """`facts` adds to the proof, and `check` runs after each slice, outside its time."""
+    def __init__(self, facts: Callable[[], WorkFacts], check: Callable[[], None]) -> None:
+        """`facts` adds to the evidence, and `check` runs after each turn, outside its time."""
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
-        self._socket.connect(address)
+        self._socket.connect(os.environ[CHANNEL])
         self._orders = self._socket.makefile("rb")
         self._facts, self._check = facts, check
-        self.milestones: dict[str, float] = {}
+        self.imported_at: float | None = None
+        self.built_at: float | None = None
         self._steps_made = 0
         self._ends: list[float] = []
         self._samples: list[int] = []
@@ -38,11 +40,11 @@ class StepControl:
         self._loop = self._follow_orders()
         next(self._loop)
 
-    def send(self, event: str, **fields: Any) -> None:
-        self._socket.sendall(json.dumps({"event": event, **fields}).encode() + b"\n")
+    def send(self, message: Message) -> None:
+        self._socket.sendall(message.encode())
 
-    def fail(self, cause: str, detail: str) -> NoReturn:
-        self.send("failed", cause=cause, detail=detail)
+    def fail(self, cause: Cause, detail: str) -> NoReturn:
+        self.send(GaveUp(cause.value, detail))
         self._orders.read()
         os._exit(1)
 
@@ -55,24 +57,24 @@ class StepControl:
         """The script ran out of steps."""
         if self._trace is not None:
             self._trace.stop()
-        self.send("ended", **self._timings(), steps_made=self._steps_made, proof=self._proof(None))
+        self.send(Ended(self._turn(0.0), self._steps_made, evidence.collect(None, self._facts())))
 
     def _follow_orders(self) -> _Steps:
         samples = yield
-        self.send("ready", at=time.monotonic(), samples=samples, group=os.getpgrp(), **self.milestones, **self._facts())
-        for line in self._orders:
-            order = json.loads(line)
-            if order["do"] == "run":
+        at = time.monotonic()
+        self.send(Ready(at, samples, os.getpgrp(), self._facts().training, self.imported_at, self.built_at))
+        for order in map(decode, self._orders):
+            if isinstance(order, Run):
                 yield from self._run(order)
-            elif order["do"] == "prove":
-                yield from self._prove(order["trace_step"])
+            elif isinstance(order, Prove):
+                yield from self._prove(order.trace_step)
             else:
                 yield from self._profile()
         os._exit(1)
 
-    def _run(self, order: dict[str, Any]) -> _Steps:
-        self._detail = order["detail"]
-        until, least, most = order["until"], order["least"], order["most"]
+    def _run(self, order: Run) -> _Steps:
+        self._detail = order.detail
+        until, least, most = order.until, order.least, order.most
         ends, samples, now = self._ends, self._samples, time.monotonic
         thread, computed = threading.get_ident(), time.thread_time()
         ends.append(now())
@@ -81,20 +83,16 @@ class StepControl:
             ends.append(now())
         computed = time.thread_time() - computed if thread == threading.get_ident() else 0.0
         self._check()
-        self.send("ran", computed=computed, **self._timings())
+        self.send(self._turn(computed))
 
-    def _timings(self) -> dict[str, Any]:
-        """The slice in a bounded size: thousands of short steps would keep the controller busy."""
+    def _turn(self, computed: float) -> Ran:
+        """The turn in a bounded size: thousands of short steps would keep the controller busy."""
         ends, steps = self._ends, len(self._samples)
         totals = [0, *accumulate(self._samples)]
         kept = sorted({steps * mark // self._detail for mark in range(self._detail + 1)}) if steps else []
-        timings = {
-            "steps": steps,
-            "progress": [(ends[index], totals[index]) for index in kept],
-            "latencies": [ends[index] - ends[index - 1] for index in kept[1:]],
-        }
         self._ends, self._samples = [], []
-        return timings
+        latencies = [ends[index] - ends[index - 1] for index in kept[1:]]
+        return Ran(steps, [(ends[index], totals[index]) for index in kept], latencies, computed)
 
     def _prove(self, trace_step: bool) -> _Steps:
         step_trace = None
@@ -102,10 +100,7 @@ class StepControl:
             self._trace = evidence.OneDnnTrace()
             yield
             step_trace, self._trace = self._trace.stop(), None
-        self.send("proved", proof=self._proof(step_trace))
-
-    def _proof(self, step_trace: str | None) -> dict[str, Any]:
-        return {**evidence.collect(step_trace), **self._facts()}
+        self.send(evidence.collect(step_trace, self._facts()))
 
     def _profile(self) -> _Steps:
         import torch
@@ -115,4 +110,4 @@ class StepControl:
             for _ in range(_PROFILED_STEPS):
                 samples += yield
         seconds = {row.key: row.self_cpu_time_total / 1e6 / samples for row in profile.key_averages()}
-        self.send("profiled", operators=dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS]))
+        self.send(Profiled(dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS])))

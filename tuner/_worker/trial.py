@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import importlib.util
-import json
 import os
 import sys
 import time
 
+from tuner._core.messages import decode
 from tuner._worker.bootstrap import cache_folder
+from tuner._worker.protocol import WorkloadSpec
 from tuner._worker.step_control import StepControl
 
 
@@ -22,8 +23,8 @@ def _ensure_bytecode() -> None:
 
 
 def main() -> None:
-    spec = json.loads(sys.argv[1])
-    control = StepControl(os.environ["TUNE_CHANNEL"], lambda: loop.facts(), lambda: loop.check())
+    spec: WorkloadSpec = decode(sys.argv[1])
+    control = StepControl(lambda: loop.facts(), lambda: loop.check())
     _ensure_bytecode()
     # Imports create millions of objects and no garbage.
     gc.disable()
@@ -31,9 +32,9 @@ def main() -> None:
     from tuner._worker.loop import Loop
 
     build = workloads.load(spec)
-    control.milestones["imported_at"] = time.monotonic()
+    control.imported_at = time.monotonic()
     loop = Loop(build(), spec, control)
-    control.milestones["built_at"] = time.monotonic()
+    control.built_at = time.monotonic()
     gc.freeze()
     gc.enable()
     loop.run()

@@ -11,12 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 from tuner._core.errors import InputError, TuneError
+from tuner._core.failures import Cause, Failure
+from tuner._host.host import Host, differences
 from tuner._measure.cluster import worker as remote
-from tuner._measure.host import Host, differences
-from tuner._measure.interface import Failure, Measurement, Request
+from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
 
-_CONNECT_SECONDS, _WORKER_SECONDS = 15, 120
+# A scheduler that is up answers well within this.
+_CONNECT_SECONDS = 15
+# A batch queue may need this long to start a worker.
+_WORKER_SECONDS = 120
+# A trial that has taken this many workers with it is probably what kills them.
 _MOST_ATTEMPTS = 3
 
 
@@ -74,7 +79,7 @@ class ClusterMeasurer:
             self._members.discard(worker)
             if not self._closed.is_set():
                 self._notify(f"Worker {worker} was lost. Its trial is tried elsewhere.")
-        return Measurement(failure=Failure("lost", f"{_MOST_ATTEMPTS} workers were lost while running it"))
+        return Measurement(failure=Failure(Cause.LOST, f"{_MOST_ATTEMPTS} workers were lost while running it"))
 
     def close(self) -> None:
         if not self._closed.is_set():

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from tuner._core.errors import TuneError
 from tuner._host.cpu_lock import CpuLock
-from tuner._measure.host import Host, survey
+from tuner._host.host import Host
 from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.process.launch import Launch
+from tuner._measure.scenarios import scenario_of
 
 # A coordinator that was killed says no goodbye. Without its heartbeat, the resident baseline and the CPUs are let go.
 HEARTBEAT_SECONDS = 2.0
@@ -23,12 +24,14 @@ BUSY = "it is serving another study"
 
 
 class _Assignment:
+    """What this worker holds for one study: its CPUs, its measurer and a scratch folder."""
+
     def __init__(self, job: Job, holder: str) -> None:
         self.scratch = tempfile.mkdtemp(prefix="tune-")
         self.heartbeat, self.busy = threading.Event(), threading.Lock()
         try:
             job = _localised(job, Path(self.scratch))
-            self.host = survey(job)
+            self.host = scenario_of(job).survey()
             self.cpu_lock = CpuLock(self.host.hardware.cpus, holder)
         except TuneError:
             shutil.rmtree(self.scratch)

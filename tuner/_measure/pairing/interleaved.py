@@ -7,21 +7,32 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tuner._core.failures import Cause, Failed
+from tuner._host.host import Host
 from tuner._host.load import busy_seconds
-from tuner._measure.host import Host
-from tuner._measure.interface import Failed, Measurement, Request, Sample
-from tuner._measure.job import Job
+from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.pairing.stopping_rule import Rounds
 from tuner._measure.process.timeouts import deadline_for
+from tuner._measure.scenario import SteppedScenario
 from tuner._measure.steps.session import Session
 from tuner._measure.steps.turns import Turns
 from tuner._space.plan import LaunchPlan
 
-_TURN_SECONDS, _UNSLICED_SECONDS = 0.1, 1.5
-# Signalling many processes takes a while, so they get longer slices.
-_SLICE_SECONDS, _SLICE_SECONDS_A_PROCESS = 0.05, 0.01
+# Short enough that the machine's speed is the same for both sides, and long enough to hide the switch.
+_TURN_SECONDS = 0.1
+# Long enough for a CPU quota or a falling clock rate to show.
+_UNSLICED_SECONDS = 1.5
+# A long step is stopped this often. Signalling many processes takes a while, so they get longer slices.
+_SLICE_SECONDS = 0.05
+_SLICE_SECONDS_A_PROCESS = 0.01
 _UNBOUNDED = 1 << 40
+# One step to start, one to warm up, and one for each turn of a mirrored pair.
 _FEWEST_SCRIPT_STEPS = 4
+# A script's steps are spread over this many turns, so that it is not started again for each.
+_TURNS_A_SCRIPT = 10
+# A step is hopeless once it has taken this many seconds, plus this many of the baseline's steps.
+_PATIENCE_SECONDS = 30
+_PATIENCE_STEPS = 30
 
 
 class _Side:
@@ -36,14 +47,16 @@ class _Side:
             yield
         except Failed as failed:
             # The sides share one deadline, which a slow trial can use up just before the reference's turn.
-            shared = failed.failure.cause == "timeout" and bool(self.turns.seconds)
+            shared = failed.failure.cause is Cause.TIMEOUT and bool(self.turns.seconds)
             failed.failure = replace(failed.failure, in_reference=self.is_reference and not shared)
             raise
 
 
 class Interleaved:
-    def __init__(self, job: Job, host: Host, memory_room: float) -> None:
-        self._job, self._host, self._memory_room = job, host, memory_room
+    """Keeps the reference running between trials, unless a fresh pair is asked for."""
+
+    def __init__(self, scenario: SteppedScenario, host: Host, memory_room: float) -> None:
+        self._scenario, self._host, self._memory_room = scenario, host, memory_room
         self._resident: Session | None = None
         self._most_steps = _UNBOUNDED
         self._start_seconds: float | None = None
@@ -51,7 +64,7 @@ class Interleaved:
         self._random = random.Random(0)
 
     def interleave(self, request: Request) -> Measurement:
-        deadline = deadline_for(self._job, request, self._start_seconds)
+        deadline = deadline_for(self._scenario, request, self._start_seconds)
         resident = self._resident
         if resident and (request.fresh or resident.plan != request.reference):
             self.close()
@@ -88,7 +101,9 @@ class Interleaved:
                 reference.session.close()
 
     def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
-        side = _Side(plan, self._open(plan, deadline_for(self._job, request, self._start_seconds)), is_reference=False)
+        side = _Side(
+            plan, self._open(plan, deadline_for(self._scenario, request, self._start_seconds)), is_reference=False
+        )
         try:
             self._bring_up(side)
             began = time.monotonic()
@@ -105,15 +120,15 @@ class Interleaved:
         self._resident = None
 
     def _open(self, plan: LaunchPlan, deadline: float) -> Session:
-        session = Session(self._job, self._host, plan, deadline)
+        session = Session(self._scenario, self._host, plan, deadline)
         session.launch.memory_room = self._memory_room
         return session
 
     def _patience(self, plan: LaunchPlan) -> float:
         """How long a step may take before it counts as hopeless."""
-        if self._start_seconds is None or plan.env.get("TUNE_BACKEND") == "compile":
+        if self._start_seconds is None or plan.backend.compiles:
             return math.inf
-        return 30 + 30 * self._step_seconds
+        return _PATIENCE_SECONDS + _PATIENCE_STEPS * self._step_seconds
 
     def _bring_up(self, *sides: _Side) -> None:
         for side in sides:
@@ -130,13 +145,13 @@ class Interleaved:
         made = side.session.steps_made or 0
         if made < _FEWEST_SCRIPT_STEPS:
             raise side.session.launch.failed(
-                "no_steps", f"it ended after {made} step(s), too few to time; use wall time"
+                Cause.NO_STEPS, f"it ended after {made} step(s), too few to time; use wall time"
             )
-        self._most_steps = min(self._most_steps, max(1, made // 10))
+        self._most_steps = min(self._most_steps, max(1, made // _TURNS_A_SCRIPT))
         side.session.close()
         side.session = self._open(side.plan, side.session.deadline)
         side.session.start()
-        if made > 10:
+        if made > _TURNS_A_SCRIPT:
             side.session.warm_up(self._most_steps, self._patience(side.plan))
         else:
             side.session.take_turn(Turns(), 0, 1, self._patience(side.plan))
@@ -155,10 +170,9 @@ class Interleaved:
     def _may_stop_in_mid_step(self, trial: _Side, reference: _Side) -> bool:
         """A machine's speed changes within a long step. But a wait would pass unseen while its process is stopped."""
         sessions = trial.session, reference.session
-        is_ours = not (self._job.command or self._job.file or self._job.data)
         return (
             max(session.step_seconds for session in sessions) > _TURN_SECONDS
-            and (is_ours or reference.session.never_waits)
+            and (self._scenario.never_waits or reference.session.never_waits)
             and not self._host.hardware.cpu_quota
             and all(session.can_be_sliced and session.steps_made is None for session in sessions)
         )
@@ -187,37 +201,37 @@ class Interleaved:
     def _take_turns(self, sides: list[_Side], request: Request) -> bool:
         """Rounds of one turn each, until the ratio is known well enough. True if the trial was cut short."""
         seconds = _TURN_SECONDS if request.sliced else _UNSLICED_SECONDS
-        order, objective = list(sides), self._job.objective
+        order, objective = list(sides), self._scenario.objective
         rounds = Rounds()
         while True:
             order = order[::-1] if len(rounds) % 2 else self._random.sample(order, len(order))
             left = self._slice_round(order) if request.sliced and self._may_stop_in_mid_step(*sides) else order
             for side in left:
                 self._take_turn(side, seconds, watch_cpus=not request.sliced)
-            costs = [side.turns.cost(objective, len(rounds)) for side in sides]
+            costs = [objective.cost(side.turns.times(len(rounds))) for side in sides]
             rounds.log_ratios.append(math.log(costs[0] / costs[-1]))
             rounds.seconds += sum(side.turns.seconds[-1] for side in sides)
             # A script's steps may differ from each other, so a few of them never tell much.
-            rounds.finely_sliced &= not left and not self._job.command
+            rounds.finely_sliced &= not left and self._scenario.prepares_model
             if request.cutoff and rounds.clearly_above(request.cutoff):
                 return True
-            steps = min(side.turns.steps for side in sides[: 2 if objective == "p99" else 1])
+            steps = min(side.turns.steps for side in sides[: 2 if objective.is_tail else 1])
             if rounds.are_balanced and steps >= request.least_steps and (rounds.are_enough or not request.sliced):
                 return False
 
     def _sample(self, side: _Side, request: Request, *, prove: bool) -> Sample:
-        session, turns = side.session, side.turns
-        batches = [message["samples"] for message in session.ready]
+        session, turns, times = side.session, side.turns, side.turns.times()
+        batches = [message.samples for message in session.ready]
         with side.blamed():
             session.launch.look()
             sample = Sample(
-                cost=turns.cost(self._job.objective),
-                throughput=1 / turns.cost("throughput"),
-                p50=turns.cost("p50"),
-                p99=turns.cost("p99"),
+                cost=self._scenario.objective.cost(times),
+                throughput=times.samples / times.seconds,
+                p50=times.percentile(50),
+                p99=times.percentile(99),
                 memory=session.launch.memory,
                 batch=sum(batches) if side.plan.data_parallel else batches[0],
-                training=session.ready[0]["training"],
+                training=session.ready[0].training,
                 instance_cpus=[list(instance.cpus) for instance in session.launch.instances],
                 timeline=[] if request.sliced else turns.timeline,
                 utilisation={

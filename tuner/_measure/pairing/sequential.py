@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from tuner._measure.interface import Failed, Measurement, Request, Sample
+from tuner._core.failures import Failed
+from tuner._measure.interface import Measurement, Request, Sample
 from tuner._space.plan import LaunchPlan
 
 RunAlone = Callable[[LaunchPlan, Request, Sample | None], Measurement]
@@ -34,6 +35,9 @@ class Sequential:
         measurement = self._run_alone(request.plan, in_time_left(), before)
         after = before if request.fresh and before else self._run_reference(in_time_left())
         return replace(measurement, reference=replace(after, cost=math.sqrt((before or after).cost * after.cost)))
+
+    def close(self) -> None:
+        """Nothing runs between measurements."""
 
     def _run_reference(self, request: Request) -> Sample:
         self._latest = None

@@ -2,21 +2,26 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _GOOD_ERROR = 8, 20, 0.015
-_LEAST_SLOW_ROUNDS, _ENOUGH_SECONDS = 4, 5.0
+from tuner._core.statistics import standard_error
+
+# A standard error that is half of the smallest gain worth reporting.
+_GOOD_ERROR = 0.015
+# Fewer rounds could agree by chance, and more would cost more than a fresh process.
+_LEAST_ROUNDS = 8
+_MOST_ROUNDS = 20
+# After this many seconds of steps, the rounds are long enough that fewer will do.
+_ENOUGH_SECONDS = 5.0
+_LEAST_SLOW_ROUNDS = 4
 # A few rounds can agree by chance, so their error is taken to be at least this, divided by their number.
 _ROUND_ERROR = 0.06
 
 
-def standard_error(log_ratios: Sequence[float]) -> float:
-    return statistics.stdev(log_ratios) / math.sqrt(len(log_ratios))
-
-
 @dataclass
 class Rounds:
+    """The rounds of one measurement, each with one turn of each side."""
+
     log_ratios: list[float] = field(default_factory=list)
     seconds: float = 0.0
     # Whether every round was cut into slices. One such round tells as much as several of whole steps.

@@ -2,7 +2,7 @@
 
 import contextlib
 import fcntl
-import json
+import logging
 import os
 import re
 import selectors
@@ -12,24 +12,39 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from tuner._core.failures import Cause, Failed
 from tuner._core.linux import descendants
+from tuner._core.messages import decode
+from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._host.host import Host
 from tuner._host.memory import peak_memory
-from tuner._measure.host import Host
-from tuner._measure.interface import Failed
 from tuner._measure.job import Job
 from tuner._measure.process.output import Output
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.plan import LaunchPlan, instances_of, shared_environment
+from tuner._space.values import describe
 from tuner._worker.bootstrap import module_command
 
+_log = logging.getLogger(__name__)
+# A large pipe lets a talkative program go on while the controller sleeps.
 _PIPE_BYTES = 1 << 20
-_FIRST_LOOK, _SLOWEST_LOOK = 0.1, 2.0
-UNBOUND = "Memory binding was denied: the CPUs were pinned, but memory is unbound."
+# Seconds until a launch is first looked at: by then it has loaded its libraries.
+_FIRST_LOOK = 0.1
+# The most seconds between two looks, within which memory could run out unseen.
+_SLOWEST_LOOK = 2.0
+# Looking may take this share of a CPU from the trial.
+_LOOKING_SHARE = 1 / 300
+UNBOUND = StudyWarning(
+    WarningKind.MEMORY_UNBOUND, "Memory binding was denied: the CPUs were pinned, but memory is unbound."
+)
 
 
 class Launch:
+    """The instances of a plan, under a supervisor that ends them when this is closed."""
+
     _open: ClassVar["weakref.WeakSet[Launch]"] = weakref.WeakSet()
 
     def __init__(
@@ -38,7 +53,7 @@ class Launch:
         """`extra` holds more variables for each instance."""
         self.instances = instances_of(plan, host.hardware, host.software.libraries)
         self.outputs = [Output(job.metric) for _ in self.instances]
-        self.exits: dict[int, dict[str, Any]] = {}
+        self.exits: dict[int, Exit] = {}
         self.memory, self.memory_room, self.memory_bound = 0, float("inf"), True
         self.started_at = time.monotonic()
         self.processes: dict[int, int] = {}
@@ -48,26 +63,25 @@ class Launch:
         self._events = b""
         self._pipes: list[int] = []
         shared = shared_environment(plan, overlay(without_tuning(os.environ), job.inherited))
-        specs: list[dict[str, Any]] = []
+        processes = []
         for index, instance in enumerate(self.instances):
             env = overlay(overlay(shared, instance.env), extra[index] if extra else {})
             output = self._open_pipe(self.outputs[index])
-            specs.append(
-                {"argv": argv, "env": env, "cpus": instance.cpus, "numa_node": instance.numa_node, "output": output}
-            )
+            processes.append(Process(list(argv), env, list(instance.cpus), instance.numa_node, output))
+        _log.debug("starting %d instance(s) with %s", len(processes), describe(plan.settings) or "no settings")
         self._supervisor = subprocess.Popen(
             module_command(sys.executable, "tuner._measure.process.supervisor", "-I", "-S"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=without_tuning(os.environ),
-            pass_fds=[spec["output"] for spec in specs],
+            pass_fds=[process.output for process in processes],
             start_new_session=True,
         )
-        for spec in specs:
-            os.close(spec["output"])
+        for process in processes:
+            os.close(process.output)
         assert self._supervisor.stdin and self._supervisor.stdout
-        self._supervisor.stdin.write(json.dumps({"instances": specs, "folder": job.folder}).encode() + b"\n")
+        self._supervisor.stdin.write(Start(processes, job.folder).encode())
         self._supervisor.stdin.flush()
         self.watch(self._supervisor.stdout.fileno(), self._read_events)
         self._open.add(self)
@@ -106,9 +120,11 @@ class Launch:
         self.processes = descendants(self._supervisor.pid)
         self.memory = max(self.memory, peak_memory(self.processes))
         self.on_look()
-        self._look_at = now + max(min(_SLOWEST_LOOK, (now - self.started_at) / 2), 300 * (time.monotonic() - now))
+        self._look_at = now + max(
+            min(_SLOWEST_LOOK, (now - self.started_at) / 2), (time.monotonic() - now) / _LOOKING_SHARE
+        )
         if self.memory > self.memory_room:
-            raise self.failed("memory", f"it took {self.memory >> 20} MB, more than is free here")
+            raise self.failed(Cause.MEMORY, f"it took {self.memory >> 20} MB, more than is free here")
 
     def signal(self, number: signal.Signals) -> dict[int, float]:
         """When each process group was signalled: one that wakes can hold us up before we reach the next."""
@@ -141,7 +157,7 @@ class Launch:
             return self.outputs[0].text()
         return "".join(f"--- instance {index}\n{output.text()}" for index, output in enumerate(self.outputs))
 
-    def failed(self, cause: str, detail: str) -> Failed:
+    def failed(self, cause: Cause, detail: str) -> Failed:
         self.close()
         return Failed(cause, detail, self.log())
 
@@ -164,28 +180,28 @@ class Launch:
     def _read_events(self, descriptor: int) -> None:
         data = os.read(descriptor, 65536)
         if not data:
-            raise self.failed("killed", "its parent process was killed, most likely for lack of memory")
+            raise self.failed(Cause.KILLED, "its parent process was killed, most likely for lack of memory")
         *lines, self._events = (self._events + data).split(b"\n")
-        for event in map(json.loads, lines):
-            if event["event"] == "error":
-                raise self.failed("start", event["detail"])
-            if event["event"] == "unbound":
+        for event in map(decode, lines):
+            if isinstance(event, CannotStart):
+                raise self.failed(Cause.START, event.detail)
+            if isinstance(event, MemoryUnbound):
                 self.memory_bound = False
                 continue
-            self.exits[event["instance"]] = event
-            if event["code"]:
+            self.exits[event.instance] = event
+            if event.code:
                 self.close()
-                raise self.failed(*_diagnosis(event["code"], self.outputs[event["instance"]].text()))
+                raise self.failed(*_diagnosis(event.code, self.outputs[event.instance].text()))
 
 
-def _diagnosis(code: int, output: str) -> tuple[str, str]:
+def _diagnosis(code: int, output: str) -> tuple[Cause, str]:
     if "OMP: Error #15" in output:
-        return "openmp", "it loaded a second OpenMP runtime and aborted"
+        return Cause.OPENMP, "it loaded a second OpenMP runtime and aborted"
     if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        return "memory", "it was killed with SIGKILL, most likely for lack of memory"
+        return Cause.MEMORY, "it was killed with SIGKILL, most likely for lack of memory"
     if re.search("MemoryError|can't allocate memory|std::bad_alloc", output[-2000:]):
-        return "memory", "it ran out of memory"
+        return Cause.MEMORY, "it ran out of memory"
     if code < 0:
-        return "crash", f"it died of signal {-code} ({signal.strsignal(-code)})"
+        return Cause.CRASH, f"it died of signal {-code} ({signal.strsignal(-code)})"
     last_line = output.strip().rpartition("\n")[2][:300]
-    return "crash", f"it exited with code {code}{f': {last_line}' if last_line else ''}"
+    return Cause.CRASH, f"it exited with code {code}{f': {last_line}' if last_line else ''}"

@@ -3,8 +3,15 @@
 import re
 from dataclasses import dataclass
 
-_HEAD, _TAIL = 16 * 1024, 48 * 1024
-_LONGEST_LINE, _OVERLAP, _CONTEXT = 1 << 20, 4096, 40
+# A log keeps the start, which shows how the program was set up, and more of the end, which shows why it failed.
+_HEAD = 16 * 1024
+_TAIL = 48 * 1024
+# Output with no line break is scanned after this many bytes, so that memory stays bounded.
+_LONGEST_LINE = 1 << 20
+# The longest match that can span two scanned blocks.
+_OVERLAP = 4096
+# Characters kept beside a match: enough for the rest of a number and its unit.
+_CONTEXT = 40
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 

@@ -4,18 +4,22 @@ import math
 import time
 
 from tuner._measure.interface import Request
-from tuner._measure.job import Job
+from tuner._measure.scenario import Scenario
 
-_LEAST_SECONDS, _COMPILE_SECONDS, _BASELINE_MULTIPLE = 120, 1800, 10
-# A script that never steps must not run its ten hours.
-_FIRST_STEPS_SECONDS = 1200
+# Beyond the baseline's time, a launch may take this long to import and to prepare its model.
+_SPARE_SECONDS = 120
+# Compiling a large model takes many minutes.
+_COMPILE_SECONDS = 1800
+# Settings this much slower than the baseline are not worth waiting for.
+_BASELINE_MULTIPLE = 10
+# About how many steps a launch makes when no more are asked for.
+_USUAL_STEPS = 20
 
 
-def deadline_for(job: Job, request: Request, baseline_seconds: float | None) -> float:
-    """Without --trial-timeout a baseline command may take any time, and the others a multiple of its time."""
-    limit = job.trial_timeout or (_FIRST_STEPS_SECONDS if job.has_steps else math.inf)
-    if job.trial_timeout is None and baseline_seconds is not None:
-        compiles = "compile" in (request.plan.env.get("TUNE_BACKEND"), request.reference.env.get("TUNE_BACKEND"))
-        limit = (_COMPILE_SECONDS if compiles else _LEAST_SECONDS) + _BASELINE_MULTIPLE * baseline_seconds
-        limit *= 1 + request.least_steps / 20
+def deadline_for(scenario: Scenario, request: Request, baseline_seconds: float | None) -> float:
+    limit = scenario.job.trial_timeout or scenario.baseline_timeout
+    if scenario.job.trial_timeout is None and baseline_seconds is not None:
+        compiles = request.plan.backend.compiles or request.reference.backend.compiles
+        limit = (_COMPILE_SECONDS if compiles else _SPARE_SECONDS) + _BASELINE_MULTIPLE * baseline_seconds
+        limit *= 1 + request.least_steps / _USUAL_STEPS
     return time.monotonic() + min(limit, math.inf if request.time_limit is None else request.time_limit)

@@ -1,63 +1,109 @@
-"""Understands `--workload` without importing it."""
+"""A built-in workload or a user's factory, which tune builds and steps by itself."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from tuner._core.errors import InputError, unknown
-from tuner._host.machine import Hardware
+from tuner._host.host import Host
 from tuner._host.software import Software
+from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
+from tuner._measure.pairing.by_memory import InterleavedIfItFits
+from tuner._measure.scenario import SteppedScenario
+from tuner._measure.work_options import WorkOptions
+from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
+from tuner._worker.bootstrap import module_command
+from tuner._worker.protocol import WorkloadSpec
 
 _OWN_MODELS = {"mlp": "mlp", "bert": "bert", "dien": "dien", "tensor-ops": "tensor_ops"}
 _FIXED_BATCH = {"mlp": 32, "dien": 128, "tensor_ops": 64}
+_SMALLEST_BATCH = 4
+# A larger batch would make every trial long and take much memory.
 _MAX_TRAINING_BATCH = 512
 
 
-@dataclass(frozen=True)
-class WorkloadName:
-    kind: str
-    name: str
-    file: str | None = None
-    source: str | None = None
+class ModelScenario(SteppedScenario):
+    modes = ("workload",)
+    prepares_model = True
+    # Inductor's pool of compilers would stay alive beside the measurement.
+    variables: ClassVar = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+    @classmethod
+    def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
+        if options.command:
+            return None
+        options.refuse(("steps", "metric", "data_parallel"), "needs a command after --")
+        if not options.target:
+            raise InputError("say what to tune: --target train, --target infer, or a command after --.")
+        options.refuse(("maximize", "decimal_mark"), "needs --metric")
+        return with_workload(replace(common, mode="workload"), options.workload or "resnet50")
+
+    def describe(self) -> str:
+        job = self.job
+        name = f"{job.file}:{job.name}" if job.file else f"hf:{job.name}" if job.kind == "hf" else job.name
+        return f"{name} {'training' if job.target == 'train' else 'inference'}{f' on {job.data}' if job.data else ''}"
+
+    def default_name(self) -> str:
+        job = self.job
+        return f"{Path(job.file).stem if job.file else job.name.rstrip('/').rpartition('/')[2]}-{job.target}"
+
+    def default_space(self) -> str:
+        return str(self.job.target)
+
+    def context(self, host: Host) -> Context:
+        job, hardware = self.job, host.hardware
+        _check_available(job, host.software)
+        training = job.target == "train"
+        # Two samples a core divide among every layout's ranks and keep batch normalisation valid.
+        shared = min(_MAX_TRAINING_BATCH, 2 * min(hardware.budget, len(hardware.cores))) if training else 0
+        takes_batch, own_batch = _batch_parameter(job) if job.file else (True, _FIXED_BATCH.get(job.kind))
+        return Context(
+            hardware,
+            host.software,
+            training=training,
+            has_images=job.kind in ("vision", "factory", "hf"),
+            has_loader=job.data is not None,
+            shapes_vary=job.kind in ("factory", "hf"),
+            batch_size=(own_batch or max(_SMALLEST_BATCH, shared)) if takes_batch else None,
+            takes_batch_size=takes_batch,
+        )
+
+    def argv(self, plan: LaunchPlan) -> list[str]:
+        job = self.job
+        spec = WorkloadSpec(job.kind, job.name, job.file, job.data, job.target, job.tolerance)
+        return [*module_command(job.python, "tuner._worker.trial"), spec.encode().decode()]
+
+    def pairing(self, host: Host, memory_room: float) -> Pairing:
+        return InterleavedIfItFits(self, host, memory_room)
+
+    def source_files(self) -> list[str]:
+        return [self.job.file] if self.job.file else []
+
+    def with_command(self, command: tuple[str, ...]) -> Job:
+        return replace(self.job, command=command, mode="steps", file=None)
+
+    @property
+    def never_waits(self) -> bool:
+        return not (self.job.file or self.job.data)
 
 
-def parse_workload(text: str) -> WorkloadName:
+def with_workload(job: Job, text: str) -> Job:
+    """Understands `--workload` without importing it."""
     if text.startswith("hf:"):
-        return WorkloadName("hf", text[3:])
+        return replace(job, kind="hf", name=text[3:])
     file, _, function = text.rpartition(":")
     if text.endswith(".py"):
         raise InputError(f"--workload {text} must name the function too, as in {text}:build.")
     if not file:
-        return WorkloadName(_OWN_MODELS.get(text.lower(), "vision"), text.lower())
+        return replace(job, kind=_OWN_MODELS.get(text.lower(), "vision"), name=text.lower())
     try:
         source = Path(file).read_bytes().decode(errors="surrogateescape")
     except OSError as error:
         raise InputError(f"the factory {file} cannot be read: {error.strerror}.") from error
-    return WorkloadName("factory", function, str(Path(file).absolute()), source)
-
-
-def context_for(job: Job, hardware: Hardware, software: Software) -> Context:
-    """Also checks that the workload exists, so that a mistake shows before any trial starts."""
-    if job.command:
-        several = job.data_parallel or job.target == "infer"
-        return Context(hardware, software, job.command, job.data_parallel, several, hooked=job.mode == "steps")
-    _check_available(job, software)
-    training = job.target == "train"
-    # Two samples a core divide among every layout's ranks and keep batch normalisation valid.
-    sized = min(_MAX_TRAINING_BATCH, max(4, 2 * min(hardware.budget, len(hardware.cores)))) if training else 4
-    takes_batch, own_batch = _batch_parameter(job) if job.kind == "factory" else (True, _FIXED_BATCH.get(job.kind))
-    return Context(
-        hardware,
-        software,
-        training=training,
-        has_images=job.kind in ("vision", "factory", "hf"),
-        has_loader=job.data is not None,
-        shapes_vary=job.kind in ("factory", "hf"),
-        batch_size=(own_batch or sized) if takes_batch else None,
-        takes_batch_size=takes_batch,
-    )
+    return replace(job, kind="factory", name=function, file=str(Path(file).absolute()), source=source)
 
 
 def _check_available(job: Job, software: Software) -> None:
@@ -89,3 +135,6 @@ def _batch_parameter(job: Job) -> tuple[bool, int | None]:
     default = defaults.get("batch_size")
     literal = default.value if isinstance(default, ast.Constant) and isinstance(default.value, int) else None
     return "batch_size" in defaults, literal
+
+
+SCENARIO = ModelScenario

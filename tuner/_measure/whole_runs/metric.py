@@ -3,7 +3,7 @@
 import math
 import re
 
-from tuner._measure.interface import Failed
+from tuner._core.failures import Cause, Failed
 from tuner._measure.process.output import Found
 
 _GAPS = "_' \u00a0\u202f\u2009\u2019"
@@ -35,17 +35,23 @@ def read_metric(found: Found, decimal_mark: str | None) -> float:
     after = re.findall(r"\A(?:[.,_']?[0-9]+)*(?:[eE][-+]?[0-9]+)?", found.after)[0]
     around = before + found.text + after
     if around != found.text and _readings(around, decimal_mark):
-        raise Failed("input", f"--metric captured {found.text!r}, which is only part of the number {around!r}")
+        raise Failed(Cause.INPUT, f"--metric captured {found.text!r}, which is only part of the number {around!r}")
     if minutes := re.search(r"\b\d+[mh:]\Z", found.before):
-        raise Failed("input", f"--metric captured {found.text!r}, which is only part of {minutes[0] + found.text!r}")
+        raise Failed(
+            Cause.INPUT, f"--metric captured {found.text!r}, which is only part of {minutes[0] + found.text!r}"
+        )
     readings = _readings(found.text, decimal_mark)
     if len(readings) > 1:
-        raise Failed("input", f"the metric {found.text!r} can be read in two ways; pass --decimal-mark point or comma")
+        raise Failed(
+            Cause.INPUT, f"the metric {found.text!r} can be read in two ways; pass --decimal-mark point or comma"
+        )
     if not readings:
-        raise Failed("metric", f"the metric {found.text[:80]!r} is not a number")
+        raise Failed(Cause.METRIC, f"the metric {found.text[:80]!r} is not a number")
     value = readings.pop()
     if not 0 < value < math.inf:
-        raise Failed("metric", f"the metric {found.text!r} is not a positive number, so it cannot be a time or a rate")
+        raise Failed(
+            Cause.METRIC, f"the metric {found.text!r} is not a positive number, so it cannot be a time or a rate"
+        )
     return value
 
 

@@ -3,25 +3,28 @@
 import time
 from pathlib import Path
 
+from tuner._core.failures import Cause, Failed
+from tuner._host.host import Host
 from tuner._host.libraries import LIBRARIES
 from tuner._host.sysfs import format_list, read
-from tuner._measure.host import Host
-from tuner._measure.interface import Failed, Measurement, Request, Sample
-from tuner._measure.job import Job
+from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.process.launch import UNBOUND, Launch
 from tuner._measure.process.timeouts import deadline_for
+from tuner._measure.scenario import Scenario
 from tuner._measure.whole_runs.metric import read_metric, unit_of
 from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
 
+# A run that has taken this many times the cutoff is stopped: it cannot win.
 _HOPELESS = 3.0
 # A run this much quicker than the baseline, or the second figure with most of its output missing, skipped the work.
-_IMPLAUSIBLE, _IMPLAUSIBLE_IF_SILENT = 10.0, 2.0
+_IMPLAUSIBLE = 10.0
+_IMPLAUSIBLE_IF_SILENT = 2.0
 
 
 class CommandRunner:
-    def __init__(self, job: Job, host: Host, memory_room: float) -> None:
-        self._job, self._host, self._memory_room = job, host, memory_room
+    def __init__(self, scenario: Scenario, host: Host, memory_room: float) -> None:
+        self._scenario, self._job, self._host, self._memory_room = scenario, scenario.job, host, memory_room
         # The first plan is the baseline's. Its latest run counts, since its first may have filled caches.
         self._baseline: LaunchPlan | None = None
         self._seconds: float | None = None
@@ -31,13 +34,13 @@ class CommandRunner:
     def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
         job = self._job
         self._baseline = self._baseline or plan
-        deadline = deadline_for(job, request, self._seconds)
+        deadline = deadline_for(self._scenario, request, self._seconds)
         launch = Launch(job, self._host, plan, fill(job.command, plan.placeholders))
         launch.memory_room = self._memory_room
         count = len(launch.instances)
         replicas = 1 if job.data_parallel else count
         give_up = deadline
-        if job.mode == "wall" and reference and request.cutoff:
+        if not job.metric and reference and request.cutoff:
             give_up = min(
                 deadline, launch.started_at + 1 + _HOPELESS * max(1, request.cutoff) * reference.cost * replicas
             )
@@ -51,14 +54,14 @@ class CommandRunner:
         if not finished:
             seconds = time.monotonic() - launch.started_at
             if give_up == deadline:
-                raise launch.failed("timeout", f"it was not done after {seconds:.0f} s")
+                raise launch.failed(Cause.TIMEOUT, f"it was not done after {seconds:.0f} s")
             return Measurement(Sample(seconds / replicas), pruned=True, log=launch.log())
-        seconds = max(end["seconds"] for end in launch.exits.values())
+        seconds = max(end.seconds for end in launch.exits.values())
         try:
             _check_preloads(mapped, launch.log())
-            if job.mode == "wall" and plan != self._baseline:
+            if not job.metric and plan != self._baseline:
                 self._check_plausible(launch, seconds)
-            cost = self._metric(launch, replicas) if job.mode == "metric" else seconds / replicas
+            cost = self._metric(launch, replicas) if job.metric else seconds / replicas
         except Failed as failed:
             failed.log = launch.log()
             raise
@@ -66,10 +69,10 @@ class CommandRunner:
             self._seconds, self._lines = seconds, launch.outputs[0].lines
         sample = Sample(
             cost,
-            memory=max(launch.memory, sum(end["peak"] for end in launch.exits.values())),
+            memory=max(launch.memory, sum(end.peak_memory for end in launch.exits.values())),
             applied=_evidence(plan, launch, mapped),
             instance_cpus=[list(instance.cpus) for instance in launch.instances],
-            timeline=[[(launch.started_at, launch.started_at + launch.exits[n]["seconds"])] for n in range(count)],
+            timeline=[[(launch.started_at, launch.started_at + launch.exits[n].seconds)] for n in range(count)],
             warnings=() if launch.memory_bound else (UNBOUND,),
         )
         return Measurement(sample, log=launch.log(), phases={"measurement": seconds})
@@ -78,7 +81,7 @@ class CommandRunner:
         went_silent = launch.outputs[0].lines < self._lines / 2
         if self._seconds and self._seconds / seconds > (_IMPLAUSIBLE_IF_SILENT if went_silent else _IMPLAUSIBLE):
             raise Failed(
-                "implausible",
+                Cause.IMPLAUSIBLE,
                 f"it exited after {seconds:.2f} s, against the baseline's {self._seconds:.2f} s, and may have skipped "
                 "its work. If it did the work, have it print its time and use --metric",
             )
@@ -89,12 +92,12 @@ class CommandRunner:
         for output in launch.outputs[:replicas]:
             found = output.last_match()
             if found is None:
-                raise Failed("metric", f"its output has no match for the metric {self._job.metric}")
+                raise Failed(Cause.METRIC, f"its output has no match for the metric {self._job.metric}")
             values.append(read_metric(found, self._job.decimal_mark))
             self._unit = unit_of(found) if self._unit is None else self._unit
             if unit_of(found) != self._unit:
                 raise Failed(
-                    "input",
+                    Cause.INPUT,
                     f"the metric's unit changes: '{found.text} {unit_of(found)}' after '{self._unit}'. Print one unit",
                 )
         return 1 / sum(values) if self._job.maximize else max(values)
@@ -111,7 +114,7 @@ def _check_preloads(mapped: dict[str, list[bool]], log: str) -> None:
     for kind, seen in mapped.items():
         # One look can fall between fork and exec.
         if "cannot be preloaded" in log or (len(seen) > 1 and not any(seen)):
-            raise Failed("mismatch", f"asked for {LIBRARIES[kind].stems[0]}, but the process did not load it")
+            raise Failed(Cause.MISMATCH, f"asked for {LIBRARIES[kind].stems[0]}, but the process did not load it")
 
 
 def _evidence(plan: LaunchPlan, launch: Launch, mapped: dict[str, list[bool]]) -> dict[str, str]:

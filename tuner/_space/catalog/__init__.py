@@ -1,8 +1,11 @@
-"""Every built-in setting, each defined in one place."""
+"""Every built-in setting, each defined in one place. Each module has a tuple `SETTINGS`."""
 
-from tuner._space.catalog import memory, model, onednn, openmp, placement
+from importlib import import_module
+
 from tuner._space.setting import Setting
 
+_MODULES = ("placement", "model", "openmp", "onednn", "memory")
+
 CATALOG: dict[str, Setting] = {
-    setting.name: setting for group in (placement, model, openmp, onednn, memory) for setting in group.SETTINGS
+    setting.name: setting for name in _MODULES for setting in import_module(f"{__name__}.{name}").SETTINGS
 }

@@ -1,10 +1,11 @@
 """What is done to the model, and what it is fed."""
 
+from tuner._backends import BACKENDS
+from tuner._backends.interface import DTYPES, Backend
 from tuner._host.isa import runs_dtype
 from tuner._space.placeholders import placeholders_in
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of, switch
-from tuner._worker.options import BACKENDS, DTYPES
 
 _APPLY = "tuner.apply"
 _NOT_OURS = "the command builds its own model; ask for it with --set if the script calls tuner.apply"
@@ -32,20 +33,23 @@ def _dtype_conflict(settings: Settings) -> str | None:
     dtype, isa = str(settings["dtype"]), settings.get("isa")
     if isa not in (None, "ADVANCED_SIMD") and not runs_dtype(str(isa), dtype):
         return f"oneDNN cannot run {dtype} under the cap {isa}"
-    if settings.get("backend") == "traced_onednn":
-        return "backend traced_onednn is for fp32"
-    return when(
-        dtype == "int8" and settings.get("backend", "eager") not in ("eager", "traced"), "int8 runs eager or traced"
-    )
+    backend = _backend_in(settings)
+    return when(dtype not in backend.dtypes, f"backend {backend.name} runs only {', '.join(backend.dtypes)}")
+
+
+def _backend_in(settings: Settings) -> Backend:
+    """The user's own argument may have taken the name."""
+    return BACKENDS.get(str(settings.get("backend")), BACKENDS["eager"])
 
 
 def _backend_obstacle(value: Value, context: Context) -> str | None:
-    if "traced" in str(value) and context.training:
-        return "a frozen model cannot be trained"
-    if "ipex" in str(value) and context.software.ipex_problem:
+    backend = BACKENDS[str(value)]
+    if context.training and not backend.trains:
+        return "it is for inference"
+    if backend.needs_ipex and context.software.ipex_problem:
         return context.software.ipex_problem
     return _out_of_reach("backend", context) or when(
-        value == "compile" and not context.software.has_compiler, "torch.compile needs a C++ compiler (apt install g++)"
+        backend.compiles and not context.software.has_compiler, "it needs a C++ compiler (apt install g++)"
     )
 
 
@@ -94,7 +98,7 @@ SETTINGS = (
             when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images")
         ),
         moot=lambda settings: when(
-            settings.get("backend") in ("ipex", "ipex_traced", "traced_onednn"),
+            _backend_in(settings).chooses_memory_format,
             "this backend chooses the memory format",
         ),
         check=lambda value, proof: when(proof.backend is None, "a model that never went through tuner.apply"),

@@ -3,6 +3,7 @@
 Optuna's TPE treats settings apart, repeats itself and learns nothing from failures, and its GPSampler imports torch.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,10 +13,17 @@ from scipy.special import ndtr
 
 from tuner._space.space import INSTANCES, THREADS, Axis, Space
 from tuner._space.values import Settings, Value, as_number, render
+from tuner._study.sampling.history import History, Observation
 
 Array = NDArray[np.float64]
-_FIT_STEPS, _LEARNING_RATE = 12, 0.15
+# Each fit goes on from the one before, so a few steps of Adam keep up with one more trial.
+_FIT_STEPS = 12
+_LEARNING_RATE = 0.15
+# Of the weights' logarithms: tens of trials say little about dozens of weights.
 _PRIOR_SPREAD = 1.2
+# The fit is cubic in the trials, so a long study keeps its best and its latest.
+_BEST_KEPT = 70
+_LATEST_KEPT = 30
 # Costs within this much of the best keep their spacing; those far above it are squeezed together.
 _NEAR = 0.15
 
@@ -25,7 +33,7 @@ class _Features:
 
     def __init__(self, space: Space) -> None:
         self._space = space
-        self._axes = [axis for axis in space.axes.values() if len(axis.values) > 1]
+        self._axes = space.searched
         self._parts = {axis.name: min(3, max(render(v).count(",") for v in axis.values) + 1) for axis in self._axes}
         self._codes: dict[str, int] = {}
         self._encoded: dict[tuple[str, str], list[float]] = {}
@@ -92,7 +100,16 @@ class GaussianProcess:
         self._parameters = self._prior.copy()
         self._size = len(relevance)
 
-    def fit(self, rows: Sequence[Settings], scores: Sequence[float]) -> None:
+    def rank(self, history: History) -> list[Observation]:
+        """Fit the model, and order the trials that may win by its estimate of them."""
+        by_score = sorted(history.finished, key=lambda each: each.score)
+        kept = by_score[:_BEST_KEPT] + sorted(by_score[_BEST_KEPT:], key=lambda each: each.number)[-_LATEST_KEPT:]
+        rows, scores = [each.settings for each in kept], [each.score for each in kept]
+        # Running trials count as middling, which steers parallel ones apart.
+        self._fit(rows + history.running, scores + [by_score[len(by_score) // 2].score] * len(history.running))
+        return [kept[index] for index in np.argsort(self.predict(rows)[0]) if kept[index].score < math.inf]
+
+    def _fit(self, rows: Sequence[Settings], scores: Sequence[float]) -> None:
         """An infinite score, that of a failure, counts as worse than any seen."""
         costs = np.array(scores)
         finite = np.isfinite(costs)

@@ -12,21 +12,21 @@ from typing import Any, Callable
 
 import torch
 
+from tuner._backends import BACKENDS
 from tuner._worker.api import Workload
-from tuner._worker.ipex import import_ipex
 from tuner._worker.options import ModelOptions
+from tuner._worker.protocol import WorkloadSpec
 
 
-def load(spec: dict[str, Any]) -> Callable[[], Workload]:
+def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
-    if spec["kind"] == "factory":
-        factory = _import_factory(spec["file"], spec["name"])
+    if spec.file:
+        factory = _import_factory(spec.file, spec.name)
     else:
-        factory = importlib.import_module(f"{__name__}.{spec['kind']}").build
-    if "ipex" in ModelOptions.from_environment().backend:
-        import_ipex()
-    offered = {"name": spec["name"], "data": spec["data"]} if spec["kind"] != "factory" else {}
-    offered["target"] = spec["target"]
+        factory = importlib.import_module(f"{__name__}.{spec.kind}").build
+    BACKENDS[ModelOptions.from_environment().backend].load()
+    offered: dict[str, Any] = {"name": spec.name, "data": spec.data} if spec.kind != "factory" else {}
+    offered["target"] = spec.target
     if "TUNE_BATCH_SIZE" in os.environ:
         offered["batch_size"] = int(os.environ["TUNE_BATCH_SIZE"])
 
@@ -36,7 +36,7 @@ def load(spec: dict[str, Any]) -> Callable[[], Workload]:
         wanted = inspect.signature(factory).parameters
         workload = factory(**{name: value for name, value in offered.items() if name in wanted})
         if not isinstance(workload, Workload):
-            raise TypeError(f"{spec['name']} must return tuner.Workload(model, inputs), not {type(workload).__name__}")
+            raise TypeError(f"{spec.name} must return tuner.Workload(model, inputs), not {type(workload).__name__}")
         return workload
 
     return build

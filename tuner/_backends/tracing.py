@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from tuner._worker.tensors import as_call
+from tuner._backends.tensors import as_call
 
 
 def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], tuple[Any, list[Any]]]:

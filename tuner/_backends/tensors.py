@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
+from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 
@@ -36,3 +39,17 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
 
 def samples_in(inputs: Any) -> int:
     return next((tensor.shape[0] for tensor in tensors_in(inputs) if tensor.dim()), 1)
+
+
+@contextlib.contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Call the model without changing it: no gradients, dropout or running statistics."""
+    modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+    if model.training:
+        model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

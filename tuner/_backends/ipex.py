@@ -1,4 +1,4 @@
-"""Imports IPEX without its costly side effects."""
+"""Intel's extension, eager."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import importlib
 import os
 import sys
 from typing import Any
+
+from tuner._backends.interface import Backend, Source
 
 
 def import_ipex() -> Any:
@@ -20,3 +22,13 @@ def import_ipex() -> Any:
     finally:
         if hide_transformers:
             del sys.modules["transformers"]
+
+
+def optimize(source: Source) -> Any:
+    optimized = import_ipex().optimize(source.model, dtype=source.reduced, optimizer=source.optimizer, inplace=True)
+    if source.optimizer is not None:
+        optimized, source.optimizer = optimized
+    return source.convert(optimized)
+
+
+BACKEND = Backend("ipex", optimize, import_ipex, trains=True, needs_ipex=True, chooses_memory_format=True)

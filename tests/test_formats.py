@@ -1,0 +1,118 @@
+"""What the release of format 1 stored still opens. The fixtures were made by running it."""
+
+import json
+import os
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import REPOSITORY, knob_study, lines_of, start, stored_trials, tune, tune_json, write
+from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
+
+FIXTURES = REPOSITORY / "tests/fixtures/format-1"
+
+
+def restore(name):
+    os.mkdir("studies")
+    with sqlite3.connect("studies/tune.db") as database:
+        database.executescript((FIXTURES / name).read_text())
+
+
+def adopt():
+    """A study resumes only on its own kind of host, so give it this one's. Returns its arguments."""
+    here = json.dumps(scenario_of(Job("metric", sys.executable, ".", command=("sh",))).survey().identity())
+    with sqlite3.connect("studies/tune.db") as database:
+        table = "study_system_attributes"
+        database.execute(
+            f"UPDATE {table} SET value_json = json_patch(value_json, ?) WHERE key = 'tune:identity'", [here]
+        )
+        job = json.loads(database.execute(f"SELECT value_json FROM {table} WHERE key = 'tune:job'").fetchone()[0])
+    return ["--space", FIXTURES / "space.toml", "--metric", job["metric"], "--", *job["command"]]
+
+
+def rename(study_id, name):
+    server = start("dashboard", "--port", 0)
+    try:
+        address = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+        body, headers = json.dumps({"study_name": name}).encode(), {"Content-Type": "application/json"}
+        urllib.request.urlopen(urllib.request.Request(f"{address}/api/studies/{study_id}/rename", body, headers))
+    finally:
+        server.terminate()
+        server.communicate()
+
+
+def test_a_study_and_its_env_file_open_whole():
+    restore("study.sql")
+    env_file = shutil.copy(FIXTURES / "best.env", ".")
+    assert {"POOL=4", "TUNE_ARG_chunk=8"} < set(tune("export").stdout.splitlines())
+    tune("report", "-o", "trials.csv")
+    assert len(lines_of("trials.csv")) == 6
+    assert tune("run", env_file, "--", "sh", "-c", "echo $POOL {chunk}").stdout == "4 8\n"
+    assert tune_json("verify", env_file)["verified"]
+
+
+@pytest.mark.parametrize("name", ["finished", "interrupted"])
+def test_studies_export_what_the_release_exported_and_report(name):
+    restore("resumable.sql")
+    assert tune("export", "--study", name).stdout == (FIXTURES / f"{name}.env").read_text()
+    tune("report", "--study", name, "-o", "report.html")
+    assert "1 trial(s) failed (crash)" in Path("report.html").read_text()
+
+
+def test_a_finished_study_resumes_without_measuring():
+    restore("resumable.sql")
+    write("pause", "0")
+    result = tune_json("--study", "finished", "--trials", 12, *adopt())
+    assert result["speedup"]["estimate"] == pytest.approx(2.25) and not lines_of("runs")
+    assert result["warnings"] == ["1 trial(s) failed (crash). Trial 1: it exited with code 3."]
+
+
+@pytest.mark.parametrize("sampler", ["tune", "tpe"])
+def test_an_interrupted_study_resumes(sampler):
+    restore("resumable.sql")
+    before = [trial.params for trial in stored_trials("interrupted")]
+    result = tune_json("--study", "interrupted", "--trials", 12, "--sampler", sampler, *adopt())
+    assert (result["settings"]["POOL"], result["settings"]["chunk"], sum(result["trials"].values())) == (4, 8, 12)
+    assert [trial.params for trial in stored_trials("interrupted")][: len(before)] == before
+
+
+def test_the_result_survives_the_dashboards_rename():
+    study = knob_study("echo >> runs; echo cost: $((10 - $1))")
+    tune(*study)
+    exported, runs = tune("export").stdout, lines_of("runs")
+    rename(1, "renamed")
+    assert tune("export").stdout == exported.replace("Study knob", "Study renamed").replace(':"knob",', ':"renamed",')
+    tune("report", "-o", "trials.csv")
+    assert len(lines_of("trials.csv")) == 4
+    assert tune_json("--study", "renamed", *study[2:])["verdict"] == "faster" and lines_of("runs") == runs
+
+
+def test_a_format_1_result_survives_it_too():
+    restore("study.sql")
+    rename(1, "renamed")
+    assert "TUNE_ARG_chunk=8" in tune("export", "--study", "renamed").stdout
+
+
+def test_a_model_that_was_pickled_after_apply_loads_and_runs():
+    code = f"""import torch
+model = torch.load({str(FIXTURES / "applied.pt")!r}, weights_only=False)
+x = torch.randn(2, 3, 4, 4)
+exact = torch.nn.functional.conv2d(x, model[0].weight, model[0].bias).flatten(1)
+assert model(x).dtype == torch.float32 and model(x).allclose(exact, atol=0.05) and not model(x).equal(exact)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_newer_formats_are_refused():
+    restore("study.sql")
+    with sqlite3.connect("studies/tune.db") as database:
+        database.execute("UPDATE study_user_attributes SET value_json = '3' WHERE key = 'tune_format'")
+    assert "Upgrade tune" in tune("export", code=2).stderr
+    assert "Upgrade tune" in tune("run", write("new.env", "TUNE_FORMAT=3"), "--", "true", code=2).stderr

@@ -1,0 +1,98 @@
+"""Optuna's side of a study, on a simulated machine."""
+
+import optuna
+import pytest
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
+
+from tests.machines import EVERYTHING, amx_xeon
+from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tuner._space.layout import place
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.space import key_of
+from tuner._space.spec import built_in_space, with_overrides
+from tuner._space.values import render
+from tuner._storage.store import Store
+
+pytestmark = pytest.mark.quick
+
+
+def large_space(*assignments):
+    spec = with_overrides(built_in_space("infer"), assignments)
+    return narrow(spec, Context(amx_xeon(), EVERYTHING, batch_size=4), {"OMP_NUM_THREADS": "3"})
+
+
+def flat():
+    return SimulatedMeasurer(Machine(lambda settings: 1))
+
+
+@pytest.mark.parametrize("sampler", ["tune", "tpe", "random"])
+def test_every_sampler_gets_valid_distinct_settings_and_the_params_say_what_ran(sampler):
+    space, launched = large_space("allocator=system,jemalloc"), []
+    measurer = SimulatedMeasurer(Machine(lambda settings: launched.append(settings) or 1))
+    _, store = simulate(space, measurer, 20, sampler=sampler)
+    assert isinstance(store.study.sampler, BaseSampler)
+    assert len({key_of(trial.settings) for trial in store.trials()}) == len(store.study.trials) == 20
+    for trial in store.study.trials:
+        said = {name: render(value) for name, value in trial.params.items() if value != "default"}
+        if said["threads_per_instance"] == "0":
+            del said["threads_per_instance"]
+        (ran, *_) = [settings for settings in launched if dict(key_of(settings)) == said]
+        assert ran["allocator"] in ("system", "jemalloc")
+        cpus = [cpu for where in place(space.plan(ran).layout, amx_xeon()) for cpu in where.cpus]
+        assert len(cpus) == len(set(cpus))
+
+
+def test_a_sampler_object_decides_the_trials():
+    class Descending(RandomSampler):
+        def sample_independent(self, study, trial, param_name, param_distribution):
+            return 50 - trial.number
+
+    _, store = simulate(space_of({"A": range(50)}, {"A": 0}), flat(), 5, sampler=Descending())
+    assert [trial.settings["A"] for trial in store.trials()] == [0, 49, 48, 47, 46]
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_grid_samplers_end_the_search_when_they_are_through():
+    space = space_of({"A": range(6)}, {"A": 0})
+    _, store = simulate(space, flat(), 50, sampler=GridSampler({"A": [3, 5]}))
+    assert sorted(trial.settings["A"] for trial in store.trials()) == [0, 3, 5]
+    _, store = simulate(space, flat(), 50, sampler=BruteForceSampler())
+    assert sorted(trial.settings["A"] for trial in store.trials()) == list(range(6))
+
+
+def test_an_enqueued_trial_gets_what_it_needs_or_the_reason_why_not():
+    space = large_space()
+    _, store = simulate(space, flat(), 1)
+    store.study.enqueue_trial({"kmp_blocktime": 0, "channels_last": True})
+    store.study.enqueue_trial({"instances_per_socket": 56, "threads_per_instance": 8})
+    store.study.enqueue_trial({"dtpye": "bf16"})
+    simulate(space, flat(), 1, store=store)
+    _, ran, unfit, mistyped = store.study.trials
+    assert ran.state == optuna.trial.TrialState.COMPLETE
+    assert ran.params.items() >= {"kmp_blocktime": "0", "openmp": "intel", "channels_last": "true"}.items()
+    assert "do not fit" in unfit.user_attrs["failure"] and "Did you mean 'dtype'" in mistyped.user_attrs["failure"]
+
+
+@pytest.mark.parametrize("cut_at", [20, 26, 32, 38])
+def test_interrupted_finals_go_on_from_their_last_pair(cut_at):
+    def run(machine, store=None):
+        return simulate(space_of({"A": ["x", "y"], "B": range(4)}), SimulatedMeasurer(machine), 8, store=store)
+
+    def cost(settings):
+        return (0.7 if settings["A"] == "y" else 1) * (0.9 if settings["B"] == 2 else 1)
+
+    def until_cut(settings):
+        if first.now >= cut_at:
+            raise KeyboardInterrupt
+        return cost(settings)
+
+    whole, first, second = Machine(cost, noise=0), Machine(until_cut, noise=0), Machine(cost, noise=0)
+    expected, _ = run(whole)
+    store = Store(optuna.storages.InMemoryStorage(), "simulated", None)
+    with pytest.raises(KeyboardInterrupt):
+        run(first, store)
+    result, _ = run(second, store)
+    assert (result.plan, result.winner.pairs) == (expected.plan, expected.winner.pairs)
+    # Only the pair that was cut, and the reference before it, are run again.
+    assert first.now + second.now <= whole.now + 3

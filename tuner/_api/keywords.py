@@ -1,0 +1,78 @@
+"""Checks the keywords of `tuner.tune`, as click checks the command line's options."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tuner._api import values
+from tuner._api.options import StudyOptions
+from tuner._core.errors import InputError, unknown
+from tuner._core.objectives import STEP_OBJECTIVES
+from tuner._space.spec import Assignment
+
+_QUANTITIES = {
+    "timeout": values.DURATION,
+    "trial_timeout": values.DURATION,
+    "max_p99": values.LATENCY,
+    "max_memory": values.SIZE,
+}
+_CHOICES = {
+    "target": values.TARGETS,
+    "decimal_mark": values.DECIMAL_MARKS,
+    "objective": tuple(STEP_OBJECTIVES),
+    "sampler": values.SAMPLERS,
+}
+
+
+def study_options(keywords: Mapping[str, Any]) -> StudyOptions:
+    given = {name: _converted(name, value) for name, value in keywords.items() if value is not None}
+    given["assignments"] = given.pop("settings", ())
+    given.setdefault("storage", os.environ.get("TUNE_STORAGE") or values.DEFAULT_STORAGE)
+    try:
+        options = TypeAdapter(StudyOptions).validate_python(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = "settings" if problem["loc"][0] == "assignments" else problem["loc"][0]
+        raise InputError(f"{name}: {problem['msg']}.") from None
+    for name in ("trials", *_QUANTITIES):
+        if (amount := getattr(options, name)) is not None and not amount > 0:
+            raise InputError(f"{name} must be above 0, not {amount}.")
+    if not (options.tolerance or 0) >= 0:
+        raise InputError(f"tolerance must be at least 0, not {options.tolerance}.")
+    if options.data and not options.data.is_dir():
+        raise InputError(f"data: {options.data} is not a folder.")
+    return options
+
+
+def _converted(name: str, value: Any) -> Any:
+    if name == "command":
+        if isinstance(value, str):
+            raise InputError("command is a list of arguments, such as ['python', 'train.py']: no shell is involved.")
+        return tuple(map(str, value))
+    if name == "settings":
+        return _assignments(value)
+    if name in _QUANTITIES and isinstance(value, str):
+        return _QUANTITIES[name].parse(value)
+    if name == "sampler" and not isinstance(value, str):
+        from optuna.samplers import BaseSampler
+
+        if not isinstance(value, BaseSampler):
+            raise InputError(f"sampler is one of {', '.join(values.SAMPLERS)}, or an Optuna sampler, not {value!r}.")
+    elif name in _CHOICES:
+        if str(value).lower() not in _CHOICES[name]:
+            raise unknown(name, value, _CHOICES[name])
+        return str(value).lower()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _assignments(settings: Any) -> tuple[Assignment, ...]:
+    if not isinstance(settings, Mapping):
+        raise InputError("settings is a dict, such as {'dtype': ['fp32', 'bf16']}.")
+    return tuple(
+        f"{name}={given}"
+        if isinstance(given, str)
+        else (name, tuple(given) if isinstance(given, Iterable) else (given,))
+        for name, given in settings.items()
+    )

@@ -1,0 +1,161 @@
+"""Runs a study from its options to its exported files."""
+
+import contextlib
+import importlib.util
+import math
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuner._api.options import StudyOptions
+from tuner._api.process_state import libraries_quiet
+from tuner._api.work import read_work, space_for
+from tuner._core.errors import InputError, TuneError, from_os_error
+from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._deploy.deployment import deployment_of
+from tuner._deploy.formats import FORMATS
+from tuner._host.cpu_lock import CpuLock
+from tuner._host.detect import detect
+from tuner._host.host import Host
+from tuner._measure.cluster.coordinator import ClusterMeasurer
+from tuner._measure.job import Job
+from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
+from tuner._results.result import Limits, Result, Trial
+from tuner._space.space import INHERITED, Space
+from tuner._space.values import render
+from tuner._storage.files import study_folder, write_atomically
+from tuner._study.experiment import Experiment
+from tuner._study.observer import Observer
+
+if TYPE_CHECKING:
+    import optuna
+
+# Kept back from --timeout for start-up and for writing the results.
+_WRAP_UP_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Result
+    trials: list[Trial]
+    env_file: Path
+    study: "optuna.Study"
+    # Without its password.
+    storage: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A study that is ready to start."""
+
+    name: str
+    job: Job
+    host: Host
+    space: Space
+    cluster: ClusterMeasurer | None
+
+
+@contextlib.contextmanager
+def set_up(options: StudyOptions, observer: Observer, sysroot: Path | None = None) -> Iterator[Setup]:
+    job, spec = read_work(options, runs_here=not options.scheduler, limits_latency=options.max_p99 is not None)
+    scenario = scenario_of(job)
+    name = options.study or scenario.default_name()
+    if options.mlflow and not importlib.util.find_spec("mlflow"):
+        raise InputError("--mlflow needs MLflow.\nInstall the [mlflow] extra.")
+    cluster = ClusterMeasurer(options.scheduler, job, name, observer.notice) if options.scheduler else None
+    with contextlib.closing(cluster) if cluster else contextlib.nullcontext():
+        host = cluster.admit_workers() if cluster else scenario.survey()
+        if sysroot:
+            host = replace(host, hardware=detect(sysroot), software=replace(host.software, dtypes=None))
+        yield Setup(name, job, host, space_for(job, spec, host), cluster)
+
+
+def run(options: StudyOptions, observer: Observer) -> Finished:
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        try:
+            setup = stack.enter_context(set_up(options, observer))
+            if setup.cluster is None:
+                waiting, on_wait = time.monotonic(), observer.notice if options.wait else None
+                stack.callback(CpuLock(setup.host.hardware.cpus, f"study {setup.name}", on_wait).close)
+                began += time.monotonic() - waiting
+            measurer = setup.cluster or stack.enter_context(contextlib.closing(LocalMeasurer(setup.job, setup.host)))
+            stack.enter_context(libraries_quiet())
+            limits = Limits(options.max_p99, int(options.max_memory) if options.max_memory else None)
+            deadline = began + (options.timeout or math.inf) - _WRAP_UP_SECONDS
+            finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, deadline))
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise from_os_error(error) from error
+    result = finished.result
+    late = [*deployment_of(result).warnings(), *_log_to_mlflow(options.mlflow, finished)]
+    return replace(finished, result=replace(result, warnings=(*result.warnings, *late)))
+
+
+def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> Finished:
+    # Optuna takes a second to import, which a mistake in the options should not have to wait for.
+    from tuner._report import dashboard
+    from tuner._storage.database import Database
+    from tuner._storage.identity import identity_of
+    from tuner._storage.store import Store
+    from tuner._study.phases import run_study
+
+    job, space, host, notice = setup.job, setup.space, setup.host, experiment.observer.notice
+    database = Database(options.storage, create=True, notify=notice)
+    with database.only_controller_of(setup.name):
+        store = Store.open(database, setup.name)
+        store.attach_log = dashboard.attach_log
+        store.begin(job, identity_of(job, host, space, experiment.limits), time.time())
+        for line in _announcements(job, space):
+            notice(line)
+        try:
+            result = run_study(
+                experiment, space, store, host, total=options.trials, seed=options.seed, sampler=options.sampler
+            )
+        except BaseException:
+            experiment.measurer.close()
+            database.patient = False
+            with contextlib.suppress(TuneError):
+                store.clear_running()
+            raise
+        env_file, trials = _export(result), store.trials()
+        dashboard.publish(store, result, trials, env_file)
+    return Finished(result, trials, env_file, store.study, database.shown)
+
+
+def _announcements(job: Job, space: Space) -> Iterator[str]:
+    scenario = scenario_of(job)
+    yield f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
+    if announcement := scenario.announcement():
+        yield announcement
+    for out in space.left_out:
+        yield f"Left out {out.name}={','.join(map(render, out.values))}: {out.reason}."
+    if INHERITED in space.axes:
+        names = ", ".join(name for name in job.inherited if name not in space.axes)
+        yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."
+
+
+def _export(result: Result) -> Path:
+    folder = study_folder(result.study)
+    write_atomically(folder / "best.env", FORMATS["env"](result))
+    write_atomically(folder / "launch.sh", FORMATS["sh"](result), executable=True)
+    return folder / "best.env"
+
+
+def _log_to_mlflow(uri: str | None, finished: Finished) -> Iterator[StudyWarning]:
+    if uri:
+        from tuner._report.tracking import log_to_mlflow
+
+        try:
+            with contextlib.redirect_stdout(None), libraries_quiet():
+                log_to_mlflow(uri, finished.result, finished.trials, finished.env_file)
+        # Each of MLflow's stores fails in its own way, and none is worth losing the result for.
+        except Exception as error:
+            cause = re.sub(r"://\S*@", "://", str(error).partition("\n")[0])[:200]
+            text = f"MLflow could not be reached, so the study was not logged there: {cause}"
+            yield StudyWarning(WarningKind.NOT_LOGGED, text)

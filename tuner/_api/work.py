@@ -1,0 +1,59 @@
+"""From the options that say what to measure to a job and its space."""
+
+import os
+import shutil
+import sys
+from dataclasses import replace
+
+from tuner._core.errors import InputError
+from tuner._host.host import Host
+from tuner._measure.job import Job
+from tuner._measure.scenarios import SCENARIOS, scenario_of
+from tuner._measure.work_options import WorkOptions
+from tuner._space.environment import tuning_variables
+from tuner._space.narrow import narrow
+from tuner._space.placeholders import placeholders_in
+from tuner._space.space import Space
+from tuner._space.spec import SpaceSpec, built_in_space, read_space, with_overrides
+
+
+def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: bool = False) -> tuple[Job, SpaceSpec]:
+    common = _common_job(options)
+    job = next(filter(None, (scenario.job_for(options, common) for scenario in SCENARIOS)))
+    scenario, command = scenario_of(job), options.command
+    if not scenario.has_steps and (options.objective != "throughput" or limits_latency):
+        raise InputError("a latency needs steps to time: use --steps, or print the latency and use --metric.")
+    if command and "{" not in command[0] and runs_here and not shutil.which(command[0]):
+        raise InputError(
+            f"{command[0]} is not a program that can be run.\nNo shell is involved: give each argument on its own."
+        )
+    spec = read_space(options.space) if options.space else built_in_space(scenario.default_space())
+    spec = with_overrides(spec, options.assignments, placeholders_in(command))
+    listed = {
+        name: os.environ[name] for name, entry in spec.entries.items() if entry.kind == "env" and name in os.environ
+    }
+    return replace(job, inherited=tuning_variables(os.environ) | listed), spec
+
+
+def space_for(job: Job, spec: SpaceSpec, host: Host) -> Space:
+    return narrow(spec, scenario_of(job).context(host), job.inherited)
+
+
+def _common_job(options: WorkOptions) -> Job:
+    python = options.python or sys.executable
+    return Job(
+        mode="",
+        python=os.path.abspath(python) if os.sep in python else python,
+        folder=os.getcwd(),
+        target=options.target,
+        data=os.path.abspath(options.data) if options.data else None,
+        command=options.command,
+        metric=options.metric,
+        maximize=options.maximize,
+        decimal_mark=options.decimal_mark,
+        objective=options.objective,
+        tolerance=options.tolerance,
+        data_parallel=options.data_parallel,
+        one_at_a_time=options.one_at_a_time,
+        trial_timeout=options.trial_timeout,
+    )

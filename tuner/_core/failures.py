@@ -1,0 +1,46 @@
+"""Why a measurement gave no figure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Cause(str, Enum):
+    """The values are stored in studies and shown to users."""
+
+    ACCURACY = "accuracy"
+    CRASH = "crash"
+    IMPLAUSIBLE = "implausible"
+    # The user's mistake, which no other settings would mend, so it ends the study.
+    INPUT = "input"
+    KILLED = "killed"
+    LOST = "lost"
+    MEMORY = "memory"
+    METRIC = "metric"
+    MISMATCH = "mismatch"
+    NAN = "nan"
+    NO_STEPS = "no_steps"
+    OPENMP = "openmp"
+    SLOW = "slow"
+    START = "start"
+    TIMEOUT = "timeout"
+    UNFIT = "unfit"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    detail: str
+    in_reference: bool = False
+
+
+class Failed(Exception):
+    """Carries a failure from where it is seen up to the measurer."""
+
+    def __init__(self, cause: Cause, detail: str, log: str = "") -> None:
+        super().__init__(detail)
+        self.failure, self.log = Failure(cause, detail), log

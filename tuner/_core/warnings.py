@@ -1,0 +1,39 @@
+"""What a user should know before acting on a result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class WarningKind(str, Enum):
+    """The values are stored in studies."""
+
+    BACKEND_MISSING = "backend_missing"
+    BATCH_CHANGED = "batch_changed"
+    DATA_PARALLEL = "data_parallel"
+    DOUBTFUL_GAIN = "doubtful_gain"
+    LIMIT_BROKEN = "limit_broken"
+    MEMORY_UNBOUND = "memory_unbound"
+    NOT_CONFIRMED = "not_confirmed"
+    NOT_INTERLEAVED = "not_interleaved"
+    NOT_LOGGED = "not_logged"
+    OUT_OF_TIME = "out_of_time"
+    RECIPE_FASTER = "recipe_faster"
+    REDUCED_PRECISION = "reduced_precision"
+    THREADS_OVERRIDDEN = "threads_overridden"
+    THROTTLED = "throttled"
+    TRIALS_FAILED = "trials_failed"
+    UNPORTABLE = "unportable"
+    WORKERS_CONFINED = "workers_confined"
+    # Format 1 stored only the text.
+    UNCLASSIFIED = "unclassified"
+
+
+@dataclass(frozen=True)
+class StudyWarning:
+    kind: WarningKind
+    text: str
+
+    def __str__(self) -> str:
+        return self.text

@@ -1,0 +1,111 @@
+"""What a scenario must say: what is run, and how it is timed. The scenarios themselves are in `scenarios/`."""
+
+import math
+import os
+import socket
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from tuner._core.objectives import STEP_OBJECTIVES, Objective, StepObjective
+from tuner._host.detect import detect
+from tuner._host.host import Host
+from tuner._host.software import probe
+from tuner._measure.interface import Pairing
+from tuner._measure.job import Job
+from tuner._measure.work_options import WorkOptions
+from tuner._space.environment import without_tuning
+from tuner._space.plan import LaunchPlan
+from tuner._space.setting import Context
+
+
+class Scenario(ABC):
+    # The values of `Job.mode` that it stands for.
+    modes: ClassVar[tuple[str, ...]]
+    # Whether single steps are timed, which gives latencies.
+    has_steps: ClassVar[bool] = False
+    # Whether tune builds the model, and so applies and checks its settings.
+    prepares_model: ClassVar[bool] = False
+    # Seconds that the baseline may take without --trial-timeout.
+    baseline_timeout: ClassVar[float] = math.inf
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @classmethod
+    @abstractmethod
+    def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
+        """`common` completed, if the options ask for this scenario. Options that do not fit it raise."""
+
+    @property
+    @abstractmethod
+    def objective(self) -> Objective: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Part of a study's identity, so it must not change between releases."""
+
+    @abstractmethod
+    def default_name(self) -> str: ...
+
+    @abstractmethod
+    def default_space(self) -> str:
+        """The name of a file in `search_spaces/`."""
+
+    @abstractmethod
+    def context(self, host: Host) -> Context:
+        """What the space is narrowed to. It raises if the work cannot run on the host."""
+
+    @abstractmethod
+    def pairing(self, host: Host, memory_room: float) -> Pairing: ...
+
+    @abstractmethod
+    def source_files(self) -> list[str]:
+        """The files whose change makes it other work."""
+
+    @abstractmethod
+    def with_command(self, command: tuple[str, ...]) -> Job:
+        """The job that times `command` in place of this work, for `tune verify`."""
+
+    @property
+    def interpreter(self) -> str:
+        """The Python whose packages the trials use."""
+        return self.job.python
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether two copies are alive at once, each paused while the other runs."""
+        return False
+
+    def announcement(self) -> str | None:
+        """What the user should know before the first trial."""
+        return None
+
+    def survey(self) -> Host:
+        software = probe(self.interpreter, import_torch=self.prepares_model, environment=without_tuning(os.environ))
+        return Host(socket.gethostname(), detect(), software)
+
+
+class SteppedScenario(Scenario):
+    """Work whose process speaks `tuner._worker.protocol`."""
+
+    has_steps = True
+    # A script that never steps must not run its ten hours.
+    baseline_timeout = 1200
+    # Set in each instance, beside the plan's.
+    variables: ClassVar[dict[str, str]]
+
+    @abstractmethod
+    def argv(self, plan: LaunchPlan) -> list[str]: ...
+
+    @property
+    def objective(self) -> StepObjective:
+        return STEP_OBJECTIVES[self.job.objective]
+
+    @property
+    def interleaves(self) -> bool:
+        return not self.job.one_at_a_time
+
+    @property
+    def never_waits(self) -> bool:
+        """Whether a step is known, without watching it, never to wait for a disk or a server."""
+        return False

@@ -1,0 +1,58 @@
+"""What the scenarios that run a user's own command line share."""
+
+import os
+import re
+import shlex
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+
+from tuner._host.host import Host
+from tuner._measure.job import Job
+from tuner._measure.scenario import Scenario
+from tuner._measure.work_options import WorkOptions
+from tuner._space.setting import Context
+
+_SCRIPT_SUFFIXES = (".py", ".sh")
+
+
+class UserProgram(Scenario):
+    @abstractmethod
+    def timed_by(self) -> str: ...
+
+    @staticmethod
+    def check(options: WorkOptions) -> None:
+        options.refuse(("workload", "data"), "does not go with a command after --")
+        if not options.metric:
+            options.refuse(("maximize", "decimal_mark"), "needs --metric")
+
+    @property
+    def interpreter(self) -> str:
+        program = self.job.command[0]
+        return program if re.fullmatch(r"python[\d.]*", os.path.basename(program)) else self.job.python
+
+    def describe(self) -> str:
+        return f"{shlex.join(self.job.command)} ({self.timed_by()})"
+
+    def default_name(self) -> str:
+        script = next((word for word in self.job.command if word.endswith(_SCRIPT_SUFFIXES)), self.job.command[0])
+        return f"{re.sub(r'[^A-Za-z0-9_.-]', '', Path(script).stem) or 'command'}-{self.job.mode}"
+
+    def default_space(self) -> str:
+        return "command"
+
+    def context(self, host: Host) -> Context:
+        job = self.job
+        several = job.data_parallel or job.target == "infer"
+        return Context(host.hardware, host.software, job.command, job.data_parallel, several, hooked=self.has_steps)
+
+    def source_files(self) -> list[str]:
+        """Other arguments may be files that it writes."""
+        program, *arguments = self.job.command
+        return [program, *(word for word in arguments if word.endswith(_SCRIPT_SUFFIXES))]
+
+    def with_command(self, command: tuple[str, ...]) -> Job:
+        return replace(self.job, command=command)
+
+    def announcement(self) -> str:
+        return "The command will be run many times, one run at a time."

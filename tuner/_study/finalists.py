@@ -1,0 +1,34 @@
+"""Picks the trials that are worth measuring again."""
+
+import itertools
+from collections.abc import Sequence
+
+from threadpoolctl import threadpool_limits
+
+from tuner._results.result import Trial
+from tuner._space.space import Space
+from tuner._study.sampling.gaussian_process import GaussianProcess
+from tuner._study.sampling.history import History, Observation
+
+# A quarter of the trials race, within these bounds: one alone may be luck, and each costs launches.
+_FEWEST = 2
+_MOST = 6
+# A model that is new takes a few fits to settle.
+_FITS = 4
+
+
+def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
+    """The best as measured and as modelled, in turn: one is lucky with noise, the other blind to narrow peaks."""
+    trials = sorted(trials, key=lambda trial: trial.number)
+    eligible = {trial.number: trial for trial in trials if trial.score < 0 and space.changes(trial.settings)}
+    measured = sorted(eligible, key=lambda number: eligible[number].score)
+    modelled = []
+    if space.searched:
+        model = GaussianProcess(space)
+        history = History([Observation(trial.number, trial.settings, trial.score) for trial in trials], [])
+        with threadpool_limits(1):
+            for _ in range(_FITS):
+                modelled = [each.number for each in model.rank(history)]
+    in_turn = itertools.zip_longest(measured, filter(eligible.__contains__, modelled))
+    numbers = dict.fromkeys(number for pair in in_turn for number in pair if number is not None)
+    return [eligible[number] for number in numbers][: max(_FEWEST, min(_MOST, len(trials) // 4))]

@@ -1,0 +1,33 @@
+"""Is told how a study goes."""
+
+import logging
+
+from tuner._results.result import Trial
+from tuner._space.values import Settings, changes
+
+_log = logging.getLogger(__name__)
+
+
+class Observer:
+    """This one only logs. The command line's draws a progress bar."""
+
+    baseline: Settings
+
+    def begin(self, baseline: Settings, done: int, total: int, seconds_left: float) -> None:
+        self.baseline = baseline
+        if done:
+            self.notice(f"Resuming after {done} trials.")
+
+    def trial(self, trial: Trial, best: float) -> None:
+        self.notice(f"trial {trial.number}, {self.outcome(trial)}; best so far {best:.2f}x")
+
+    def step(self, description: str) -> None:
+        self.notice(description)
+
+    def notice(self, text: str) -> None:
+        _log.info("%s", text)
+
+    def outcome(self, trial: Trial) -> str:
+        outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x"
+        outcome += " (stopped early)" * (trial.state == "pruned") + " (over a limit)" * (not trial.within_limits)
+        return f"{changes(trial.settings, self.baseline)}: {outcome}"

@@ -1,0 +1,126 @@
+"""The messages between the controller and a stepping process. Times are CLOCK_MONOTONIC, which processes share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tuner._core.messages import Message
+
+# The variable that names an instance's socket.
+CHANNEL = "TUNE_CHANNEL"
+
+
+@dataclass(frozen=True)
+class WorkloadSpec(Message):
+    """The model that a trial process builds. It is that process's one argument."""
+
+    kind: str
+    name: str
+    file: str | None
+    data: str | None
+    target: str | None
+    tolerance: float | None
+
+
+@dataclass(frozen=True)
+class Run(Message):
+    """Order: make from `least` to `most` steps, stopping at the time `until`, and report `detail` points."""
+
+    least: int
+    most: int
+    until: float
+    detail: int
+
+
+@dataclass(frozen=True)
+class Prove(Message):
+    """Order: give evidence, after one step under oneDNN's verbose mode if `trace_step`."""
+
+    trace_step: bool
+
+
+@dataclass(frozen=True)
+class Profile(Message):
+    """Order: profile a few steps."""
+
+
+@dataclass(frozen=True)
+class Preparing(Message):
+    """The model is built, and its settings are being applied."""
+
+
+@dataclass(frozen=True)
+class GaveUp(Message):
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class WorkFacts(Message):
+    """What only the stepping loop or the hook knows."""
+
+    training: bool
+    overrides: list[str] = field(default_factory=list)
+    accuracy_error: float | None = None
+    weights_checksum: float | None = None
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """The first step is done."""
+
+    at: float
+    samples: int
+    process_group: int
+    training: bool
+    imported_at: float | None
+    built_at: float | None
+
+
+@dataclass(frozen=True)
+class Ran(Message):
+    steps: int
+    # Pairs of a time and the samples done by then, from the turn's start.
+    progress: list[tuple[float, float]]
+    # Of the step that ended at each of those times but the first.
+    latencies: list[float]
+    # CPU seconds of the stepping thread.
+    computed: float = 0.0
+
+
+@dataclass(frozen=True)
+class Evidence(Message):
+    """What the process really runs with."""
+
+    threads: int
+    thread_masks: list[list[int]]
+    child_masks: list[list[int]]
+    memory_nodes: list[int]
+    openmp_library: str | None
+    malloc_library: str | None
+    proc_bind: int | None
+    places: int | None
+    blocktime: int | None
+    maps_large_blocks: bool | None
+    huge_pages: bool
+    isa_prose: str | None
+    reaches_onednn: bool | None
+    dtype: str | None
+    backend: str | None
+    environment: dict[str, str]
+    work: WorkFacts
+
+
+@dataclass(frozen=True)
+class Profiled(Message):
+    # Seconds a sample.
+    operators: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Ended(Message):
+    """A script ran out of steps. It answers any order."""
+
+    turn: Ran
+    steps_made: int
+    evidence: Evidence
