@@ -32,11 +32,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[ipex]'
+	$(BIN)/pip install --quiet --editable '.[ipex,openvino]'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[ipex,hf,mlflow,postgres,cluster,dev]'
+	$(BIN)/pip install --quiet --editable '.[ipex,openvino,onnxruntime,hf,mlflow,postgres,cluster,dev]'
 	touch $@ .venv/.run
 
 $(STOCK)/.ready: Makefile

@@ -26,7 +26,6 @@ from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits, Result, Trial
 from tuner._space.space import INHERITED, Space
-from tuner._space.values import render
 from tuner._storage.files import study_folder, write_atomically
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
@@ -102,6 +101,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     from tuner._report import dashboard
     from tuner._storage.database import Database
     from tuner._storage.identity import identity_of
+    from tuner._storage.migrations import as_begun
     from tuner._storage.store import Store
     from tuner._study.phases import run_study
 
@@ -110,6 +110,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     with database.only_controller_of(setup.name):
         store = Store.open(database, setup.name)
         store.attach_log = dashboard.attach_log
+        space = as_begun(space, store.identity())
         store.begin(job, identity_of(job, host, space, experiment.limits), time.time())
         for line in _announcements(job, space):
             notice(line)
@@ -133,8 +134,7 @@ def _announcements(job: Job, space: Space) -> Iterator[str]:
     yield f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
     if announcement := scenario.announcement():
         yield announcement
-    for out in space.left_out:
-        yield f"Left out {out.name}={','.join(map(render, out.values))}: {out.reason}."
+    yield from map(str, space.left_out)
     if INHERITED in space.axes:
         names = ", ".join(name for name in job.inherited if name not in space.axes)
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."

@@ -6,6 +6,6 @@ from importlib import import_module
 
 from tuner._backends.interface import Backend
 
-_MODULES = ("eager", "ipex", "traced", "traced_onednn", "ipex_traced", "compile")
+_MODULES = ("eager", "packed", "ipex", "traced", "traced_onednn", "ipex_traced", "compile", "openvino", "onnxruntime")
 
 BACKENDS: dict[str, Backend] = {name: import_module(f"{__name__}.{name}").BACKEND for name in _MODULES}

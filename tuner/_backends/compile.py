@@ -1,38 +1,76 @@
-"""torch.compile with Inductor."""
+"""torch.compile with Inductor. For inference the weights are frozen into the graph."""
 
 from __future__ import annotations
 
+import functools
 import os
-import tempfile
-import warnings
-from typing import TYPE_CHECKING
+import types
+from typing import Any
 
-from tuner._backends.interface import Backend, Source
+from tuner._backends.interface import Backend, Runner, Source
+from tuner._core.linux import cpu_flags
 
-if TYPE_CHECKING:
-    from torch.nn import Module
+_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def _prepare(source: Source) -> Module:
+def _use_own_cache() -> None:
+    """Inductor builds for this CPU and can write the thread count into its code. Its own folder is under /tmp."""
     import torch
 
-    from tuner._backends.tensors import call, evaluating
+    from tuner._backends.support import cache
 
-    model, example = source.convert(source.model), source.example
-    # Inductor can write the thread count into the code that it generates, so each layout gets its own cache.
-    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}"
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, f"{torch.get_num_threads()}-threads")
-    if example is not None:
-        # One eager call shows the dtype, which compiled code would hide.
-        with evaluating(model), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            call(model, example)
-    if not model.training:
-        from torch._inductor import config
-
-        config.freezing = True
-    model.compile()
-    return model
+    if base := _chosen_cache() or cache.folder("inductor"):
+        os.environ[_CACHE] = os.path.join(base, cache.key(cpu_flags(), torch.get_num_threads()))
 
 
-BACKEND = Backend("compile", _prepare, trains=True, builds_graph=True, compiles=True)
+@functools.cache
+def _chosen_cache() -> str | None:
+    """Importing Inductor sets the variable to its default, which is not the user's choice."""
+    chosen = os.environ.get(_CACHE, "")
+    return None if os.path.basename(chosen).startswith("torchinductor_") else chosen
+
+
+def _load() -> None:
+    import torch._inductor.compile_fx  # noqa: F401
+
+
+def _prepare(source: Source) -> Runner:
+    import torch
+    from torch._inductor import config
+
+    from tuner._backends.support.twin import in_dtype, use_channels_last
+
+    _use_own_cache()
+    if source.live:
+        use_channels_last(source.model, live=True)
+    model = in_dtype(source.model, source.dtype, live=source.live)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    # Dynamo keeps its graphs with the code object. A shared one could hand this model another's frozen weights.
+    own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    # With fallback_random, dropout draws the numbers that it would have drawn.
+    options: dict[str, Any] = {"freezing": not source.live, "fallback_random": True}
+    compiled = torch.compile(own, options=options)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo reads this from the global configuration, and a call may compile again.
+        before, config.freezing = config.freezing, True
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            config.freezing = before
+
+    return compiled if source.live else run
+
+
+BACKEND = Backend(
+    "compile",
+    _prepare,
+    lambda observed: observed.ran("Torch-Compiled Region"),
+    _load,
+    trains=True,
+    compiles=True,
+    chooses_memory_format=True,
+)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tuner._backends.interface import DTYPES, Backend
-
-if TYPE_CHECKING:
-    pass
+from tuner._backends.interface import DTYPES, Backend, Runner, Source
 
 
-BACKEND = Backend("eager", lambda source: source.convert(source.model), dtypes=DTYPES, trains=True)
+def _prepare(source: Source) -> Runner:
+    from tuner._backends.support.quantize import in_precision
+
+    return in_precision(source)
+
+
+BACKEND = Backend("eager", _prepare, lambda observed: True, dtypes=DTYPES, trains=True)

@@ -4,31 +4,63 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
+import types
 from typing import Any
 
-from tuner._backends.interface import Backend, Source
+from tuner._backends.interface import Backend, Observed, Source
+from tuner._core.imports import hidden
 
 
 def import_ipex() -> Any:
     # The import otherwise starts a compile worker, which takes a core during the measurement.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # It also spends seconds loading transformers, which only a model that has already imported it can need.
-    hide_transformers = "transformers" not in sys.modules
-    if hide_transformers:
-        sys.modules["transformers"] = None  # type: ignore[assignment]
-    try:
+    with hidden("transformers"):
         return importlib.import_module("intel_extension_for_pytorch")
-    finally:
-        if hide_transformers:
-            del sys.modules["transformers"]
 
 
-def optimize(source: Source) -> Any:
-    optimized = import_ipex().optimize(source.model, dtype=source.reduced, optimizer=source.optimizer, inplace=True)
-    if source.optimizer is not None:
-        optimized, source.optimizer = optimized
-    return source.convert(optimized)
+def optimized(source: Source) -> Any:
+    """In training, IPEX's packed and split weights would replace the user's, so it gives only its kernels."""
+    import torch
+
+    from tuner._backends.support.twin import REDUCED, in_dtype, twin_of, use_channels_last
+
+    ipex, model = import_ipex(), source.model
+    if not source.live:
+        model = ipex.optimize(twin_of(model, torch.clone), dtype=REDUCED.get(source.dtype), inplace=True)
+    use_channels_last(model, live=True)
+    return in_dtype(model, source.dtype, live=True)
 
 
-BACKEND = Backend("ipex", optimize, import_ipex, trains=True, needs_ipex=True, chooses_memory_format=True)
+def _fuse_update(optimizer: Any) -> None:
+    """IPEX has fused updates for SGD, Adam and Adagrad, which keep torch's state."""
+    import torch
+
+    updates = import_ipex().optim._optimizer_utils.OPTIMIZER_FUSED_STEP_MAPPING_CPU
+    if type(optimizer) not in updates or any(g.get("decoupled_weight_decay") for g in optimizer.param_groups):
+        return
+    hooked = torch.optim.Optimizer.profile_hook_step(updates[type(optimizer)])
+
+    def step(self: Any, closure: Any = None) -> Any:
+        # A learning-rate scheduler that was made earlier looks for these two marks.
+        self._opt_called = True
+        return hooked(self, closure)
+
+    vars(step).update(_wrapped_by_lr_sched=True)
+    optimizer.params_attr, optimizer.fused, optimizer.step = {}, True, types.MethodType(step, optimizer)
+
+
+def ran_ipex(observed: Observed) -> bool:
+    return observed.ran("torch_ipex::", "ipex::", "ipex_prepack::")
+
+
+BACKEND = Backend(
+    "ipex",
+    optimized,
+    ran_ipex,
+    import_ipex,
+    trains=True,
+    prepare_optimizer=_fuse_update,
+    needs_ipex=True,
+    chooses_memory_format=True,
+)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tuner._backends.interface import Backend, Source
-from tuner._backends.ipex import import_ipex, optimize
-
-if TYPE_CHECKING:
-    from torch.nn import Module
+from tuner._backends.interface import Backend, Runner, Source
+from tuner._backends.ipex import import_ipex, optimized, ran_ipex
 
 
-def _prepare(source: Source) -> Module:
-    from tuner._backends.tracing import Traced
+def _prepare(source: Source) -> Runner:
+    from tuner._backends.support.tracing import traced
 
-    return Traced(optimize(source), source.example, autocast=source.reduced is not None, onednn_layout=False)
+    return traced(optimized(source), source)
 
 
 BACKEND = Backend(
-    "ipex_traced", _prepare, builds_graph=True, load=import_ipex, needs_ipex=True, chooses_memory_format=True
+    "ipex_traced",
+    _prepare,
+    lambda observed: observed.ran_torchscript and ran_ipex(observed),
+    captures=True,
+    load=import_ipex,
+    needs_ipex=True,
+    chooses_memory_format=True,
 )

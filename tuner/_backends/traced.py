@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tuner._backends.interface import DTYPES, Backend, Source
-
-if TYPE_CHECKING:
-    from torch.nn import Module
+from tuner._backends.interface import DTYPES, Backend, Runner, Source
 
 
-def _prepare(source: Source) -> Module:
-    from tuner._backends.tracing import Traced
+def _prepare(source: Source) -> Runner:
+    from tuner._backends.support.quantize import in_precision
+    from tuner._backends.support.tracing import traced
 
-    return Traced(
-        source.convert(source.model), source.example, autocast=source.reduced is not None, onednn_layout=False
-    )
+    return traced(in_precision(source), source)
 
 
-BACKEND = Backend("traced", _prepare, builds_graph=True, dtypes=DTYPES)
+BACKEND = Backend("traced", _prepare, lambda observed: observed.ran_torchscript, captures=True, dtypes=DTYPES)

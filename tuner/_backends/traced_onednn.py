@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tuner._backends.interface import Backend, Source
-
-if TYPE_CHECKING:
-    from torch.nn import Module
+from tuner._backends.interface import Backend, Runner, Source
 
 
-def _prepare(source: Source) -> Module:
-    from tuner._backends.tracing import Traced
+def _prepare(source: Source) -> Runner:
+    from tuner._backends.support.tracing import traced
 
-    return Traced(source.convert(source.model), source.example, autocast=source.reduced is not None, onednn_layout=True)
+    return traced(source.model, source, onednn_layout=True)
 
 
-BACKEND = Backend("traced_onednn", _prepare, builds_graph=True, dtypes=("fp32",), chooses_memory_format=True)
+BACKEND = Backend(
+    "traced_onednn",
+    _prepare,
+    lambda observed: observed.ran_torchscript,
+    captures=True,
+    dtypes=("fp32",),
+    chooses_memory_format=True,
+)

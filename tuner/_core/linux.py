@@ -90,3 +90,8 @@ def kill_descendants() -> None:
                 time.sleep(0.005)
         except ChildProcessError:
             return
+
+
+def cpu_flags() -> str:
+    with open("/proc/cpuinfo") as cpuinfo:
+        return next((line for line in cpuinfo if line.startswith(("flags", "Features"))), "")

@@ -13,6 +13,7 @@ class WarningKind(str, Enum):
     BATCH_CHANGED = "batch_changed"
     DATA_PARALLEL = "data_parallel"
     DOUBTFUL_GAIN = "doubtful_gain"
+    FELL_BACK = "fell_back"
     LIMIT_BROKEN = "limit_broken"
     MEMORY_UNBOUND = "memory_unbound"
     NOT_CONFIRMED = "not_confirmed"

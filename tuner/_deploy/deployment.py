@@ -5,11 +5,12 @@ from dataclasses import asdict, replace
 
 from tuner._deploy.envfile import Deployment
 from tuner._measure.job import Job
-from tuner._results.result import Result
+from tuner._results.result import Result, is_fp32
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED
 from tuner._space.values import render
+from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE
 
 _LAUNCHER = "tune run"
 BATCH = "TUNE_BATCH_SIZE"
@@ -45,6 +46,9 @@ def deployment_of(result: Result) -> Deployment:
     env = {
         name: text for name, text in result.plan.env.items() if (name, text) != (BATCH, result.baseline.env.get(BATCH))
     }
+    fast = result.winner and result.winner.sample.fast_path
+    if fast and not is_fp32(result.plan.settings) and fast.tolerance != DEFAULT_TOLERANCE:
+        env[TOLERANCE] = str(fast.tolerance)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     return Deployment(replace(result.plan, env=env), libraries, record, notes)
 

@@ -17,7 +17,8 @@ from tuner._space.environment import preloads_in
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
 from tuner._space.text import is_text, read_text
-from tuner._space.values import Parser, Value, count, render, switch
+from tuner._space.values import Parser, Value, as_number, count, render, switch
+from tuner._worker.options import TOLERANCE
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"
@@ -135,7 +136,9 @@ def _deployment(variables: dict[str, Any], record: dict[str, Any]) -> Deployment
         layout = Layout(instances, threads, **switches | {"pinned": True})
     flags = {attribute: bool(take(name, switch)) for name, attribute in _PLAN_SWITCHES.items()}
     placeholders = {name.removeprefix(_ARGUMENT): env.pop(name) for name in list(env) if name.startswith(_ARGUMENT)}
-    for name in [name for name in env if name.startswith("TUNE_")]:
+    if TOLERANCE in env and not (as_number(env[TOLERANCE]) or 0) > 0:
+        raise InputError(f"{TOLERANCE}: {env[TOLERANCE]!r} is not a positive number such as 0.05.")
+    for name in [name for name in env if name.startswith("TUNE_") and name != TOLERANCE]:
         if name not in _MODEL_SETTINGS:
             raise unknown("variable", name, [_INSTANCES, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_MODEL_SETTINGS])
         env[name] = render(take(name, _MODEL_SETTINGS[name].parse))

@@ -7,6 +7,7 @@ from typing import Protocol
 from tuner._core.failures import Failure
 from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
+from tuner._worker.protocol import FastPath, ModelSurvey
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Sample:
     utilisation: dict[int, float] = field(default_factory=dict)
     operators: dict[str, float] = field(default_factory=dict)
     warnings: tuple[StudyWarning, ...] = ()
+    # Against fp32, by the accuracy gate.
+    error: float | None = None
+    fast_path: FastPath | None = None
+    survey: ModelSurvey | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tuner._measure.job import Job
 from tuner._measure.work_options import WorkOptions
 from tuner._space.environment import without_tuning
 from tuner._space.plan import LaunchPlan
+from tuner._space.proof import Proof
 from tuner._space.setting import Context
 
 
@@ -96,6 +97,9 @@ class SteppedScenario(Scenario):
 
     @abstractmethod
     def argv(self, plan: LaunchPlan) -> list[str]: ...
+
+    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
+        """Is told of each launch that ran as planned."""
 
     @property
     def objective(self) -> StepObjective:

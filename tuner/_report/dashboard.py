@@ -61,6 +61,8 @@ def note(result: Result) -> str:
     parts = [f"## {wording.headline(result)}"]
     if result.effects:
         parts.append(_verbatim(_aligned([wording.EFFECT_HEADER, *wording.effect_rows(result)])))
+    if backends := wording.backend_rows(result):
+        parts.append(_verbatim(_aligned([wording.BACKEND_HEADER, *backends])))
     remarks = [
         result.scenario.describe(),
         *wording.findings(result),

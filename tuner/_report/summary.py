@@ -35,6 +35,9 @@ def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag
     if result.effects:
         yield Text()
         yield table(wording.EFFECT_HEADER, wording.effect_rows(result))
+    if backends := wording.backend_rows(result):
+        yield Text("\nBackends, each from one unconfirmed trial:")
+        yield table(wording.BACKEND_HEADER, backends)
     yield Text()
     yield from map(Text, wording.findings(result))
     if not result.baseline_sample.training and len(front := wording.front_rows(result, trials)) > 1:
@@ -65,6 +68,7 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "warnings": list(map(str, result.warnings)),
         "applied": sample.applied,
         "effects": {effect.name: effect.gain for effect in result.effects},
+        "backends": [asdict(row) for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),
         "best_fp32": fp32 and {"speedup": asdict(fp32.speedup), "settings": fp32.settings},
         "candidate": result.candidate

@@ -11,6 +11,8 @@ from tuner._space.values import changes, render
 
 Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "value", "baseline", "gives", "applied by"]
+BACKEND_HEADER = ["backend", "dtype", "best trial", "error", "first start", ""]
+_NOTICEABLE_SECONDS = 0.5
 
 
 def number(value: float) -> str:
@@ -51,8 +53,32 @@ def effect_rows(result: Result) -> Rows:
     ]
 
 
+def backend_rows(result: Result) -> Rows:
+    """None where there was nothing to choose from."""
+    rows = [
+        [
+            row.backend,
+            row.dtype or "",
+            f"{row.speedup:.2f}x" if row.speedup else "",
+            "" if row.error is None else f"{row.error:.2%}",
+            f"{row.first_prepare_seconds:.1f} s" if row.first_prepare_seconds else "",
+            row.refused or "",
+        ]
+        for row in result.backends
+    ]
+    return rows if len(rows) > 1 else []
+
+
 def findings(result: Result) -> list[str]:
     baseline, lines = result.baseline.settings, []
+    if result.winner and (fast := result.winner.sample.fast_path):
+        if fast.first_prepare_seconds >= _NOTICEABLE_SECONDS:
+            lines.append(
+                f"Preparing the model adds {fast.first_prepare_seconds:.0f} s to the first start, "
+                f"and {fast.prepare_seconds:.0f} s to later ones."
+            )
+        if fast.int8_share:
+            lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
     if result.over_recipe:
         lines.append(f"Against ipexrun's recipe: {result.over_recipe}.")
     if result.best_fp32:

@@ -16,6 +16,7 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
+from tuner._worker.options import lowers_math_mode
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,18 @@ class Confirmed:
 
 
 @dataclass(frozen=True)
+class BackendRow:
+    """One backend in one dtype: its best single trial, or why it has none."""
+
+    backend: str
+    dtype: str | None = None
+    speedup: float | None = None
+    error: float | None = None
+    first_prepare_seconds: float | None = None
+    refused: str | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     study: str
     job: Job
@@ -134,6 +147,7 @@ class Result:
     effects: tuple[Effect, ...] = ()
     over_recipe: Interval | None = None
     best_fp32: Confirmed | None = None
+    backends: tuple[BackendRow, ...] = ()
     warnings: tuple[StudyWarning, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     # False where --timeout cut a phase short, so that a resume does the finals again.
@@ -156,4 +170,8 @@ class Result:
 
 
 def is_fp32(settings: Settings) -> bool:
-    return settings.get("dtype", "fp32") == "fp32" and settings.get("onednn_fpmath") is None
+    return (
+        settings.get("dtype", "fp32") == "fp32"
+        and settings.get("onednn_fpmath") is None
+        and not lowers_math_mode(settings)
+    )

@@ -23,6 +23,8 @@ def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bou
         if (seen := CATALOG[name].check(value, proof)) is not None:
             culprit = [*proof.work.overrides, *_rewritten(plan, proof)] if name == "threads_per_instance" else []
             blame = f" (the script overrides it: {', '.join(culprit)})" if culprit else ""
+            if proof.fast_path and proof.fast_path.refusal and name in ("backend", "dtype", "channels_last"):
+                blame = f": {proof.fast_path.refusal}"
             yield f"asked for {name}={render(value)}, but the process ran with {seen}{blame}"
     yield from (f"the script overrides a variable: {change}" for change in _rewritten(plan, proof))
     if not proof.cpus <= set(instance.cpus):
@@ -40,6 +42,9 @@ def observations(instance: Instance, proof: Proof) -> Iterator[StudyWarning]:
             WarningKind.THREADS_OVERRIDDEN,
             f"The script sets its own thread count, with {override}; only that count can be tried.",
         )
+    if (fast := proof.fast_path) and fast.refusal:
+        text = f"{fast.share or 0:.0%} of the model's time was on the fast path: {fast.refusal}."
+        yield StudyWarning(WarningKind.FELL_BACK, text)
     worker_cpus = {cpu for mask in proof.child_masks for cpu in mask}
     if len(worker_cpus) == 1 and len(instance.cpus) > 1:
         yield StudyWarning(
@@ -59,7 +64,9 @@ def _rewritten(plan: LaunchPlan, proof: Proof) -> list[str]:
 def _asked(plan: LaunchPlan) -> Iterator[tuple[str, Value]]:
     """Read from the plan itself, so that an edited env file and a space's own variables are checked too."""
     for setting in CATALOG.values():
-        if setting.variable in plan.env:
+        if setting.variable in plan.env and not (
+            setting.name == "channels_last" and plan.backend.chooses_memory_format
+        ):
             try:
                 value = setting.parse(plan.env[setting.variable])
             except InputError:

@@ -23,7 +23,7 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
             left_out.append(LeftOut(name, tuple(value for value, why in reasons if why == reason), reason))
         if usable:
             major = entry.explicit or CATALOG[name].major
-            axes[name] = Axis(name, entry.kind, usable, fixed=entry.explicit and len(values) == 1, major=major)
+            axes[name] = Axis(name, entry.kind, usable, entry.explicit and len(values) == 1, major, entry.explicit)
         elif entry.explicit:
             raise InputError(f"{name}={render(values[0])} cannot be used here: {reasons[0][1]}.")
 

@@ -13,6 +13,7 @@ from tuner._host.machine import Hardware
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, place
 from tuner._space.values import Settings
+from tuner._worker.options import ModelOptions
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class LaunchPlan:
     clears_inherited: bool = False
     data_parallel: bool = False
     settings: Settings = field(default_factory=dict, compare=False)
+
+    @property
+    def changes_model(self) -> bool:
+        return ModelOptions.from_environment(self.env) != ModelOptions()
 
     @property
     def backend(self) -> Backend:

@@ -30,10 +30,23 @@ class Proof(Evidence):
     def cpus(self) -> set[int]:
         return {cpu for mask in self.thread_masks for cpu in mask}
 
+    @property
+    def dtype(self) -> str | None:
+        return self.fast_path.dtype if self.fast_path else "fp32" if self.work.builds_model else None
+
+    @property
+    def backend(self) -> str | None:
+        return self.fast_path.backend if self.fast_path else "eager" if self.work.builds_model else None
+
+    @property
+    def compute_threads(self) -> int:
+        return (self.fast_path and self.fast_path.threads) or self.threads
+
     def summary(self) -> dict[str, str]:
         """The evidence that is kept. The environment is not: it may hold secrets."""
+        fast = self.fast_path
         facts = {
-            "threads": self.threads,
+            "threads": self.compute_threads,
             "thread masks": " ".join(sorted({format_list(mask) for mask in self.thread_masks})),
             "memory": f"node {format_list(self.memory_nodes)}" if self.memory_nodes else "unbound",
             "openmp": self.openmp,
@@ -41,6 +54,10 @@ class Proof(Evidence):
             "isa": self.isa,
             "dtype": self.dtype,
             "backend": self.backend,
+            "time on the fast path": f"{fast.share:.0%}" if fast and fast.share is not None else None,
+            "layers in int8": f"{fast.int8_share:.0%}" if fast and fast.int8_share else None,
+            "optimizer": "fused" if fast and fast.fused_optimizer else None,
+            "denormals": "flushed" if fast and fast.flush_denormal else None,
             "error against fp32": None if self.work.accuracy_error is None else f"{self.work.accuracy_error:.2%}",
         }
         return {name: str(value) for name, value in facts.items() if value is not None}

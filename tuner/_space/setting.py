@@ -7,6 +7,7 @@ from tuner._host.machine import Hardware
 from tuner._host.software import Software
 from tuner._space.proof import Proof
 from tuner._space.values import Parser, Settings, Value, render
+from tuner._worker.protocol import ModelSurvey
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Setting:
     # Why a value cannot work here; and why it is not worth trying, unless the user insists.
     obstacle: Callable[[Value, Context], str | None] = _none
     futile: Callable[[Value, Context], str | None] = _none
+    # Why, now that the baseline's model has been looked at, the setting is not worth a trial.
+    pointless: Callable[[ModelSurvey], str | None] = _none
     # A value that means here what the default does, so that the search need not launch both.
     implied: Callable[[Context], Value] = _none
     # Why the setting has no effect beside the others; and why it cannot run with them.

@@ -11,6 +11,7 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context, Setting
 from tuner._space.spec import Kind
 from tuner._space.values import Settings, Value, as_number, render
+from tuner._worker.protocol import ModelSurvey
 
 THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
 # A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.
@@ -27,6 +28,10 @@ class Axis:
     values: tuple[Value, ...]
     fixed: bool = False
     major: bool = True
+    # Listed by the user, not by a built-in space.
+    explicit: bool = True
+    # It stays at its first value, though an enqueued trial may give it another.
+    held: bool = False
 
     @cached_property
     def numbers(self) -> list[float]:
@@ -40,6 +45,9 @@ class LeftOut:
     name: str
     values: tuple[Value, ...]
     reason: str
+
+    def __str__(self) -> str:
+        return f"Left out {self.name}={','.join(map(render, self.values))}: {self.reason}."
 
 
 SettingsKey = frozenset[tuple[str, str]]
@@ -66,7 +74,7 @@ class Space:
 
     @cached_property
     def searched(self) -> list[Axis]:
-        return [axis for axis in self.axes.values() if len(axis.values) > 1]
+        return [axis for axis in self.axes.values() if len(axis.values) > 1 and not axis.held]
 
     @cached_property
     def baseline_plan(self) -> LaunchPlan:
@@ -78,6 +86,15 @@ class Space:
         settings = [self.setting(name) for name, axis in self.axes.items() if None in axis.values]
         implied = {setting.name: setting.implied(self.context) for setting in settings if setting}
         return {name: value for name, value in implied.items() if value not in (None, self.baseline.get(name))}
+
+    def after(self, survey: ModelSurvey) -> "Space":
+        """Without the settings that cannot matter to this model, unless the user asked for them."""
+        axes, left_out = dict(self.axes), list(self.left_out)
+        for axis in self.searched:
+            if not axis.explicit and (reason := CATALOG[axis.name].pointless(survey)):
+                axes[axis.name] = replace(axis, held=True)
+                left_out.append(LeftOut(axis.name, axis.values[1:], reason))
+        return replace(self, axes=axes, left_out=tuple(left_out))
 
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""

@@ -1,14 +1,19 @@
 """Reads what earlier formats stored.
 
 Format 1 kept a study's records in system attributes, which the dashboard's Rename drops, and warnings as plain text.
+Its built-in spaces were smaller.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from tuner._core.warnings import WarningKind
+from tuner._space.space import Space
 
 FORMAT = 2
 _FORMAT_1_RECORDS = ("tune:identity", "tune:job", "tune:used", "tune:result")
+_LATER_SETTINGS = ("flush_denormal", "fused_optimizer")
+_LATER_BACKENDS = ("packed", "compile", "openvino", "onnxruntime")
 
 
 def records_of(user_attrs: dict[str, Any], system_attrs: dict[str, Any]) -> dict[str, Any]:
@@ -26,3 +31,14 @@ def upgraded(record: Any) -> Any:
             for warning in record["warnings"]
         ]
     return record
+
+
+def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
+    """A study that format 1 began keeps its built-in space, since Optuna cannot add a choice to a parameter."""
+    later = [name for name in _LATER_SETTINGS if name in space.axes and not space.axes[name].explicit]
+    if not identity or not later or any(f"space {name}" in identity for name in later):
+        return space
+    axes = {name: axis for name, axis in space.axes.items() if name not in later}
+    if (backends := axes.get("backend")) and not backends.explicit:
+        axes["backend"] = replace(backends, values=tuple(v for v in backends.values if v not in _LATER_BACKENDS))
+    return replace(space, axes=axes, baseline={name: v for name, v in space.baseline.items() if name not in later})

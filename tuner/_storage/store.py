@@ -70,6 +70,14 @@ class Store:
             if records["tune_format"] == 1:
                 cls.existing(database, name)._migrate()
 
+    def identity(self) -> dict[str, str] | None:
+        """What the study was begun with, if it exists."""
+        try:
+            self._load()
+        except KeyError:
+            return None
+        return self._records().get("tune:identity")
+
     def begin(self, job: Job, identity: dict[str, str], now: float) -> None:
         """Create the study, or resume it if nothing has changed."""
         self._objective = scenario_of(job).objective

@@ -13,6 +13,7 @@ from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
+from tuner._study.backend_table import backend_table
 from tuner._study.confirm import NotConfirmed, compare, confirm, is_gain
 from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
@@ -37,7 +38,7 @@ def run_study(
     sampler: str | BaseSampler = "tune",
 ) -> Result:
     began = experiment.clock()
-    search = Search(experiment, store, sampler_for(sampler, Candidates(space, seed), total, seed), total)
+    search = Search(experiment, space, store, lambda s: sampler_for(sampler, Candidates(s, seed), total, seed), total)
     search.run()
     trials = search.trials
     counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
@@ -47,6 +48,7 @@ def run_study(
     assert trials[0].sample is not None
     searched, baseline = experiment.clock(), space.baseline_plan
     result = Result(store.name, experiment.job, host, experiment.limits, baseline, baseline, trials[0].sample, counts)
+    result = replace(result, backends=backend_table(space, trials))
     if search.out_of_time:
         result = result.warned(
             WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {total} trials."

@@ -15,7 +15,7 @@ from tuner._core.failures import Cause
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Trial, is_fp32
 from tuner._space.narrow import recipe
-from tuner._space.space import key_of
+from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._study.experiment import Experiment, stopped_by
@@ -42,14 +42,22 @@ class _Asked:
 
 
 class Search:
-    def __init__(self, experiment: Experiment, store: Store, sampler: SpaceSampler, total: int) -> None:
-        self._experiment, self._store, self._sampler, self._total = experiment, store, sampler, total
-        self._space, self._recipe = sampler.space, recipe(sampler.space)
+    def __init__(
+        self,
+        experiment: Experiment,
+        space: Space,
+        store: Store,
+        sampler_for: Callable[[Space], SpaceSampler],
+        total: int,
+    ) -> None:
+        self._experiment, self._store, self._sampler_for, self._total = experiment, store, sampler_for, total
+        self._space, self._recipe = space, recipe(space)
         self._running: dict[Future[_Outcome], _Asked] = {}
         self._allowance = experiment.time_left
         self.trials = store.trials()
         self.out_of_time = False
-        store.study.sampler = sampler
+        store.study.sampler = self._sampler = sampler_for(space)
+        self._narrow()
 
     def run(self) -> None:
         experiment, total = self._experiment, self._total
@@ -69,6 +77,14 @@ class Search:
                     return
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _narrow(self) -> None:
+        """The baseline's trial shows which settings cannot matter to the model."""
+        if self.trials and (sample := self.trials[0].sample) and sample.survey:
+            narrowed = self._space.after(sample.survey)
+            for out in narrowed.left_out[len(self._space.left_out) :]:
+                self._experiment.observer.notice(str(out))
+            self._store.study.sampler = self._sampler = self._sampler_for(narrowed)
 
     def _next(self) -> _Asked | None:
         store, experiment = self._store, self._experiment
@@ -169,6 +185,8 @@ class Search:
         self.trials.append(trial)
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
         experiment.observer.trial(trial, math.exp(-min([0, *(each.score for each in self.trials[1:])])))
+        if trial.is_baseline:
+            self._narrow()
 
 
 def _suggest(trial: optuna.Trial, name: str, shape: BaseDistribution) -> Any:

@@ -77,10 +77,9 @@ def _about_the_winner(result: Result) -> _Found:
                 "A command has no accuracy gate: check the results in reduced precision yourself.",
             )
         elif winner.sample.training:
-            scaling = " fp16 also needs gradient scaling." if winner.settings.get("dtype") == "fp16" else ""
             yield (
                 WarningKind.REDUCED_PRECISION,
-                f"The accuracy gate compares the first loss, not convergence: check that on a real run.{scaling}",
+                "The accuracy gate compares a few steps, not convergence: check that on a real run.",
             )
     if winner.speedup.estimate > scenario.objective.doubtful_gain:
         yield (

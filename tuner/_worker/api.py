@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, overload
 
-from tuner._worker.options import ModelOptions
+from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE, ModelOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +28,7 @@ class Workload:
         optimizer: For training: an optimizer over the model's parameters.
         accuracy: Scores a model, higher being better. It replaces the comparison of outputs with fp32's.
         batches: `(inputs, targets)` pairs to step through again and again, such as a DataLoader.
-            They also calibrate int8. By default every step uses `inputs`.
+            They also calibrate int8 and feed the accuracy gate. By default every step uses `inputs`.
     """
 
     model: Module
@@ -48,18 +49,20 @@ def apply(
 ) -> Module | tuple[Module, Optimizer]:
     """Give the model the exported dtype, backend and memory format, exactly as the trials did.
 
-    Without the variables of an exported env file, this returns its arguments untouched. With them it may change
-    the model in place: use what it returns.
+    It returns the objects that it was given. Their class, weights, copies and checkpoints are as before: the fast
+    path sits beside the model, and a call takes it only once that kind of call has been checked against the
+    original. Without the variables of an exported env file, this does nothing.
 
     Args:
         model: For inference, in eval mode.
-        example: One batch, in the form of `Workload.inputs`. Tracing and int8 need it.
+        example: One batch, in the form of `Workload.inputs`. With it, inference is prepared now and not at the
+            first call. int8 needs it.
         optimizer: For training. The result is then `(model, optimizer)`.
         calibration: Batches that set the int8 ranges. By default, `example`.
     """
     options = ModelOptions.from_environment()
     if options != ModelOptions():
-        from tuner._worker.prepare import prepare
+        from tuner._worker.fast_path.install import install
 
-        model, optimizer = prepare(model, example, options, optimizer, calibration)
+        install(model, example, options, optimizer, calibration, float(os.environ.get(TOLERANCE) or DEFAULT_TOLERANCE))
     return model if optimizer is None else (model, optimizer)

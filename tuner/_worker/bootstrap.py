@@ -20,10 +20,6 @@ def module_command(python: str, module: str, *flags: str) -> list[str]:
     return [python, *flags, os.path.abspath(__file__), module]
 
 
-def cache_folder() -> str:
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tune")
-
-
 def load_package() -> None:
     spec = importlib.util.spec_from_file_location("tuner", os.path.join(_PACKAGE, "__init__.py"))
     assert spec is not None and spec.loader is not None

@@ -14,7 +14,7 @@ import tempfile
 from typing import Any
 
 from tuner._core.linux import bound_nodes, descendants
-from tuner._worker.protocol import Evidence, WorkFacts
+from tuner._worker.protocol import Evidence, FastPath, ModelSurvey, WorkFacts
 
 # Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
 _LARGE_BLOCK = 40 << 20
@@ -55,7 +55,9 @@ class OneDnnTrace:
             return self._file.read(1 << 20).decode(errors="replace")
 
 
-def collect(step_trace: str | None, work: WorkFacts) -> Evidence:
+def collect(
+    work: WorkFacts, step_trace: str | None = None, fast_path: FastPath | None = None, survey: ModelSurvey | None = None
+) -> Evidence:
     import torch
 
     trace = OneDnnTrace()
@@ -64,7 +66,6 @@ def collect(step_trace: str | None, work: WorkFacts) -> Evidence:
         torch.ones(2, 2, dtype=torch.float32).to_mkldnn().relu()
     torch.ones(1 << 20).add_(1)
     isa = re.search(r"cpu,isa:(.*)", (step_trace or "") + trace.stop())
-    prepared = getattr(sys.modules.get("tuner._worker.prepare"), "observed", {})
     return Evidence(
         threads=torch.get_num_threads(),
         thread_masks=_masks(os.listdir("/proc/self/task")),
@@ -79,8 +80,8 @@ def collect(step_trace: str | None, work: WorkFacts) -> Evidence:
         huge_pages=_asks_for_huge_pages(),
         isa_prose=isa[1].strip() if isa else None,
         reaches_onednn=None if step_trace is None else ",exec," in step_trace,
-        dtype=prepared.get("dtype"),
-        backend=prepared.get("backend"),
+        fast_path=fast_path,
+        survey=survey,
         environment=dict(os.environ),
         work=work,
     )

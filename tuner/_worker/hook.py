@@ -155,7 +155,7 @@ class _StepFinder:
                 self._active = False
 
     def _facts(self) -> WorkFacts:
-        return WorkFacts(self._has_optimizer or self._ran_backward, self._overrides)
+        return WorkFacts(self._has_optimizer or self._ran_backward, overrides=self._overrides)
 
     def _on_fork(self) -> None:
         self._active = self._active and self._control is None

@@ -3,10 +3,24 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner._backends import BACKENDS
 from tuner._backends.interface import DTYPES
+
+# How far a lossy setting may move the outputs, where it is not the default.
+TOLERANCE = "TUNE_TOLERANCE"
+DEFAULT_TOLERANCE = 0.05
+# Other kernels in fp32 only add in another order, which moves outputs by about a millionth.
+_EXACT_TOLERANCE = 1e-3
+# oneDNN reads all three.
+_MATH_MODES = tuple(f"{prefix}_DEFAULT_FPMATH_MODE" for prefix in ("ONEDNN", "DNNL", "MKLDNN"))
+_SWITCH = ("false", "true")
+
+
+def lowers_math_mode(variables: Mapping[str, object]) -> bool:
+    return any(str(variables.get(name) or "strict").lower() != "strict" for name in _MATH_MODES)
 
 
 @dataclass(frozen=True)
@@ -14,18 +28,32 @@ class ModelOptions:
     dtype: str = "fp32"
     backend: str = "eager"
     channels_last: bool = False
+    fused_optimizer: bool = False
+    flush_denormal: bool = False
 
     @classmethod
-    def from_environment(cls) -> ModelOptions:
+    def from_environment(cls, variables: Mapping[str, str] = os.environ) -> ModelOptions:
+        def choice(variable: str, choices: tuple[str, ...]) -> str:
+            value = variables.get(variable, "").lower() or choices[0]
+            if value not in choices:
+                raise ValueError(f"{variable} is {value!r}, but must be one of {', '.join(choices)}")
+            return value
+
         return cls(
-            dtype=_choice("TUNE_DTYPE", DTYPES),
-            backend=_choice("TUNE_BACKEND", tuple(BACKENDS)),
-            channels_last=_choice("TUNE_CHANNELS_LAST", ("false", "true")) == "true",
+            dtype=choice("TUNE_DTYPE", DTYPES),
+            backend=choice("TUNE_BACKEND", ("eager", *(name for name in BACKENDS if name != "eager"))),
+            channels_last=choice("TUNE_CHANNELS_LAST", _SWITCH) == "true",
+            fused_optimizer=choice("TUNE_FUSED_OPTIMIZER", _SWITCH) == "true",
+            flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
         )
 
+    @property
+    def changes_calls(self) -> bool:
+        return (self.dtype, self.backend, self.channels_last) != ("fp32", "eager", False)
 
-def _choice(variable: str, choices: tuple[str, ...]) -> str:
-    value = os.environ.get(variable, "").lower() or choices[0]
-    if value not in choices:
-        raise ValueError(f"{variable} is {value!r}, but must be one of {', '.join(choices)}")
-    return value
+    @property
+    def is_lossy(self) -> bool:
+        return self.dtype != "fp32" or lowers_math_mode(os.environ)
+
+    def allowed_error(self, tolerance: float) -> float:
+        return tolerance if self.is_lossy else min(tolerance, _EXACT_TOLERANCE)

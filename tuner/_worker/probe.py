@@ -10,12 +10,16 @@ import sys
 from importlib import metadata
 from typing import Any
 
+from tuner._backends import BACKENDS
+from tuner._core.linux import cpu_flags
+
 _DISTRIBUTIONS = {
     "torch": "torch",
     "ipex": "intel_extension_for_pytorch",
     "torchvision": "torchvision",
     "transformers": "transformers",
     "intel-openmp": "intel-openmp",
+    **{name: name for backend in BACKENDS.values() for name in backend.packages},
 }
 
 
@@ -28,10 +32,8 @@ def _installed() -> None:
     for name, distribution in _DISTRIBUTIONS.items():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(distribution)
-    with open("/proc/cpuinfo") as cpuinfo:
-        flags = next((line for line in cpuinfo if line.startswith(("flags", "Features"))), "")
     changed = [os.stat(entry).st_mtime_ns for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
-    _answer({"versions": versions, "prefix": sys.prefix, "flags": flags, "changed": changed})
+    _answer({"versions": versions, "prefix": sys.prefix, "flags": cpu_flags(), "changed": changed})
 
 
 def _torch() -> None:

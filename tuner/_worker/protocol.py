@@ -20,6 +20,8 @@ class WorkloadSpec(Message):
     data: str | None
     target: str | None
     tolerance: float | None
+    # The error with which an earlier trial passed the gate on the same numerics, so that it need not run again.
+    passed_with: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,13 @@ class Run(Message):
 
 @dataclass(frozen=True)
 class Prove(Message):
-    """Order: give evidence, after one step under oneDNN's verbose mode if `trace_step`."""
+    """Order: give evidence. Each field asks for more than the process can tell at once."""
 
+    # One step under oneDNN's verbose mode.
     trace_step: bool
+    # One step under torch's profiler.
+    observe_fast_path: bool
+    survey_model: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class WorkFacts(Message):
     """What only the stepping loop or the hook knows."""
 
     training: bool
+    builds_model: bool = False
     overrides: list[str] = field(default_factory=list)
     accuracy_error: float | None = None
     weights_checksum: float | None = None
@@ -89,6 +96,39 @@ class Ran(Message):
 
 
 @dataclass(frozen=True)
+class FastPath(Message):
+    """What a changed model was seen to run with."""
+
+    backend: str
+    dtype: str
+    channels_last: bool
+    fused_optimizer: bool
+    flush_denormal: bool
+    # Of a runtime outside torch.
+    threads: int | None
+    # Of the time spent in the model's calls.
+    share: float | None
+    # Of its linear and convolution layers.
+    int8_share: float | None
+    prepare_seconds: float
+    # With empty caches.
+    first_prepare_seconds: float
+    # What the guard allowed, which production must allow too.
+    tolerance: float
+    # Why some calls ran the original.
+    refusal: str | None
+
+
+@dataclass(frozen=True)
+class ModelSurvey(Message):
+    """Which settings could matter to a model."""
+
+    has_convolutions: bool
+    has_denormals: bool
+    can_fuse_optimizer: bool
+
+
+@dataclass(frozen=True)
 class Evidence(Message):
     """What the process really runs with."""
 
@@ -105,8 +145,8 @@ class Evidence(Message):
     huge_pages: bool
     isa_prose: str | None
     reaches_onednn: bool | None
-    dtype: str | None
-    backend: str | None
+    fast_path: FastPath | None
+    survey: ModelSurvey | None
     environment: dict[str, str]
     work: WorkFacts
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Generator
@@ -13,7 +14,7 @@ from typing import Callable, NoReturn
 from tuner._core.failures import Cause
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
-from tuner._worker.protocol import CHANNEL, Ended, GaveUp, Profiled, Prove, Ran, Ready, Run, WorkFacts
+from tuner._worker.protocol import CHANNEL, Ended, GaveUp, ModelSurvey, Profiled, Prove, Ran, Ready, Run, WorkFacts
 
 _Steps = Generator[None, int, None]
 # Enough to rank the operators; the profiler makes each step slow.
@@ -23,13 +24,15 @@ _TOP_OPERATORS = 12
 
 
 class StepControl:
-    def __init__(self, facts: Callable[[], WorkFacts], check: Callable[[], None]) -> None:
+    def __init__(
+        self, facts: Callable[[], WorkFacts], check: Callable[[], None], survey: Callable[[], ModelSurvey] | None = None
+    ) -> None:
         """`facts` adds to the evidence, and `check` runs after each turn, outside its time."""
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         self._socket.connect(os.environ[CHANNEL])
         self._orders = self._socket.makefile("rb")
-        self._facts, self._check = facts, check
+        self._facts, self._check, self._survey = facts, check, survey
         self.imported_at: float | None = None
         self.built_at: float | None = None
         self._steps_made = 0
@@ -57,7 +60,7 @@ class StepControl:
         """The script ran out of steps."""
         if self._trace is not None:
             self._trace.stop()
-        self.send(Ended(self._turn(0.0), self._steps_made, evidence.collect(None, self._facts())))
+        self.send(Ended(self._turn(0.0), self._steps_made, evidence.collect(self._facts())))
 
     def _follow_orders(self) -> _Steps:
         samples = yield
@@ -67,7 +70,7 @@ class StepControl:
             if isinstance(order, Run):
                 yield from self._run(order)
             elif isinstance(order, Prove):
-                yield from self._prove(order.trace_step)
+                yield from self._prove(order)
             else:
                 yield from self._profile()
         os._exit(1)
@@ -94,13 +97,17 @@ class StepControl:
         latencies = [ends[index] - ends[index - 1] for index in kept[1:]]
         return Ran(steps, [(ends[index], totals[index]) for index in kept], latencies, computed)
 
-    def _prove(self, trace_step: bool) -> _Steps:
-        step_trace = None
-        if trace_step:
-            self._trace = evidence.OneDnnTrace()
+    def _prove(self, order: Prove) -> _Steps:
+        # A script that never called tuner.apply has not loaded it.
+        fast_paths = sys.modules.get("tuner._worker.fast_path.observe") if order.observe_fast_path else None
+        profile = fast_paths and fast_paths.StepProfile()
+        self._trace = evidence.OneDnnTrace() if order.trace_step else None
+        if profile or self._trace:
             yield
-            step_trace, self._trace = self._trace.stop(), None
-        self.send(evidence.collect(step_trace, self._facts()))
+        step_trace, self._trace = self._trace.stop() if self._trace else None, None
+        fast_path = profile.stop() if profile else None
+        survey = self._survey() if self._survey and order.survey_model else None
+        self.send(evidence.collect(self._facts(), step_trace, fast_path, survey))
 
     def _profile(self) -> _Steps:
         import torch

@@ -8,8 +8,8 @@ import os
 import sys
 import time
 
+from tuner._core.folders import cache_folder
 from tuner._core.messages import decode
-from tuner._worker.bootstrap import cache_folder
 from tuner._worker.protocol import WorkloadSpec
 from tuner._worker.step_control import StepControl
 
@@ -24,7 +24,7 @@ def _ensure_bytecode() -> None:
 
 def main() -> None:
     spec: WorkloadSpec = decode(sys.argv[1])
-    control = StepControl(lambda: loop.facts(), lambda: loop.check())
+    control = StepControl(lambda: loop.facts(), lambda: loop.check(), lambda: loop.survey())
     _ensure_bytecode()
     # Imports create millions of objects and no garbage.
     gc.disable()

@@ -33,6 +33,8 @@ _TURNS_A_SCRIPT = 10
 # A step is hopeless once it has taken this many seconds, plus this many of the baseline's steps.
 _PATIENCE_SECONDS = 30
 _PATIENCE_STEPS = 30
+# Preparing and gating may take this many of the baseline's start-ups.
+_PREPARING = 6
 
 
 class _Side:
@@ -130,10 +132,14 @@ class Interleaved:
             return math.inf
         return _PATIENCE_SECONDS + _PATIENCE_STEPS * self._step_seconds
 
+    def _preparing_patience(self, plan: LaunchPlan) -> float:
+        """Capturing and quantising take minutes however short a step is, and the gate makes a dozen steps."""
+        return math.inf if plan.backend.captures else self._patience(plan) + _PREPARING * (self._start_seconds or 0)
+
     def _bring_up(self, *sides: _Side) -> None:
         for side in sides:
             with side.blamed():
-                side.session.start(self._patience(side.plan) + 3 * (self._start_seconds or 0))
+                side.session.start(self._preparing_patience(side.plan))
         for side in sides:
             with side.blamed():
                 side.session.warm_up(self._most_steps, self._patience(side.plan))
@@ -243,8 +249,18 @@ class Interleaved:
             if not prove:
                 return sample
             patience = self._patience(side.plan)
-            proof, warnings = session.prove(patience)
-            operators = session.profile(patience) if request.profile else {}
+            survey = request.plan == request.reference
+            while not (proven := side.session.prove(patience, survey=survey)):
+                self._restart(side)
+            proof, warnings = proven
+            operators = side.session.profile(patience) if request.profile else {}
         return replace(
-            sample, applied=proof.summary(), reaches_onednn=proof.reaches_onednn, operators=operators, warnings=warnings
+            sample,
+            applied=proof.summary(),
+            reaches_onednn=proof.reaches_onednn,
+            operators=operators,
+            warnings=warnings,
+            error=proof.work.accuracy_error,
+            fast_path=proof.fast_path,
+            survey=proof.survey,
         )

@@ -14,12 +14,14 @@ from tuner._measure.pairing.by_memory import InterleavedIfItFits
 from tuner._measure.scenario import SteppedScenario
 from tuner._measure.work_options import WorkOptions
 from tuner._space.plan import LaunchPlan
+from tuner._space.proof import Proof
 from tuner._space.setting import Context
 from tuner._worker.bootstrap import module_command
 from tuner._worker.protocol import WorkloadSpec
 
 _OWN_MODELS = {"mlp": "mlp", "bert": "bert", "dien": "dien", "tensor-ops": "tensor_ops"}
 _FIXED_BATCH = {"mlp": 32, "dien": 128, "tensor_ops": 64}
+_ONLY_SPEED = ("OMP_", "KMP_", "GOMP_", "MALLOC_", "GLIBC_TUNABLES", "THP_", "MKL_DYNAMIC", "ONEDNN_PRIMITIVE_CACHE")
 _SMALLEST_BATCH = 4
 # A larger batch would make every trial long and take much memory.
 _MAX_TRAINING_BATCH = 512
@@ -30,6 +32,10 @@ class ModelScenario(SteppedScenario):
     prepares_model = True
     # Inductor's pool of compilers would stay alive beside the measurement.
     variables: ClassVar = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._errors: dict[str, float | None] = {}
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -73,8 +79,13 @@ class ModelScenario(SteppedScenario):
 
     def argv(self, plan: LaunchPlan) -> list[str]:
         job = self.job
-        spec = WorkloadSpec(job.kind, job.name, job.file, job.data, job.target, job.tolerance)
+        spec = WorkloadSpec(
+            job.kind, job.name, job.file, job.data, job.target, job.tolerance, self._errors.get(_numerics(plan))
+        )
         return [*module_command(job.python, "tuner._worker.trial"), spec.encode().decode()]
+
+    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
+        self._errors[_numerics(plan)] = proof.work.accuracy_error
 
     def pairing(self, host: Host, memory_room: float) -> Pairing:
         return InterleavedIfItFits(self, host, memory_room)
@@ -88,6 +99,12 @@ class ModelScenario(SteppedScenario):
     @property
     def never_waits(self) -> bool:
         return not (self.job.file or self.job.data)
+
+
+def _numerics(plan: LaunchPlan) -> str:
+    """What the gate's verdict depends on. The user's own variables may change the model, so they count."""
+    variables = sorted((name, value) for name, value in plan.env.items() if not name.startswith(_ONLY_SPEED))
+    return repr((variables, plan.clears_inherited, plan.data_parallel and plan.layout.instances_per_socket))
 
 
 def with_workload(job: Job, text: str) -> Job:

@@ -74,7 +74,7 @@ class Session:
         began = time.monotonic()
         turns = Turns()
         # An eager model has built its kernels in the first step. A graph is still being optimised, and a script may be.
-        is_eager = self._scenario.prepares_model and not self.plan.backend.builds_graph
+        is_eager = self._scenario.prepares_model and not (self.plan.backend.captures or self.plan.backend.compiles)
         previous = math.inf
         for _ in range(_MOST_WARM_TURNS):
             self.take_turn(turns, _WARM_SECONDS / 2, most_steps, patience)
@@ -132,10 +132,16 @@ class Session:
     def can_be_sliced(self) -> bool:
         return all(ready.process_group in self.launch.processes.values() for ready in self.ready)
 
-    def prove(self, patience: float) -> tuple[Proof, tuple[StudyWarning, ...]]:
-        """The first instance's proof and any warnings. A mismatch in any instance fails the launch."""
+    def prove(self, patience: float, *, survey: bool) -> tuple[Proof, tuple[StudyWarning, ...]] | None:
+        """The first instance's proof and any warnings. A mismatch in any instance fails the launch.
+
+        None if a script ended before it could show a step of its fast path.
+        """
         if self.steps_made is None:
-            self._ask(Prove(trace_step=any(name.startswith("ONEDNN_") for name in self.plan.env)), patience)
+            trace_step = any(name.startswith("ONEDNN_") for name in self.plan.env)
+            self._ask(Prove(trace_step, self.plan.changes_model, survey), patience)
+        if self.steps_made is not None and self.plan.changes_model:
+            return None
         warnings = [] if self.launch.memory_bound else [UNBOUND]
         for index, proof in self._proofs.items():
             instance = self.launch.instances[index]
@@ -145,7 +151,9 @@ class Session:
         sums = [proof.work.weights_checksum or 0.0 for proof in self._proofs.values()]
         if not math.isclose(min(sums), max(sums), rel_tol=1e-9):
             raise self.launch.failed(Cause.MISMATCH, "the ranks' weights differ, so they did not share their gradients")
-        return self._proofs[min(self._proofs)], tuple(dict.fromkeys(warnings))
+        proof = self._proofs[min(self._proofs)]
+        self._scenario.passed(self.plan, proof)
+        return proof, tuple(dict.fromkeys(warnings))
 
     def profile(self, patience: float) -> dict[str, float]:
         reply = self._ask(Profile(), patience)[0] if self.steps_made is None else None

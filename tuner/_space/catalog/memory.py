@@ -1,6 +1,7 @@
 """The allocator and huge pages."""
 
 from tuner._host.libraries import LIBRARIES
+from tuner._space.catalog.model import outside_torch
 from tuner._space.setting import Setting, differs, when
 from tuner._space.values import Value, one_of, switch
 
@@ -36,6 +37,7 @@ SETTINGS = (
         obstacle=lambda value, context: when(
             context.hardware.huge_pages not in ("always", "madvise"), "transparent huge pages are off in this kernel"
         ),
+        moot=outside_torch,
         check=lambda value, proof: when(not proof.huge_pages, "ordinary pages"),
     ),
 )

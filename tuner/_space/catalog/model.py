@@ -1,14 +1,18 @@
 """What is done to the model, and what it is fed."""
 
+from collections.abc import Callable
+
 from tuner._backends import BACKENDS
 from tuner._backends.interface import DTYPES, Backend
 from tuner._host.isa import runs_dtype
 from tuner._space.placeholders import placeholders_in
+from tuner._space.proof import Proof
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of, switch
 
 _APPLY = "tuner.apply"
 _NOT_OURS = "the command builds its own model; ask for it with --set if the script calls tuner.apply"
+_NEVER_APPLIED = "a model that never went through tuner.apply"
 
 
 def _out_of_reach(name: str, context: Context) -> str | None:
@@ -33,11 +37,11 @@ def _dtype_conflict(settings: Settings) -> str | None:
     dtype, isa = str(settings["dtype"]), settings.get("isa")
     if isa not in (None, "ADVANCED_SIMD") and not runs_dtype(str(isa), dtype):
         return f"oneDNN cannot run {dtype} under the cap {isa}"
-    backend = _backend_in(settings)
+    backend = backend_in(settings)
     return when(dtype not in backend.dtypes, f"backend {backend.name} runs only {', '.join(backend.dtypes)}")
 
 
-def _backend_in(settings: Settings) -> Backend:
+def backend_in(settings: Settings) -> Backend:
     """The user's own argument may have taken the name."""
     return BACKENDS.get(str(settings.get("backend")), BACKENDS["eager"])
 
@@ -48,6 +52,8 @@ def _backend_obstacle(value: Value, context: Context) -> str | None:
         return "it is for inference"
     if backend.needs_ipex and context.software.ipex_problem:
         return context.software.ipex_problem
+    if missing := [name for name in backend.packages if name not in context.software.versions]:
+        return f"{missing[0]} is not installed (the [{backend.name}] extra)"
     return _out_of_reach("backend", context) or when(
         backend.compiles and not context.software.has_compiler, "it needs a C++ compiler (apt install g++)"
     )
@@ -57,6 +63,17 @@ def _batch_obstacle(value: Value, context: Context) -> str | None:
     if context.command:
         return when("batch_size" not in placeholders_in(context.command), "the command has no {batch_size}")
     return when(not context.takes_batch_size, "the factory has no batch_size parameter")
+
+
+def _seen(name: str, otherwise: str) -> Callable[[Value, Proof], str | None]:
+    return lambda value, proof: (
+        when(not getattr(proof.fast_path, name), otherwise) if proof.fast_path else _NEVER_APPLIED
+    )
+
+
+def outside_torch(settings: Settings) -> str | None:
+    backend = backend_in(settings)
+    return when(backend.own_runtime, f"{backend.name} has its own kernels and threads")
 
 
 SETTINGS = (
@@ -71,19 +88,20 @@ SETTINGS = (
         ),
         futile=_dtype_futile,
         conflict=_dtype_conflict,
-        check=lambda value, proof: differs(proof.dtype or "a model that never went through tuner.apply", value),
+        check=lambda value, proof: differs(proof.dtype or _NEVER_APPLIED, value),
         major=True,
         needs=_APPLY,
     ),
     Setting(
         "backend",
-        "Stock eager, ipex.optimize, traced and frozen, or torch.compile",
+        "What runs the model",
         one_of(*BACKENDS, stock="eager"),
         default="eager",
         variable="TUNE_BACKEND",
+        auto=lambda context: [name for name, backend in BACKENDS.items() if backend.trains or not context.training],
         obstacle=_backend_obstacle,
         futile=lambda value, context: when(context.command, _NOT_OURS),
-        check=lambda value, proof: differs(proof.backend or "a model that never went through tuner.apply", value),
+        check=lambda value, proof: differs(proof.backend or _NEVER_APPLIED, value),
         major=True,
         needs=_APPLY,
     ),
@@ -98,10 +116,41 @@ SETTINGS = (
             when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images")
         ),
         moot=lambda settings: when(
-            _backend_in(settings).chooses_memory_format,
+            backend_in(settings).chooses_memory_format,
             "this backend chooses the memory format",
         ),
-        check=lambda value, proof: when(proof.backend is None, "a model that never went through tuner.apply"),
+        pointless=lambda survey: when(not survey.has_convolutions, "the model has no convolutions"),
+        check=_seen("channels_last", "no convolution in that format"),
+        major=True,
+        needs=_APPLY,
+    ),
+    Setting(
+        "fused_optimizer",
+        "Update the weights with one fused kernel",
+        switch,
+        default=False,
+        variable="TUNE_FUSED_OPTIMIZER",
+        obstacle=lambda value, context: (
+            _out_of_reach("fused_optimizer", context)
+            or when(not context.training and not context.command, "it is for training")
+        ),
+        futile=lambda value, context: when(context.command, _NOT_OURS),
+        pointless=lambda survey: when(not survey.can_fuse_optimizer, "torch has no fused form of this optimizer"),
+        moot=lambda settings: when(backend_in(settings).prepare_optimizer, "this backend has its own update"),
+        check=_seen("fused_optimizer", "an update that was not fused"),
+        major=True,
+        needs=_APPLY,
+    ),
+    Setting(
+        "flush_denormal",
+        "Count numbers too small for a normal float as zero, in every thread",
+        switch,
+        default=False,
+        variable="TUNE_FLUSH_DENORMAL",
+        obstacle=lambda value, context: _out_of_reach("flush_denormal", context),
+        futile=lambda value, context: when(context.command, _NOT_OURS),
+        pointless=lambda survey: when(not survey.has_denormals, "the baseline showed no denormal numbers"),
+        check=_seen("flush_denormal", "a thread that keeps denormals"),
         major=True,
         needs=_APPLY,
     ),

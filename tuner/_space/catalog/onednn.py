@@ -1,6 +1,7 @@
 """oneDNN's variables."""
 
 from tuner._host.isa import LEVELS
+from tuner._space.catalog.model import outside_torch
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Value, count, one_of
 
@@ -27,6 +28,7 @@ SETTINGS = (
         variable="ONEDNN_MAX_CPU_ISA",
         auto=_levels,
         implied=_highest_level,
+        moot=outside_torch,
         obstacle=lambda value, context: when(
             value not in context.hardware.isa_levels,
             f"this CPU lacks it (it has {', '.join(context.hardware.isa_levels) or 'no known level'})",
@@ -44,7 +46,8 @@ SETTINGS = (
         ),
         futile=lambda value, context: when(context.command, "it changes numerics, and a command has no accuracy gate"),
         moot=lambda settings: (
-            when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
+            outside_torch(settings)
+            or when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
             or when(
                 settings.get("isa") not in (None, "AVX512_CORE_AMX", "ADVANCED_SIMD"), "the ISA is capped below AMX"
             )
@@ -56,5 +59,6 @@ SETTINGS = (
         count(0),
         variable="ONEDNN_PRIMITIVE_CACHE_CAPACITY",
         futile=lambda value, context: when(not context.shapes_vary, "the input shapes do not vary"),
+        moot=outside_torch,
     ),
 )

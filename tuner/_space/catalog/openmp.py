@@ -1,6 +1,7 @@
 """The OpenMP runtime and its variables. KMP_* does nothing under GNU's, and OMP_PROC_BIND ruins Intel's."""
 
 from tuner._host.libraries import LIBRARIES
+from tuner._space.catalog.model import outside_torch
 from tuner._space.proof import Proof
 from tuner._space.setting import Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of
@@ -13,7 +14,7 @@ _GNU_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 def _needs(runtime: str, settings: Settings) -> str | None:
     if settings.get("openmp", "gnu") != runtime:
         return f"it needs openmp={runtime}"
-    return when(settings.get("threads_per_instance") == 1, "there is one thread")
+    return outside_torch(settings) or when(settings.get("threads_per_instance") == 1, "there is one thread")
 
 
 def _bound_threads(value: Value, proof: Proof) -> str | None:
@@ -31,6 +32,7 @@ SETTINGS = (
         obstacle=lambda value, context: when(
             "iomp" not in context.software.libraries, f"libiomp5 is not installed ({LIBRARIES['iomp'].install})"
         ),
+        moot=outside_torch,
         conflict=lambda settings: when(
             any(settings.get(name) is not None for name in _GNU_BINDING),
             "with GNU's binding variables, Intel OpenMP puts all threads on one CPU; bind with kmp_affinity",

@@ -69,7 +69,7 @@ SETTINGS = (
             isinstance(value, int) and value > len(context.hardware.cpus),
             f"only {len(context.hardware.cpus)} CPUs are usable",
         ),
-        check=lambda value, proof: differs(proof.threads, value),
+        check=lambda value, proof: differs(proof.compute_threads, value),
     ),
     Setting("pinned", "Hold each process to its own CPUs", switch, default=False, needs=_LAUNCHER),
     Setting(

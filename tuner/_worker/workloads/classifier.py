@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.tensors import samples_in
+from tuner._backends.support.calls import samples_in
 from tuner._worker.api import Workload
 
 _GENERATED_BATCHES = 4

@@ -1,0 +1,69 @@
+"""Models and helpers for the tests that change a model in this process. They also run on the newest torch."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+
+from tuner._backends import BACKENDS
+from tuner._worker.fast_path import observe
+from tuner._worker.fast_path.install import install
+from tuner._worker.options import ModelOptions
+
+has_bf16 = pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="this CPU has no bf16 kernels")
+
+
+def require(backend):
+    needed = ["intel_extension_for_pytorch"] * BACKENDS[backend].needs_ipex + list(BACKENDS[backend].packages)
+    if missing := [name for name in needed if not find_spec(name)]:
+        pytest.skip(f"{missing[0]} is not installed")
+
+
+def fast(model, example=None, optimizer=None, calibration=(), tolerance=0.05, **options):
+    require(options.get("backend", "eager"))
+    return install(model, example, ModelOptions(**options), optimizer, calibration, tolerance)
+
+
+def observed(context, step):
+    observe.CONTEXTS[:] = [context]
+    profile = observe.StepProfile()
+    step()
+    return profile.stop()
+
+
+def error(got, want):
+    return float((got.detach() - want.detach()).norm() / want.detach().norm())
+
+
+def mlp(width=16):
+    return nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 4))
+
+
+class Images(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+        self.head = nn.Linear(16, 8)
+
+    def forward(self, images, scale=1.0):
+        features = self.features(images)
+        return {"logits": self.head(features.mean((2, 3))) * scale, "features": features}
+
+    def describe(self):
+        return "mine"
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.body = nn.Embedding(50, 16), mlp()
+
+    def forward(self, tokens, mask):
+        return (self.body(self.words(tokens)) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def text(length, padding=0):
+    mask = torch.ones(4, length, dtype=torch.long)
+    mask[1:, length - padding :] = 0
+    return {"tokens": torch.randint(50, (4, length)), "mask": mask}

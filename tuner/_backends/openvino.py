@@ -1,0 +1,117 @@
+"""OpenVINO's runtime, with NNCF for int8."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import threading
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tuner._backends.interface import Backend, Runner, RuntimeReport, Source
+from tuner._core.imports import hidden
+
+_PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
+_LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
+_NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
+
+
+def _import(name: str = "openvino") -> Any:
+    # Both OpenVINO and NNCF report to their makers when they are imported, unless this package is missing.
+    with hidden("openvino_telemetry"):
+        return importlib.import_module(name)
+
+
+def _prepare(source: Source) -> Runner:
+    import torch
+
+    from tuner._backends.support import cache
+    from tuner._backends.support.exporting import Exported, quietly
+    from tuner._backends.support.flat import GraphRunner, flatten_call
+
+    ov, exported = _import(), Exported(source)
+    batches = []
+    if source.dtype == "int8":
+        calls = (flatten_call(*call) for call in source.calibration)
+        batches = [tensors for tensors, form in calls if form == exported.flat.input_form and exported.holds(tensors)]
+        batches = batches or [list(exported.flat.inputs())]
+
+    def build(folder: Path) -> None:
+        with quietly(), hidden("openvino_telemetry"):
+            model = ov.convert_model(exported.program)
+            model.reshape(dict(enumerate(map(ov.PartialShape, exported.shapes))))
+            ov.save_model(
+                _quantized(model, batches) if batches else model, folder / "model.xml", compress_to_fp16=False
+            )
+
+    def load(folder: Path) -> Any:
+        return ov.Core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
+
+    versions = ov.__version__, metadata.version("nncf") if batches else None
+    compiled = cache.cached(exported.key("openvino", versions, batches), build, load)
+    requests = threading.local()
+
+    def graph(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        exported.require_scope(tensors)
+        if not hasattr(requests, "own"):
+            requests.own = compiled.create_infer_request()
+        request = requests.own
+        for index, tensor in enumerate(tensors):
+            request.set_input_tensor(index, ov.Tensor(tensor.detach().contiguous().numpy(), shared_memory=True))
+        request.infer()
+        # The request writes its next outputs to the same memory.
+        return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
+
+    return GraphRunner(exported.flat, graph, lambda: _report(compiled))
+
+
+def _properties(dtype: str) -> dict[str, Any]:
+    """Left alone, OpenVINO picks bf16 where it can, sizes its pool to the machine and pins it."""
+    import torch
+
+    from tuner._backends.support.denormals import is_flushing
+
+    threads = torch.get_num_threads()
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "NUM_STREAMS": 1,
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+        "ENABLE_HYPER_THREADING": threads >= len(os.sched_getaffinity(0)),
+        "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "CPU_DENORMALS_OPTIMIZATION": is_flushing(),
+    }
+
+
+def _quantized(model: Any, batches: list[Any]) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        nncf = _import("nncf")
+        has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
+        data = nncf.Dataset([[tensor.numpy() for tensor in batch] for batch in batches])
+        model_type = nncf.ModelType.TRANSFORMER if has_attention else None
+        return nncf.quantize(model, data, subset_size=len(batches), model_type=model_type)
+
+
+def _report(compiled: Any) -> RuntimeReport:
+    nodes = [op.get_rt_info() for op in compiled.get_runtime_model().get_ops()]
+    layers = [node["runtimePrecision"].astype(str) for node in nodes if node["layerType"].astype(str) in _LAYERS]
+    threads = int(compiled.get_property("INFERENCE_NUM_THREADS"))
+    return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
+
+
+BACKEND = Backend(
+    "openvino",
+    _prepare,
+    lambda observed: any(report.runtime == "openvino" for report in observed.reports),
+    _import,
+    dtypes=tuple(_PRECISIONS),
+    captures=True,
+    packages=("openvino", "nncf"),
+    chooses_memory_format=True,
+    own_runtime=True,
+)

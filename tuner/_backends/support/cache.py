@@ -1,0 +1,102 @@
+"""Keeps converted models on disk. An entry appears whole or not at all, and only one process builds it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tuner._core.folders import cache_folder
+
+T = TypeVar("T")
+# Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
+_MOST_BYTES = 8 << 30
+# Raised whenever an entry's contents change for the same key.
+_LAYOUT = 1
+
+
+def key(*parts: Any) -> str:
+    """Tensors count with their contents, and all else with its repr."""
+    digest = hashlib.sha256()
+    leaves, structure = pytree.tree_flatten((_LAYOUT, torch.__version__, *parts))
+    digest.update(repr(structure).encode())
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            dense = leaf.detach().contiguous()
+            digest.update(repr((dense.dtype, dense.shape)).encode())
+            digest.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b"")
+        else:
+            digest.update(repr(leaf).encode() + b"\0")
+    return digest.hexdigest()[:32]
+
+
+def folder(name: str) -> Path | None:
+    """None where nothing can be written. Entries hold weights, so only their owner may read them."""
+    path = Path(cache_folder(), name)
+    with contextlib.suppress(OSError):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path if os.access(path, os.W_OK) else None
+
+
+def cached(name: str, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+    """`build` fills an empty folder, and `load` reads it."""
+    root = folder("models")
+    if root is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            build(Path(scratch))
+            return load(Path(scratch))
+    entry, draft = root / name, root / f"{name}.draft"
+    with _locked(entry, wait=True):
+        if entry.is_dir():
+            # A disk can lose what it had not written when the power went.
+            with contextlib.suppress(Exception):
+                os.utime(entry)
+                return load(entry)
+        for stale in (entry, draft):
+            shutil.rmtree(stale, ignore_errors=True)
+        draft.mkdir()
+        try:
+            build(draft)
+            draft.rename(entry)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        _make_room(root)
+        return load(entry)
+
+
+def slowest(name: str, seconds: float) -> float:
+    """The longest that this preparation has ever taken here, which is its cost with empty caches."""
+    if root := folder("times"):
+        with contextlib.suppress(OSError, ValueError):
+            seconds = max(seconds, float((root / name).read_text()))
+        with contextlib.suppress(OSError):
+            (root / name).write_text(str(seconds))
+    return seconds
+
+
+@contextlib.contextmanager
+def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
+    with entry.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+def _make_room(root: Path) -> None:
+    """An entry that is in use, such as the one just built, is locked and stays."""
+    total = 0
+    with contextlib.suppress(FileNotFoundError):
+        for entry in sorted(filter(Path.is_dir, root.iterdir()), key=lambda path: -path.stat().st_mtime):
+            total += sum(file.stat().st_size for file in entry.iterdir())
+            if total > _MOST_BYTES:
+                with contextlib.suppress(BlockingIOError), _locked(entry, wait=False):
+                    shutil.rmtree(entry, ignore_errors=True)

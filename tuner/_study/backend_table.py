@@ -1,0 +1,34 @@
+"""Sums a study's trials up by backend."""
+
+from collections.abc import Iterator, Sequence
+
+from tuner._results.result import BackendRow, Trial
+from tuner._space.space import Space
+
+
+def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:
+    if "backend" not in space.axes or not space.setting("backend"):
+        return ()
+    groups: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault((str(trial.settings["backend"]), str(trial.settings.get("dtype", "fp32"))), []).append(trial)
+    rows = sorted((_row(*key, group) for key, group in groups.items()), key=lambda row: -(row.speedup or 0))
+    return (*rows, *_untried(space, {backend for backend, _ in groups}))
+
+
+def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
+    best = max(trials, key=lambda trial: trial.speedup or 0)
+    if best.sample is None:
+        return BackendRow(backend, dtype, refused=best.failure and best.failure.detail)
+    paths = [trial.sample.fast_path for trial in trials if trial.sample and trial.sample.fast_path]
+    seconds = max((path.first_prepare_seconds for path in paths), default=0.0)
+    return BackendRow(backend, dtype, best.speedup, best.sample.error, seconds)
+
+
+def _untried(space: Space, tried: set[str]) -> Iterator[BackendRow]:
+    for value in space.axes["backend"].values:
+        if value not in tried:
+            yield BackendRow(str(value), refused="not tried; more --trials would reach it")
+    for out in space.left_out:
+        if out.name == "backend":
+            yield from (BackendRow(str(value), refused=out.reason) for value in out.values)

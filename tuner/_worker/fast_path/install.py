@@ -1,0 +1,61 @@
+"""Puts the fast path beside a model and its optimizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tuner._backends import BACKENDS
+from tuner._backends.support import denormals
+from tuner._backends.support.calls import Call
+from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.fused_optimizer import fuse
+from tuner._worker.fast_path.guard import Guard
+from tuner._worker.fast_path.observe import CONTEXTS
+from tuner._worker.options import ModelOptions
+from tuner._worker.protocol import CHANNEL
+
+
+def install(
+    model: Module,
+    example: Any,
+    options: ModelOptions,
+    optimizer: Optimizer | None,
+    calibration: Iterable[Any],
+    tolerance: float,
+) -> Context:
+    _check_request(model, example, options, optimizer)
+    calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
+    context = Context(model, options, options.allowed_error(tolerance), optimizer is not None, calls)
+    if CHANNEL in os.environ:
+        CONTEXTS.append(context)
+    if options.flush_denormal:
+        denormals.flush()
+    if optimizer is not None and context.backend.prepare_optimizer:
+        context.backend.prepare_optimizer(optimizer)
+    elif optimizer is not None and options.fused_optimizer:
+        fuse(optimizer)
+    if options.changes_calls or options.flush_denormal:
+        guard = Guard(model, context)
+        if example is not None and optimizer is None and not model.training:
+            with torch.no_grad():
+                guard.route(*Call.of(example))
+    return context
+
+
+def _check_request(model: Module, example: Any, options: ModelOptions, optimizer: Optimizer | None) -> None:
+    asked, backend = f"backend {options.backend} with {options.dtype}", BACKENDS[options.backend]
+    for_inference = not backend.trains or options.dtype == "int8"
+    if options.dtype not in backend.dtypes:
+        raise ValueError(f"backend {backend.name} runs only {', '.join(backend.dtypes)}, not {options.dtype}")
+    if for_inference and optimizer is not None:
+        raise ValueError(f"{asked} is for inference, but tuner.apply was given an optimizer")
+    if options.dtype == "int8" and example is None:
+        raise ValueError(f"{asked} needs an example batch: tuner.apply(model, example)")
+    if for_inference and model.training:
+        raise ValueError(f"{asked} needs model.eval() before tuner.apply")

@@ -1,0 +1,79 @@
+"""Tells what a fast path really ran, from a profile of one step and from the runtimes' own reports."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tuner._backends.interface import Observed, Operator
+from tuner._backends.support import cache, denormals
+from tuner._backends.support.twin import REDUCED
+from tuner._worker.fast_path.context import Context
+from tuner._worker.protocol import FastPath
+
+_INT8_LAYER = re.compile(r"quantized::(linear|conv)")
+_FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")
+_NAMES = {dtype: name for name, dtype in REDUCED.items()}
+
+
+# The fast paths of this process. `tuner.apply` adds to it only in a trial.
+CONTEXTS: list[Context] = []
+
+
+class StepProfile:
+    def __init__(self) -> None:
+        self._contexts = list(CONTEXTS)
+        for context in self._contexts:
+            context.used.clear()
+        self._profile = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
+        self._profile.__enter__()
+
+    def stop(self) -> FastPath | None:
+        """None if no model went through `tuner.apply`."""
+        self._profile.__exit__(None, None, None)
+        if not self._contexts:
+            return None
+        contexts, backend = self._contexts, self._contexts[0].backend
+        results: Any = self._profile.kineto_results
+        runners = [runner for context in contexts for runner in context.used.values()]
+        reports = [runner.report() for runner in runners if getattr(runner, "report", None)]
+        observed = Observed(list(_operators(results.experimental_event_tree())), reports)
+        layers = [precision for report in reports for precision in report.layers]
+        layers += ["int8" for operator in observed.operators if _INT8_LAYER.match(operator.name)]
+        layers += ["float" for operator in observed.operators if _FLOAT_LAYER.match(operator.name)]
+        dtypes = {*layers, *(dtype for operator in observed.operators for dtype in operator.dtypes)}
+        seconds = sum(context.prepare_seconds for context in contexts)
+        prepared = sorted(part for context in contexts for part in context.prepared)
+        whole = sum(context.all_seconds for context in contexts)
+        return FastPath(
+            backend=backend.name if (runners or backend.name == "eager") and backend.recognise(observed) else "eager",
+            dtype=next((name for name in ("int8", "bf16", "fp16") if name in dtypes), "fp32"),
+            channels_last=any(operator.channels_last for operator in observed.operators if "conv" in operator.name),
+            fused_optimizer=observed.ran("aten::_fused_"),
+            flush_denormal=denormals.is_flushing(),
+            threads=max((report.threads for report in reports), default=None),
+            share=min(1.0, sum(context.fast_seconds for context in contexts) / whole) if whole else None,
+            int8_share=layers.count("int8") / len(layers) if "int8" in layers else None,
+            prepare_seconds=seconds,
+            first_prepare_seconds=cache.slowest(cache.key(prepared, torch.get_num_threads()), seconds)
+            if seconds
+            else 0,
+            tolerance=max(context.tolerance for context in contexts),
+            refusal=next((reason for context in contexts for reason in context.refusals), None),
+        )
+
+
+def _operators(events: list[Any]) -> Iterator[Operator]:
+    for event in events:
+        fields = event.extra_fields
+        tensors = [each for each in getattr(fields, "inputs", ()) if hasattr(each, "strides")]
+        yield Operator(
+            event.name,
+            frozenset(_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in _NAMES),
+            any(len(t.strides) in (4, 5) and t.strides[1] == 1 and t.strides[-1] > 1 for t in tensors),
+            getattr(getattr(fields, "scope", None), "name", "") == "TORCHSCRIPT_FUNCTION",
+        )
+        yield from _operators(event.children)

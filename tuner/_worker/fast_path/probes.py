@@ -1,0 +1,39 @@
+"""Makes, from a real input, others that a backend has not seen."""
+
+from __future__ import annotations
+
+import torch
+
+from tuner._backends.support.calls import Call
+
+
+def shuffled(call: Call) -> Call:
+    """The same values in other places, so that int8 ranges and valid indices still hold."""
+    return call.copied(_shuffled)
+
+
+def scaled(call: Call) -> Call:
+    """Shuffled and halved. Even a model with random weights answers this differently."""
+    return call.copied(lambda tensor: _shuffled(tensor) / 2 if _is_signal(tensor) else _shuffled(tensor))
+
+
+def _is_signal(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and not _is_mask(tensor)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return not tensor.is_complex() and bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _shuffled(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() == 0:
+        return tensor.clone()
+    moved = tensor.roll(1, 0)
+    if tensor.dim() == 1:
+        return moved
+    if not _is_mask(tensor):
+        return moved.flip(-1)
+    if moved.all() and moved.shape[-1] > 1:
+        # With nothing masked, a backend that drops the mask would pass.
+        moved[0, ..., -max(1, moved.shape[-1] // 4) :] = 0
+    return moved

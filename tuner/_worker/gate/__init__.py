@@ -1,0 +1,1 @@
+"""The accuracy gate: a changed model against the same model in plain fp32, before anything is timed."""

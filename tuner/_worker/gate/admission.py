@@ -1,0 +1,81 @@
+"""Changes a workload's model, and holds the trial to the gate."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+
+from tuner._backends.support.calls import Call, tensors_in
+from tuner._worker.api import Workload
+from tuner._worker.fast_path.check import WrongAnswer
+from tuner._worker.fast_path.install import install
+from tuner._worker.gate.inference import AccuracyGate, OutputGate, by_kind
+from tuner._worker.gate.training import TrainingGate
+from tuner._worker.options import DEFAULT_TOLERANCE, ModelOptions, lowers_math_mode
+from tuner._worker.protocol import WorkloadSpec
+
+# Enough batches to set int8's ranges; and as many again to judge it on.
+_CALIBRATION_BATCHES = 8
+BATCHES_AT_HAND = 2 * _CALIBRATION_BATCHES
+_ACCURACY_TOLERANCE = 0.01
+# Where the user's accuracy decides, outputs may move this far. Further is a fault, whatever the score.
+_GROSS_ERROR = 0.5
+
+
+def admit(
+    workload: Workload, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]], step: Callable[[Any], torch.Tensor]
+) -> float | None:
+    """The changed model's error. Raises `WrongAnswer` if it does not pass."""
+    options, model, training = ModelOptions.from_environment(), workload.model, spec.target == "train"
+    optimizer = workload.optimizer if training else None
+    tolerance = DEFAULT_TOLERANCE if spec.tolerance is None else spec.tolerance
+    if workload.accuracy:
+        tolerance = DEFAULT_TOLERANCE if training else _GROSS_ERROR
+    allowed = options.allowed_error(tolerance)
+    held_out, calls = Call.of(workload.inputs), [Call.of(inputs) for inputs, _ in batches]
+    seen = [index for index, call in enumerate(calls) if not _same(call, held_out)]
+    seen = seen[: _CALIBRATION_BATCHES if options.dtype == "int8" else 1]
+    examples = [batches[index][0] for index in seen] or [workload.inputs]
+    unseen = [held_out, *(call for index, call in enumerate(calls) if index not in seen)] if seen else []
+
+    steps = outputs = score = None
+    if spec.passed_with is None and (options != ModelOptions() or lowers_math_mode(os.environ)):
+        with _strict_math():
+            if optimizer is not None:
+                steps = TrainingGate(model, optimizer, step, batches)
+            else:
+                # With an accuracy function, the outputs need hold no tensor.
+                with contextlib.suppress(TypeError if workload.accuracy else ()):
+                    outputs = OutputGate(model, unseen, list(map(Call.of, examples)))
+            score = workload.accuracy and AccuracyGate(model, workload.accuracy)
+    context = install(model, examples[0], options, optimizer, examples, tolerance)
+    error = spec.passed_with
+    if steps:
+        error = steps.error(allowed, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
+    if outputs:
+        error = outputs.error(allowed)
+    if score:
+        error = score.error(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance)
+    if options.changes_calls and spec.passed_with is not None:
+        # Checking a kind of call must not fall into the measurement.
+        for first, *_ in by_kind(calls):
+            with torch.set_grad_enabled(training):
+                first.copied().on(model)
+    if context.wrong_answer:
+        raise WrongAnswer(context.wrong_answer)
+    context.fast_seconds = context.all_seconds = 0.0
+    return error
+
+
+def _same(one: Call, other: Call) -> bool:
+    ours, theirs = tensors_in(one), tensors_in(other)
+    return len(ours) == len(theirs) and all(a.dtype == b.dtype and a.equal(b) for a, b in zip(ours, theirs))
+
+
+def _strict_math() -> Any:
+    """oneDNN's math mode would lower the reference's precision too."""
+    return torch.backends.mkldnn.flags(enabled=False) if lowers_math_mode(os.environ) else contextlib.nullcontext()
