@@ -11,6 +11,7 @@ run: .venv/.run
 
 test: .venv/.test $(STOCK)/.ready
 	TUNE_TEST_STOCK_PYTHON=$(abspath $(STOCK))/bin/python $(BIN)/pytest
+	$(STOCK)/bin/python -m pytest tests/model
 
 test-quick: .venv/.test
 	$(BIN)/pytest -m 'quick and not slow'
@@ -41,5 +42,5 @@ $(BIN)/python:
 
 $(STOCK)/.ready: Makefile
 	$(PYTHON) -m venv $(STOCK)
-	$(STOCK)/bin/pip install --quiet --upgrade torch
+	$(STOCK)/bin/pip install --quiet --upgrade torch pytest nncf openvino onnx onnxruntime onnxscript
 	touch $@

@@ -6,10 +6,11 @@ It tests the search in a large space. It says nothing about a real Xeon.
 from tests.machines import EVERYTHING, amx_xeon
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
-from tuner._space.spec import built_in_space
+from tuner._space.spec import built_in_space, with_overrides
 
-SPACE = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING, shapes_vary=False, batch_size=4), {})
 BACKENDS = {"eager": 1, "ipex": 1.1, "traced": 1.35, "traced_onednn": 1.6, "ipex_traced": 1.9}
+SPEC = with_overrides(built_in_space("infer"), [("backend", tuple(BACKENDS)), "flush_denormal=false"])
+SPACE = narrow(SPEC, Context(amx_xeon(), EVERYTHING, shapes_vary=False, batch_size=4), {})
 ALLOCATORS = {"system": 1, "glibc_tuned": 1.1, "jemalloc": 1.12, "tcmalloc": 1.15}
 
 

@@ -13,8 +13,16 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import REPOSITORY, knob_study, lines_of, start, stored_trials, tune, tune_json, write
+from tests.machines import EVERYTHING, amx_xeon
+from tuner._api.work import space_for
+from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
+from tuner._measure.scenarios.model import with_workload
+from tuner._results.result import Limits
+from tuner._space.spec import built_in_space
+from tuner._storage.identity import identity_of
+from tuner._storage.migrations import as_begun
 
 FIXTURES = REPOSITORY / "tests/fixtures/format-1"
 
@@ -116,3 +124,13 @@ def test_newer_formats_are_refused():
         database.execute("UPDATE study_user_attributes SET value_json = '3' WHERE key = 'tune_format'")
     assert "Upgrade tune" in tune("export", code=2).stderr
     assert "Upgrade tune" in tune("run", write("new.env", "TUNE_FORMAT=3"), "--", "true", code=2).stderr
+
+
+def test_a_study_of_a_built_in_space_keeps_the_space_that_it_began_with():
+    """The identity is what the release computed for the same simulated machine."""
+    host = Host("simulated", amx_xeon(), EVERYTHING)
+    for target, stored in json.loads((FIXTURES / "identities.json").read_text()).items():
+        job = with_workload(Job("workload", "python", "/", target), "mlp")
+        space = space_for(job, built_in_space(target), host)
+        assert identity_of(job, host, space, Limits()) != stored
+        assert identity_of(job, host, as_begun(space, stored), Limits()) == stored

@@ -1,11 +1,14 @@
 """Optuna's side of a study, on a simulated machine."""
 
+from dataclasses import replace
+
 import optuna
 import pytest
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
 
 from tests.machines import EVERYTHING, amx_xeon
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tuner._core.failures import Cause, Failed
 from tuner._space.layout import place
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
@@ -13,6 +16,7 @@ from tuner._space.space import key_of
 from tuner._space.spec import built_in_space, with_overrides
 from tuner._space.values import render
 from tuner._storage.store import Store
+from tuner._worker.protocol import ModelSurvey
 
 pytestmark = pytest.mark.quick
 
@@ -96,3 +100,28 @@ def test_interrupted_finals_go_on_from_their_last_pair(cut_at):
     assert (result.plan, result.winner.pairs) == (expected.plan, expected.winner.pairs)
     # Only the pair that was cut, and the reference before it, are run again.
     assert first.now + second.now <= whole.now + 3
+
+
+@pytest.mark.parametrize("has_denormals", [False, True])
+def test_trials_go_to_flush_denormal_only_where_the_baseline_showed_denormals(has_denormals):
+    class Surveying(SimulatedMeasurer):
+        def measure(self, request):
+            measurement = super().measure(request)
+            survey = ModelSurvey(has_convolutions=True, has_denormals=has_denormals, can_fuse_optimizer=False)
+            return replace(measurement, sample=replace(measurement.sample, survey=survey))
+
+    _, store = simulate(large_space(), Surveying(Machine(lambda settings: 1)), 12)
+    assert any(trial.params["flush_denormal"] == "true" for trial in store.study.trials) == has_denormals
+
+
+def test_a_short_study_tries_every_backend_and_the_table_says_why_others_were_not():
+    def cost(settings):
+        if settings["backend"] == "packed":
+            raise Failed(Cause.ACCURACY, "it was wrong")
+        return 0.5 if settings["backend"] == "traced" else 1
+
+    result, _ = simulate(large_space("dtype=fp32"), SimulatedMeasurer(Machine(cost)), 10)
+    rows = {row.backend: row for row in result.backends}
+    assert result.backends[0].backend == "traced" and rows["traced"].speedup == pytest.approx(2, rel=0.15)
+    assert rows["packed"].refused == "it was wrong" and "[openvino] extra" in rows["openvino"].refused
+    assert all(rows[name].speedup for name in ("eager", "ipex", "traced_onednn", "ipex_traced", "compile"))

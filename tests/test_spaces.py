@@ -150,3 +150,13 @@ def test_one_measured_instance_stays_one_on_a_host_with_two_sockets():
 def test_unset_is_refused_where_the_variable_would_still_be_inherited():
     with pytest.raises(InputError, match="unset POOL"):
         narrow(read("[env]\nPOOL = ['unset', 2]"), Context(machine([[2]]), EVERYTHING, ("prog",)), {"POOL": "8"})
+
+
+def test_compile_is_searched_by_default_and_left_out_with_the_reason_without_a_compiler():
+    def training(software):
+        return narrow(built_in_space("train"), Context(machine([[8]]), software, training=True), {})
+
+    assert training(EVERYTHING).axes["backend"].values == ("eager", "ipex", "compile")
+    assert training(EVERYTHING).axes["fused_optimizer"].values == (False, True)
+    left_out = training(replace(EVERYTHING, has_compiler=False)).left_out
+    assert "Left out backend=compile: it needs a C++ compiler (apt install g++)." in map(str, left_out)

@@ -69,12 +69,13 @@ def test_a_training_study_with_ipex():
     baseline, ipex = (trial.user_attrs for trial in stored_trials("mlp-train"))
     assert (baseline["applied"]["openmp"], baseline["applied"]["backend"]) == ("gnu", "eager")
     assert (ipex["applied"]["openmp"], ipex["applied"]["backend"]) == ("intel", "ipex")
+    assert {row["backend"]: row["error"] is None for row in result["backends"]} == {"eager": True, "ipex": False}
     assert result["trials"]["failed"] == 0 and Path(result["env_file"]).exists()
 
 
 def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
-    write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'\nthreads_per_instance = 1")
+    write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'")
     result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml")
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
@@ -253,7 +254,35 @@ def test_the_gate_on_real_weights():
 
 @pytest.mark.slow
 def test_torch_compile():
-    assert applied(measure(workload("mlp"), "backend=compile"))["backend"] == "compile"
+    assert applied(measure(workload("mlp", "train"), "backend=compile"))["backend"] == "compile"
+
+
+def test_a_setting_that_did_nothing_is_a_mismatch():
+    failure = measure(workload("mlp"), "channels_last=true").failure
+    assert (failure.cause, "no convolution in that format" in failure.detail) == ("mismatch", True)
+
+
+def test_lbfgs_trains_with_denormals_flushed():
+    factory = """import torch, tuner
+def build():
+    model, x = torch.nn.Conv3d(2, 2, 3), torch.randn(4, 2, 4, 4, 4)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=2)
+    return tuner.Workload(model, x, loss=lambda y: (y - 1).square().mean(), optimizer=optimizer)
+"""
+    job = workload(f"{write('model.py', factory)}:build", "train")
+    assert applied(measure(job, "channels_last=true", "flush_denormal=true"))["denormals"] == "flushed"
+
+
+def test_a_script_that_calls_apply_is_seen_on_its_fast_path():
+    code = """import torch, tuner
+model, x = torch.nn.Linear(64, 64).eval(), torch.ones(8, 64)
+tuner.apply(model, x)
+with torch.no_grad():
+    while True:
+        model(x)
+"""
+    job = replace(script(), command=(sys.executable, write("applies.py", code)))
+    assert applied(measure(job, "backend=packed"))["backend"] == "packed"
 
 
 def test_apply_does_nothing_without_the_variables_and_the_same_as_a_trial_with_them():
@@ -262,12 +291,13 @@ model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).eval()
 x = torch.randn(2, 3, 8, 8)
 exact = model(x)
 tuned = tuner.apply(model, x)
-y = tuned(x)
+with torch.no_grad():
+    y = tuned(x)
 print(tuned is model, y.equal(exact), y.allclose(exact, atol=0.05), y.dtype, y.is_contiguous(), file=open('seen', 'a'))
 """
     for text in ("", "TUNE_DTYPE=bf16\nTUNE_BACKEND=traced\nTUNE_CHANNELS_LAST=true"):
         tune("run", write("best.env", text), "--", sys.executable, "-c", code)
-    assert lines_of("seen") == ["True True True torch.float32 True", "False False True torch.float32 True"]
+    assert lines_of("seen") == ["True True True torch.float32 True", "True False True torch.float32 True"]
 
 
 def test_a_study_finds_the_known_ratio_of_a_scripts_steps():

@@ -94,7 +94,13 @@ def _quantized(model: Any, batches: list[Any]) -> Any:
         has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
         data = nncf.Dataset([[tensor.numpy() for tensor in batch] for batch in batches])
         model_type = nncf.ModelType.TRANSFORMER if has_attention else None
-        return nncf.quantize(model, data, subset_size=len(batches), model_type=model_type)
+        before, allowed = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
+        quantized = nncf.quantize(model, data, subset_size=len(batches), model_type=model_type)
+    # Calibration pins the threads that it starts, and the model would go on to use them.
+    for thread in set(os.listdir("/proc/self/task")) - before:
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), allowed)
+    return quantized
 
 
 def _report(compiled: Any) -> RuntimeReport:

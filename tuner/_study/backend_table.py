@@ -19,7 +19,7 @@ def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ..
 def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
     best = max(trials, key=lambda trial: trial.speedup or 0)
     if best.sample is None:
-        return BackendRow(backend, dtype, refused=best.failure and best.failure.detail)
+        return BackendRow(backend, dtype, refused=best.failure.detail if best.failure else None)
     paths = [trial.sample.fast_path for trial in trials if trial.sample and trial.sample.fast_path]
     seconds = max((path.first_prepare_seconds for path in paths), default=0.0)
     return BackendRow(backend, dtype, best.speedup, best.sample.error, seconds)

@@ -18,7 +18,7 @@ _DENORMAL_SHARE = 1e-4
 
 
 def survey(model: Module, optimizer: Optimizer | None, call: Call) -> ModelSurvey:
-    found = []
+    found: list[bool] = []
 
     def look(value: Any) -> None:
         found.extend(denormals.count_in(tensor) > _DENORMAL_SHARE * tensor.numel() for tensor in tensors_in(value))

@@ -44,13 +44,16 @@ class Flat(torch.nn.Module):
         self.model, self.training = model, False
         tensors, self.input_form = flatten_call(*example)
         _require_plain(self.input_form, "arguments hold")
-        # Tracers take two arguments that are one tensor for the same argument.
-        self.inputs = lambda: tuple(tensor.clone() for tensor in tensors)
+        self._tensors = tensors
         changed = example.copied()
         self.output_form = flatten(changed.on(model))[1]
         _require_plain(self.output_form, "output holds")
         if flatten_call(*changed)[1] != self.input_form:
             raise Refusal("it changes its arguments")
+
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        """Copies, since a tracer takes one tensor that is passed twice for one argument."""
+        return tuple(tensor.clone() for tensor in self._tensors)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = _rebuild(tensors, self.input_form)

@@ -67,7 +67,7 @@ def use_linear_layers(twin: nn.Module) -> None:
     for parent in own_modules(twin):
         for name, child in parent._modules.items():
             if type(child).__name__ == "Conv1D" and type(child).__module__.startswith("transformers."):
-                linear = parent._modules[name] = nn.Linear(*child.weight.shape, device="meta").eval()
+                linear = parent._modules[name] = nn.Linear(len(child.weight), child.nf, device="meta").eval()
                 linear.weight = nn.Parameter(child.weight.detach().t().contiguous(), requires_grad=False)
                 linear.bias = child.bias
 

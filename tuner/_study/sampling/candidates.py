@@ -73,7 +73,8 @@ class Candidates:
         for row in range(count):
             choice = {name: column[row] for name, column in columns.items()}
             settings = self.resolved(choice)
-            for axis in self.random.choices(major, k=_MENDING_DRAWS) if major else ():
+            mendable = [axis for axis in major if axis.name != "backend"] or major
+            for axis in self.random.choices(mendable, k=_MENDING_DRAWS) if major else ():
                 if settings is None:
                     choice[axis.name] = self._draw(axis)
                     settings = self.resolved(choice)

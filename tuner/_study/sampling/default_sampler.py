@@ -33,7 +33,9 @@ class DefaultSampler(SpaceSampler):
         super().__init__(candidates)
         self._total = total
         self._model = GaussianProcess(self.space)
-        spread = candidates.spread(max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3)))
+        # No model can guess how an untried backend does, so each gets a seed.
+        backends = self.space.axes["backend"].values if "backend" in self.space.axes else ()
+        spread = candidates.spread(max(_FEWEST_SEEDS, len(backends), min(_MOST_SEEDS, total // 3)))
         self._firsts = distinct([self.space.baseline, recipe(self.space)])
         self._seeds = distinct([*self._firsts, *spread])
 

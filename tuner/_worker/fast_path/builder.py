@@ -69,7 +69,7 @@ class Builder:
                 if not self._guard_parts(twin):
                     raise
                 self._by_parts = twin
-            self._context.fall_back(self._model, f"{refusal}; only its parts take the fast path")
+            self._context.fall_back(self._model, f"{refusal}; its parts still take it")
         # Each part is checked by its own guard, but their errors add up.
         check.passes(self._by_parts, is_new=False)
         return self._by_parts
@@ -78,7 +78,7 @@ class Builder:
         captures = self._context.backend.captures
         for runner in self._runners:
             # Another capture may hold where this one does not.
-            with contextlib.suppress(Refusal if captures else ()), _as_refusal():
+            with contextlib.suppress(*[Refusal] * captures), _as_refusal():
                 check.passes(runner, is_new=False)
                 return runner
         if len(self._examples) >= (_MOST_CAPTURES if captures else 1):

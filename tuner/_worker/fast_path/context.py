@@ -36,11 +36,8 @@ class Context:
 
     def fall_back(self, model: object, reason: str) -> None:
         if not self.refusals:
-            print(
-                f"tune: some calls of {type(model).__name__} run without backend={self.options.backend} "
-                f"dtype={self.options.dtype}: {reason}.",
-                file=sys.stderr,
-            )
+            asked = f"{self.options.backend}, {self.options.dtype}"
+            print(f"tune: {type(model).__name__} leaves the fast path ({asked}): {reason}.", file=sys.stderr)
         if reason not in self.refusals:
             self.refusals.append(reason)
 

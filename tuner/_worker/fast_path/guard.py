@@ -102,7 +102,8 @@ class Guard:
         if routes is None or routes.builder.watch.changed():
             self._preparations += 1
             if self._preparations > _MOST_PREPARATIONS:
-                return self._turn_off("it keeps changing")
+                self._turn_off("it keeps changing")
+                return None
             routes = self._routes[state] = _Routes(Builder(self._model, context, self._guard_parts, live=live))
         if kind in routes.by_kind or self._is_off:
             return routes.by_kind.get(kind)
@@ -116,7 +117,8 @@ class Guard:
             self._require_possible(signature, live=live)
             runner = routes.builder.runner_for(call)
         except CannotCopy as refusal:
-            return self._turn_off(str(refusal), try_parts=True)
+            self._turn_off(str(refusal), try_parts=True)
+            return None
         except Refusal as refusal:
             context.fall_back(self._model, str(refusal))
             if isinstance(refusal, WrongAnswer):
@@ -147,7 +149,7 @@ class Guard:
         """The whole can no longer be checked, so its parts are tried only where their errors cannot add up."""
         self._is_off, self._routes = True, {}
         has_parts = try_parts and not self._context.options.is_lossy and self._guard_parts(self._model)
-        self._context.fall_back(self._model, f"{reason}; only its parts take the fast path" if has_parts else reason)
+        self._context.fall_back(self._model, f"{reason}; its parts still take it" if has_parts else reason)
 
     def _guard_parts(self, model: Module) -> bool:
         parts = list(_parts_of(model))

@@ -49,7 +49,7 @@ def admit(
                 steps = TrainingGate(model, optimizer, step, batches)
             else:
                 # With an accuracy function, the outputs need hold no tensor.
-                with contextlib.suppress(TypeError if workload.accuracy else ()):
+                with contextlib.suppress(*[TypeError] * bool(workload.accuracy)):
                     outputs = OutputGate(model, unseen, list(map(Call.of, examples)))
             score = workload.accuracy and AccuracyGate(model, workload.accuracy)
     context = install(model, examples[0], options, optimizer, examples, tolerance)

@@ -89,7 +89,8 @@ class TrainingGate:
         weights, optimizer = list(self._weights.values()), self._optimizer
         saved, state = [weight.detach().clone() for weight in weights], copy.deepcopy(optimizer.state_dict())
         starts = [rounded(weight, rounding) for weight in saved] if rounding else saved
-        losses, tensors = [], {}
+        losses = []
+        tensors: dict[str, list[torch.Tensor]] = {}
         with torch.random.fork_rng([]), buffers_restored(self._model):
             _assign(weights, starts)
             torch.manual_seed(1 if rounding else 0)
