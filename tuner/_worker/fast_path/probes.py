@@ -8,7 +8,7 @@ from tuner._backends.support.calls import Call
 
 
 def shuffled(call: Call) -> Call:
-    """The same values in other places, so that int8 ranges and valid indices still hold."""
+    """Much the same values in other places, so that it is still the sort of input that the model is meant for."""
     return call.copied(_shuffled)
 
 
@@ -32,7 +32,14 @@ def _shuffled(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() == 1:
         return moved
     if not _is_mask(tensor):
-        return moved.flip(-1)
+        if not tensor.is_floating_point():
+            # Two tokens change places. The padding stays where the mask has it.
+            moved[..., 1:3] = moved[..., 1:3].flip(-1)
+            return moved
+        # Each sample gets the second half of another's features.
+        half = tensor.shape[-1] // 2
+        moved[..., half:] = (tensor if len(tensor) > 1 else tensor.flip(-1))[..., half:]
+        return moved
     if moved.all() and moved.shape[-1] > 1:
         # With nothing masked, a backend that drops the mask would pass.
         moved[0, ..., -max(1, moved.shape[-1] // 4) :] = 0

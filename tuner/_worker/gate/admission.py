@@ -35,7 +35,6 @@ def admit(
     tolerance = DEFAULT_TOLERANCE if spec.tolerance is None else spec.tolerance
     if workload.accuracy:
         tolerance = DEFAULT_TOLERANCE if training else _GROSS_ERROR
-    allowed = options.allowed_error(tolerance)
     held_out, calls = Call.of(workload.inputs), [Call.of(inputs) for inputs, _ in batches]
     seen = [index for index, call in enumerate(calls) if not _same(call, held_out)]
     seen = seen[: _CALIBRATION_BATCHES if options.dtype == "int8" else 1]
@@ -55,9 +54,9 @@ def admit(
     context = install(model, examples[0], options, optimizer, examples, tolerance)
     error = spec.passed_with
     if steps:
-        error = steps.error(allowed, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
+        error = steps.error(tolerance, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
     if outputs:
-        error = outputs.error(allowed)
+        error = outputs.error(context.tolerance)
     if score:
         error = score.error(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance)
     if options.changes_calls and spec.passed_with is not None:

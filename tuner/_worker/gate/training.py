@@ -17,7 +17,7 @@ from tuner._worker.fast_path.check import BEYOND_ROUNDING, WrongAnswer, buffers_
 
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 STEPS = 3
-# Gradients are differences of nearly equal numbers, so they may be this many times further off than outputs.
+# Gradients are differences of nearly equal numbers, so a lower precision may move them this many times as far.
 _GRADIENT_FACTOR = 5
 # However noisy the model, the whole update keeps its size within this factor, and each weight's within the next.
 _WHOLE_RATIO = 1.5
@@ -50,7 +50,7 @@ class TrainingGate:
         got = self._run()
         self._require_same_sizes(got)
         errors = self._errors(got)
-        limits = {name: tolerance * (1 if name == "losses" else _GRADIENT_FACTOR) for name in errors}
+        limits = {name: tolerance * (1 if name == "losses" or dtype == "fp32" else _GRADIENT_FACTOR) for name in errors}
         if any(not errors[name] <= limits[name] for name in errors):
             # Dropout, and batch norms over few samples, magnify any rounding. This shows by how much.
             with unchanged():
