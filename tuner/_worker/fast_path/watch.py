@@ -69,7 +69,7 @@ class Watch:
             or list(map(_version, self._versioned)) != self._versions
             or b"".join(self._windows) != self._sample
             or (list(map(_dict_version, self._dicts)) != self._dict_versions and self._dicts_differ())
-            or not all(map(_same_items, self._lists, self._list_copies))
+            or self._lists_differ()
             or (RemovableHandle.next_id != self._hook_count and self._hooks_differ())
         )
 
@@ -90,6 +90,13 @@ class Watch:
         self._dict_versions = list(map(_dict_version, self._dicts))
         return False
 
+    def _lists_differ(self) -> bool:
+        # Items that are the same object are not compared, and two tensors cannot be.
+        try:
+            return self._lists != self._list_copies
+        except (RuntimeError, ValueError):
+            return True
+
     def _hooks_differ(self) -> bool:
         if has_hooks(self._model) != self._had_hooks:
             return True
@@ -99,10 +106,6 @@ class Watch:
 
 def _same(now: Any, then: Any) -> bool:
     return now is then or (isinstance(now, PLAIN) and type(now) is type(then) and now == then)
-
-
-def _same_items(now: list[Any], then: list[Any]) -> bool:
-    return len(now) == len(then) and all(map(operator.is_, now, then))
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
