@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -255,3 +256,14 @@ def test_generation_with_left_padding(options):
         assert observed(context, generate).int8_share == 1
     else:
         assert got.equal(want) and context.refusals == []
+
+
+def test_pythons_random_numbers_are_neither_frozen_nor_used_up():
+    def outputs(**options):
+        random.seed(0)
+        model = copy.deepcopy(plain)
+        fast(model, x, **options)
+        return torch.stack([model(x) for _ in range(3)])
+
+    plain, x = Custom(lambda self, x: self.body(x) * random.random()).eval(), torch.randn(8, 16)
+    assert error(outputs(backend="traced"), outputs()) < 1e-5

@@ -54,9 +54,11 @@ def _prepare(source: Source) -> Runner:
     options: dict[str, Any] = {"freezing": not source.live, "fallback_random": True}
     compiled = torch.compile(own, options=options)
 
+    before = config.freezing
+
     def run(*args: Any, **kwargs: Any) -> Any:
         # Dynamo reads this from the global configuration, and a call may compile again.
-        before, config.freezing = config.freezing, True
+        config.freezing = True
         try:
             return compiled(*args, **kwargs)
         finally:

@@ -26,7 +26,7 @@ def survey(model: Module, optimizer: Optimizer | None, call: Call) -> ModelSurve
     weights = list(model.parameters())
     look([weights, [weight.grad for weight in weights], list(model.buffers()), call])
     look(list(optimizer.state.values()) if optimizer else [])
-    with torch.nn.modules.module.register_module_forward_hook(lambda *seen: look(seen[2])), torch.no_grad():
+    with torch.nn.modules.module.register_module_forward_hook(lambda *seen: look(seen[2])):
         call.copied().on(model._call_impl)
     return ModelSurvey(
         has_convolutions=any(weight.dim() in (4, 5) for weight in weights),

@@ -76,6 +76,8 @@ class Builder:
 
     def _whole(self, call: Call, check: Check) -> Runner:
         captures = self._context.backend.captures
+        if captures and check.draws_outside_torch:
+            raise Refusal("it draws random numbers outside torch, which a graph would keep for ever")
         for runner in self._runners:
             # Another capture may hold where this one does not.
             with contextlib.suppress(*[Refusal] * captures), _as_refusal():

@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import pickle
+import random
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +68,7 @@ class Check:
         self._reference = _isolated(model, live=live)
         watch, given = Watch(self._reference, weights=not live), call.copied()
         before = list(zip(tensors_in(given), tensors_in(call)))
+        self.draws_outside_torch = False
         self._expected = self._run(self._reference, given)
         if watch.changed():
             raise CannotCopy("it changes its own attributes or weights as it runs")
@@ -114,8 +118,21 @@ class Check:
 
     def _run(self, runner: Runner, call: Call) -> _Outcome:
         with torch.random.fork_rng([]), buffers_restored(self._model) if self._live else contextlib.nullcontext():
-            outputs = call.on(runner)
+            outputs = self._without_drawing(runner, call)
             return _Outcome(distance.comparable(outputs), self._gradient_norm(outputs, call))
+
+    def _without_drawing(self, runner: Runner, call: Call) -> Any:
+        """Python's and NumPy's generators are put back too, so that the program draws what it would have drawn."""
+        generators: list[Any] = [(random.getstate, random.setstate)]
+        if numpy := sys.modules.get("numpy.random"):
+            generators.append((numpy.get_state, numpy.set_state))
+        states = [get() for get, _ in generators]
+        try:
+            return call.on(runner)
+        finally:
+            for (get, put), state in zip(generators, states):
+                self.draws_outside_torch |= runner is self._reference and pickle.dumps(get()) != pickle.dumps(state)
+                put(state)
 
     def _gradient_norm(self, outputs: Any, call: Call) -> float | None:
         """It runs the backward pass, which can fail on its own, but leaves `.grad` alone."""

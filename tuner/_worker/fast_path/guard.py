@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils import _pytree as pytree
 
 from tuner._backends.interface import OutOfScope, Refusal, Runner
 from tuner._backends.support import denormals
-from tuner._backends.support.calls import Call
+from tuner._backends.support.calls import Call, is_opaque
 from tuner._worker.fast_path.builder import Builder
 from tuner._worker.fast_path.check import CannotCopy, WrongAnswer
 from tuner._worker.fast_path.context import Context
@@ -28,6 +29,8 @@ _SHAPES_TO_CHECK = 4
 _MOST_SIGNATURES = 64
 # A model that changes more often than this would spend its time being prepared.
 _MOST_PREPARATIONS = 8
+# After this many, it is the kind of call that cannot be checked, not one bad input.
+_MOST_FAILED_CHECKS = 3
 _is_compiling = torch.compiler.is_compiling
 _is_tracing = torch._C._get_tracing_state
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -40,6 +43,7 @@ class _Routes:
         self.builder = builder
         self.by_kind: dict[Any, Runner | None] = {}
         self.any_shape: dict[Any, Runner] = {}
+        self.failed_checks: Counter[Any] = Counter()
         self.shapes_passed: Counter[Any] = Counter()
 
 
@@ -67,8 +71,15 @@ class Guard:
         try:
             return (runner or self._original)(*args, **kwargs)
         except OutOfScope:
-            self._context.fall_back(self._model, "they take branches that its graph did not")
+            self._context.fall_back(self._model, "a call took a branch that its graph did not")
             return self._original(*args, **kwargs)
+        except RuntimeError:
+            # An unchecked shape can break a `view`. A call that may have changed something cannot be made again.
+            if runner is None or self._model.training or any(map(is_opaque, pytree.tree_leaves((args, kwargs)))):
+                raise
+            outputs = self._original(*args, **kwargs)
+            self._context.fall_back(self._model, "the backend failed on one of its calls")
+            return outputs
         finally:
             if not self._is_part:
                 self._context.all_seconds += time.perf_counter() - began
@@ -125,8 +136,10 @@ class Guard:
                 context.wrong_answer = context.wrong_answer or str(refusal)
         # The model's own code refuses this call. The original will say so, and the next call may be a good one.
         except Exception as error:
-            context.fall_back(self._model, f"it could not be checked, after {type(error).__name__}")
-            return None
+            context.fall_back(self._model, f"a call could not be checked, after {type(error).__name__}")
+            routes.failed_checks[kind] += 1
+            if routes.failed_checks[kind] < _MOST_FAILED_CHECKS:
+                return None
         finally:
             context.fast_seconds, context.all_seconds = timed
         routes.by_kind[kind] = runner
