@@ -6,6 +6,7 @@ import optuna
 import pytest
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler, RandomSampler
 
+from benchmarks import large_machine
 from tests.machines import EVERYTHING, amx_xeon
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._core.failures import Cause, Failed
@@ -125,3 +126,9 @@ def test_a_short_study_tries_every_backend_and_the_table_says_why_others_were_no
     assert result.backends[0].backend == "traced" and rows["traced"].speedup == pytest.approx(2, rel=0.15)
     assert rows["packed"].refused == "it was wrong" and "[openvino] extra" in rows["openvino"].refused
     assert all(rows[name].speedup for name in ("eager", "ipex", "traced_onednn", "ipex_traced", "compile"))
+
+
+@pytest.mark.parametrize("seed", [100, 103, 105])
+def test_a_backend_whose_seed_had_a_poor_layout_is_tried_again_on_the_leaders(seed):
+    result, _ = simulate(large_machine.SPACE, SimulatedMeasurer(Machine(large_machine.cost, seed)), 50, seed)
+    assert result.plan.settings["backend"] == "ipex_traced"

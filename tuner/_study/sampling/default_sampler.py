@@ -26,6 +26,8 @@ _RANDOM_CANDIDATES = 150
 _NEIGHBOUR_SHARE = 0.15
 # The best fp32 settings are always reported, so one trial in this many goes to them while a reduced dtype leads.
 _FP32_EVERY = 6
+# By this share of the trials the leader's layout has settled, and half of the rest may go to other backends on it.
+_BACKENDS_FROM = 0.5
 
 
 class DefaultSampler(SpaceSampler):
@@ -48,13 +50,27 @@ class DefaultSampler(SpaceSampler):
         ranked = self._model.rank(history)
         if len(tried) % _FP32_EVERY == 0 and (alternatives := distinct(self._fp32_candidates(ranked), tried)):
             return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
-        found = []
+        found = self._other_backends(ranked, history)
+        if found:
+            return found[int(np.argmax(self._model.predict(found)[1]))]
         if ranked and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
             found = distinct(self.candidates.neighbours(ranked[0].settings), tried)
         found = found or distinct(self._around(ranked[:_LEADERS]), tried)
         # Nearly all of a space that is too large to list has been tried.
         found = found or distinct(self.candidates.untried(history.settings, tried))
         return found[int(np.argmax(self._model.predict(found)[1]))] if found else None
+
+    def _other_backends(self, ranked: Sequence[Observation], history: History) -> list[Settings]:
+        """The leader under each backend that has run only among other major settings, and was judged by them."""
+        if not ranked or "backend" not in self.space.axes or len(history.tried) < _BACKENDS_FROM * self._total:
+            return []
+        leader = ranked[0].settings
+        alike = [s for s in history.settings if all(s.get(name) == leader.get(name) for name in ("dtype", "isa"))]
+        judged = {s.get("backend") for s in alike if self.space.instances(s) == self.space.instances(leader)}
+        ran = {each.settings.get("backend") for each in ranked}
+        others = [s for s in self.candidates.neighbours(leader) if s.get("backend") in ran - judged]
+        others = distinct(others, history.tried)
+        return others if 2 * len(others) <= self._total - len(history.tried) else []
 
     def _around(self, leaders: Sequence[Observation]) -> Iterator[Settings | None]:
         candidates = self.candidates
