@@ -1,16 +1,19 @@
 """Calls and changes that a captured or converted model would get wrong."""
 
+import collections
 import copy
 import dataclasses
 import io
 import random
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.model.support import Images, error, fast, has_bf16, mlp, observed
 from tuner._backends.support import denormals
@@ -267,3 +270,96 @@ def test_pythons_random_numbers_are_neither_frozen_nor_used_up():
 
     plain, x = Custom(lambda self, x: self.body(x) * random.random()).eval(), torch.randn(8, 16)
     assert error(outputs(backend="traced"), outputs()) < 1e-5
+
+
+class Stateful(Custom):
+    def __init__(self, forward):
+        super().__init__(forward)
+        self.recent, self.held = collections.deque(maxlen=2), types.SimpleNamespace(h=[torch.zeros(8, 4)])
+        self.count, self.noise, self.step = torch.zeros(()), torch.Generator().manual_seed(0), self._step
+
+    def _step(self, y):
+        self.last = y + getattr(self, "last", 0)
+        return self.last
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.recent.append(self.body(x)) or sum(self.recent),
+        lambda self, x: self.held.h[0].add_(self.body(x)).clone(),
+        lambda self, x: self.step(self.body(x)),
+        lambda self, x: self.body(x) * self.count.add_(1),
+        lambda self, x: self.body(x) + torch.randn(4, generator=self.noise),
+    ],
+    ids=["deque", "nested", "bound method", "tensor", "generator"],
+)
+def test_checking_leaves_no_mark_on_state_of_any_kind(forward, training):
+    def outputs(**options):
+        torch.manual_seed(0)
+        model = Stateful(forward).train(training)
+        fast(model, torch.zeros(8, 16), **options)
+        return torch.stack([model(x) for x in torch.randn(3, 8, 16)])
+
+    assert error(outputs(channels_last=True), outputs()) < 1e-5
+
+
+def test_a_dict_that_the_model_updates_is_updated():
+    def accumulate(self, batch):
+        batch["h"] = self.body(batch["x"]) + batch["h"]
+        return batch["h"] * 2
+
+    model, batch = Custom(accumulate).eval(), {"x": torch.randn(8, 16), "h": torch.zeros(8, 4)}
+    fast(model, backend="traced")
+    assert error(2 * model(batch), model(batch)) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["traced", "compile"])
+def test_a_constant_output_that_the_caller_writes_to_is_fresh_at_the_next_call(backend):
+    model, x = Custom(lambda self, x: (self.body(x), self.body[2].bias * 2)).eval(), torch.randn(8, 16)
+    fast(model, x, backend=backend)
+    model(x)[1].add_(5)
+    assert model(x)[1].equal(model.body[2].bias * 2)
+
+
+def test_large_integers_do_not_wrap_in_openvino():
+    model, x = Custom(lambda self, x: (self.body(x[0]), x[1] + 1)).eval(), torch.randn(8, 16)
+    fast(model, backend="openvino")
+    assert [int(model((x, torch.tensor([n])))[1]) for n in (5, 1_700_000_000_000)] == [6, 1_700_000_000_001]
+
+
+def test_an_output_of_any_rank_can_be_viewed():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(2)).eval(), torch.randn(2, 3, 8, 8)
+    fast(model, x, backend="packed")
+    assert model(x).view(2, -1).shape == (2, 144)
+
+
+def test_an_array_attribute_is_watched():
+    model, x = Custom(lambda self, x: self.body(x) * float(self.scales[0])).eval(), torch.randn(8, 16)
+    model.scales = torch.ones(3).numpy()
+    fast(model, x, backend="traced")
+    model.scales[0] = 5
+    assert error(model(x), 5 * model.body(x)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+def test_torchs_encoder_keeps_its_zeros_at_padded_positions():
+    model = Custom(lambda self, x: self.encoder(x, src_key_padding_mask=x[..., 0] == 0))
+    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+    plain, x = copy.deepcopy(model.eval()), torch.randn(2, 5, 16)
+    fast(model, x, backend="traced")
+    x[0, 3:] = 0
+    assert error(model(x), plain(x)) < 1e-5
+
+
+@torch.enable_grad()
+def test_checkpointing_and_gradient_hooks_see_only_the_real_pass():
+    x, fired = torch.randn(2, 3, 8, 8), []
+    plain, model, hooked = (torch.manual_seed(0) and Images() for _ in range(3))
+    hooked.head.weight.register_hook(fired.append)
+    for each in (model, hooked):
+        fast(each, channels_last=True)
+    for each in (plain, model, hooked):
+        checkpoint(each, x, use_reentrant=False)["logits"].square().sum().backward()
+    assert error(model.head.weight.grad, plain.head.weight.grad) < 1e-5 and len(fired) == 1

@@ -9,7 +9,7 @@ from pathlib import Path
 # Their notices repeat ours, and must not reach a caller who asked for none.
 _TALKATIVE = ("optuna", "mlflow", "alembic")
 # threadpoolctl and scikit-learn set these when they are imported. They are no part of the baseline that a shell has.
-_SET_BY_IMPORTS = ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+_SET_BY_IMPORTS = {"KMP_DUPLICATE_LIB_OK": "True", "KMP_INIT_AT_FORK": "FALSE"}
 
 
 @contextlib.contextmanager
@@ -48,9 +48,9 @@ def environment_restored() -> Iterator[None]:
     """Libraries set variables as they are imported, and the next study would inherit them."""
     before = dict(os.environ)
     at_start = b"\0" + Path("/proc/self/environ").read_bytes()
-    for name in _SET_BY_IMPORTS:
-        if f"\0{name}=".encode() not in at_start:
-            os.environ.pop(name, None)
+    for name, value in _SET_BY_IMPORTS.items():
+        if before.get(name) == value and f"\0{name}=".encode() not in at_start:
+            del os.environ[name]
     try:
         yield
     finally:

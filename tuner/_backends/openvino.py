@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tuner._backends.interface import Backend, Runner, RuntimeReport, Source
+from tuner._backends.interface import Backend, OutOfScope, Runner, RuntimeReport, Source
 from tuner._core.imports import hidden
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
@@ -61,7 +61,11 @@ def _prepare(source: Source) -> Runner:
             requests.own = compiled.create_infer_request()
         request = requests.own
         for index, tensor in enumerate(tensors):
-            request.set_input_tensor(index, ov.Tensor(tensor.detach().contiguous().numpy(), shared_memory=True))
+            array = tensor.detach().contiguous().numpy()
+            # OpenVINO computes 64-bit integers in 32 bits.
+            if tensor.dtype is torch.int64 and abs(array).max(initial=0) >= 2**31:
+                raise OutOfScope
+            request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
         request.infer()
         # The request writes its next outputs to the same memory.
         return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]

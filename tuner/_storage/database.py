@@ -121,7 +121,7 @@ def _parsed(address: str) -> URL:
     if (
         url is None
         or re.search("@.*@", address.partition("?")[0])
-        or (url.get_backend_name() == "sqlite" and not url.database)
+        or (url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"))
     ):
         raise InputError(
             "--storage needs a URL such as sqlite:///studies/tune.db or postgresql://user:password@host/database.\n"

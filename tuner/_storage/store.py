@@ -122,7 +122,11 @@ class Store:
 
     def trials(self) -> list[Trial]:
         """The baseline comes first, even if the user enqueued trials before it."""
-        finished = (t for t in self._frozen_trials() if t.state.is_finished() and "tune:trial" in t.system_attrs)
+        finished = (
+            t
+            for t in self._frozen_trials()
+            if t.state.is_finished() and "tune:trial" in t.system_attrs and t.user_attrs.get("failure") != INTERRUPTED
+        )
         trials = [_TRIAL.validate_python(upgraded(trial.system_attrs["tune:trial"])) for trial in finished]
         return sorted(trials, key=lambda trial: not trial.is_baseline)
 

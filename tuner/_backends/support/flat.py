@@ -46,9 +46,11 @@ class Flat(torch.nn.Module):
         _require_plain(self.input_form, "arguments hold")
         self._tensors = tensors
         changed = example.copied()
+        given = flatten_call(*changed)[0]
         self.output_form = flatten(changed.on(model))[1]
         _require_plain(self.output_form, "output holds")
-        if flatten_call(*changed)[1] != self.input_form:
+        left, form = flatten_call(*changed)
+        if form != self.input_form or list(map(id, left)) != list(map(id, given)):
             raise Refusal("it changes its arguments")
 
     def inputs(self) -> tuple[torch.Tensor, ...]:

@@ -83,6 +83,7 @@ def traced(model: Module, source: Source, *, onednn_layout: bool = False) -> Run
             raise OutOfScope from error
         if assumed is not None and not outputs[-1].equal(assumed):
             raise OutOfScope
-        return outputs
+        # Freezing can fold an output into a constant, which the caller might then write to.
+        return [output.clone() for output in outputs]
 
     return GraphRunner(flat, graph)

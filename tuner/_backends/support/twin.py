@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import types
 from typing import Any, Callable
 
 import torch
@@ -33,17 +34,21 @@ def twin_of(model: nn.Module, weights: Callable[[torch.Tensor], torch.Tensor] | 
             new = modules[id(old)] = object.__new__(type(old))
             state = vars(new)
             # Module's own registries, of hooks for one, are dicts that must not be shared.
-            state.update({name: copy.copy(v) if name in _REGISTRIES else v for name, v in vars(old).items()})
+            state.update({name: copy.copy(v) if name in REGISTRIES else v for name, v in vars(old).items()})
             state.pop("_compiled_call_impl", None)
             state["_parameters"] = {name: parameter(each) for name, each in old._parameters.items()}
             state["_modules"] = {name: module(each) for name, each in old._modules.items()}
         return modules[id(old)]
 
     twin: nn.Module = module(model)
+    for state in map(vars, modules.values()):
+        for name, value in state.items():
+            if isinstance(value, types.MethodType) and id(value.__self__) in modules:
+                state[name] = types.MethodType(value.__func__, modules[id(value.__self__)])
     return twin
 
 
-_REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
+REGISTRIES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
 
 
 def own_modules(twin: nn.Module) -> list[Any]:

@@ -27,7 +27,7 @@ def as_the_original_returns(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _in_plain_layout(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous() if tensor.ndim in (4, 5) else tensor
+    return tensor.contiguous() if tensor.layout is torch.strided else tensor
 
 
 class FastRunner:
@@ -76,8 +76,8 @@ class Builder:
 
     def _whole(self, call: Call, check: Check) -> Runner:
         captures = self._context.backend.captures
-        if captures and check.draws_outside_torch:
-            raise Refusal("it draws random numbers outside torch, which a graph would keep for ever")
+        if check.needs_python and not self._live and (captures or self._context.backend.compiles):
+            raise Refusal(check.needs_python)
         for runner in self._runners:
             # Another capture may hold where this one does not.
             with contextlib.suppress(*[Refusal] * captures), _as_refusal():

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 import pickle
 import random
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch.nn import Module
 
 from tuner._backends.interface import OutOfScope, Refusal, Runner
 from tuner._backends.support.calls import Call, is_opaque, tensors_in
-from tuner._backends.support.twin import own_modules, twin_of
 from tuner._worker.fast_path import distance, probes
 from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.isolation import Attributes, isolated
 from tuner._worker.fast_path.watch import Watch
 
 # The relative size of one rounding. For fp32 it stands for a sum taken in another order.
@@ -43,6 +42,11 @@ class CannotCopy(Refusal):
 class _Outcome:
     outputs: list[Any]
     gradient_norm: float | None
+    # The output tensors themselves.
+    tensors: list[torch.Tensor]
+
+    def shares_memory(self, other: _Outcome) -> list[bool]:
+        return [a.numel() > 0 and a.data_ptr() == b.data_ptr() for a, b in zip(self.tensors, other.tensors)]
 
 
 @contextlib.contextmanager
@@ -65,12 +69,15 @@ def rounded(weight: torch.Tensor, dtype: str) -> torch.Tensor:
 class Check:
     def __init__(self, model: Module, call: Call, context: Context, *, live: bool) -> None:
         self._model, self._call, self._context, self._live = model, call, context, live
-        self._reference = _isolated(model, live=live)
+        self._reference = isolated(model, live=live)
         watch, given = Watch(self._reference, weights=not live), call.copied()
         before = list(zip(tensors_in(given), tensors_in(call)))
-        self.draws_outside_torch = False
-        self._expected = self._run(self._reference, given)
-        if watch.changed():
+        attributes = Attributes(self._reference)
+        # Why a graph would not do what the model's Python does, if it would not.
+        self.needs_python: str | None = None
+        with self._noting_nested_encoders():
+            self._expected = self._run(self._reference, given)
+        if watch.changed() or attributes.changed():
             raise CannotCopy("it changes its own attributes or weights as it runs")
         if not all(now.equal(then) or then.isnan().any() for now, then in before if now.shape == then.shape):
             raise CannotCopy("it writes to its input tensors")
@@ -95,23 +102,39 @@ class Check:
     def _follows_its_input(self, runner: Runner, first: _Outcome) -> None:
         probe = probes.scaled(self._call)
         try:
-            expected = self._run(self._reference, probe.copied()).outputs
+            expected = self._run(self._reference, probe.copied())
         # A made-up input may be one that the model refuses, in any way.
         except Exception:
             return
         with contextlib.suppress(OutOfScope):
-            got = self._run(runner, probe).outputs
-            error = distance.variation_error([first.outputs, got], [self._expected.outputs, expected])
+            got = self._run(runner, probe)
+            error = distance.variation_error([first.outputs, got.outputs], [self._expected.outputs, expected.outputs])
             is_exact = not self._context.options.is_lossy
             if not error <= distance.MOST_VARIATION_ERROR or (
-                is_exact and not distance.error(got, expected) <= self._context.tolerance
+                is_exact and not distance.error(got.outputs, expected.outputs) <= self._context.tolerance
             ):
                 raise WrongAnswer("on another input, its outputs did not follow the original's")
+            if sum(got.shares_memory(first)) > sum(expected.shares_memory(self._expected)):
+                raise Refusal("the backend hands out the same memory at each call")
+
+    @contextlib.contextmanager
+    def _noting_nested_encoders(self) -> Iterator[None]:
+        """torch's encoder gives zeros at padded positions only while nothing is capturing it."""
+
+        def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if any(mask is not None for mask in (*args[2:3], kwargs.get("src_key_padding_mask"))):
+                self.needs_python = "a graph of nn.TransformerEncoder gives other values at padded positions"
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._reference.modules():
+                if isinstance(module, torch.nn.TransformerEncoder) and module.use_nested_tensor:
+                    hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            yield
 
     @cached_property
     def _rounding_error(self) -> float:
         """In training, dropout and the statistics of a small batch can magnify any rounding past the tolerance."""
-        twin = _isolated(self._model, live=True, dtype=self._context.options.dtype)
+        twin = isolated(self._model, live=True, weights=partial(rounded, dtype=self._context.options.dtype))
         with torch.random.fork_rng([]), torch.no_grad():
             torch.rand(1)
             return distance.error(self._run(twin, self._call.copied()).outputs, self._expected.outputs)
@@ -119,7 +142,7 @@ class Check:
     def _run(self, runner: Runner, call: Call) -> _Outcome:
         with torch.random.fork_rng([]), buffers_restored(self._model) if self._live else contextlib.nullcontext():
             outputs = self._without_drawing(runner, call)
-            return _Outcome(distance.comparable(outputs), self._gradient_norm(outputs, call))
+            return _Outcome(distance.comparable(outputs), self._gradient_norm(outputs, call), tensors_in(outputs))
 
     def _without_drawing(self, runner: Runner, call: Call) -> Any:
         """Python's and NumPy's generators are put back too, so that the program draws what it would have drawn."""
@@ -131,7 +154,8 @@ class Check:
             return call.on(runner)
         finally:
             for (get, put), state in zip(generators, states):
-                self.draws_outside_torch |= runner is self._reference and pickle.dumps(get()) != pickle.dumps(state)
+                if runner is self._reference and pickle.dumps(get()) != pickle.dumps(state):
+                    self.needs_python = "it draws random numbers outside torch, which a graph would keep for ever"
                 put(state)
 
     def _gradient_norm(self, outputs: Any, call: Call) -> float | None:
@@ -154,15 +178,3 @@ def _recomputes_reentrantly(ends: list[torch.Tensor]) -> bool:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return any(node.name() == "CheckpointFunctionBackward" for node in seen)
-
-
-def _isolated(model: Module, *, live: bool, dtype: str | None = None) -> Module:
-    """A twin that can change its attributes, their containers and its buffers with no harm to the model."""
-    with torch.inference_mode(False):
-        twin = twin_of(model, (lambda weight: rounded(weight, dtype)) if dtype else None)
-        for module in own_modules(twin):
-            state = vars(module)
-            state.update({name: copy.copy(value) for name, value in state.items() if type(value) in (list, dict, set)})
-            if not live:
-                module._buffers.update({name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)})
-    return twin

@@ -71,7 +71,7 @@ class Guard:
         try:
             return (runner or self._original)(*args, **kwargs)
         except OutOfScope:
-            self._context.fall_back(self._model, "a call took a branch that its graph did not")
+            self._context.fall_back(self._model, "its graph does not hold for the values of a call")
             return self._original(*args, **kwargs)
         except RuntimeError:
             # An unchecked shape can break a `view`. A call that may have changed something cannot be made again.
@@ -103,7 +103,8 @@ class Guard:
                 return runner  # type: ignore[return-value]
             if signature in routes.any_shape:
                 return routes.any_shape[signature]
-        with self._context.lock:
+        # Activation checkpointing must not take the check's tensors for those of the caller's forward pass.
+        with self._context.lock, torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
             return self._decide(state, kind, Call(args, kwargs))
 
     def _decide(self, state: tuple[bool, bool], kind: Any, call: Call) -> Runner | None:

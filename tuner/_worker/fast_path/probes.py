@@ -40,7 +40,7 @@ def _shuffled(tensor: torch.Tensor) -> torch.Tensor:
         half = tensor.shape[-1] // 2
         moved[..., half:] = (tensor if len(tensor) > 1 else tensor.flip(-1))[..., half:]
         return moved
-    if moved.all() and moved.shape[-1] > 1:
-        # With nothing masked, a backend that drops the mask would pass.
-        moved[0, ..., -max(1, moved.shape[-1] // 4) :] = 0
+    if (moved.all() or not moved.any()) and moved.shape[-1] > 1:
+        # With nothing masked, a backend that drops the mask would pass. Models differ in which value masks.
+        moved[0, ..., -max(1, moved.shape[-1] // 4) :] = not moved.any()
     return moved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import operator
 import types
@@ -13,6 +14,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
 from tuner._backends.support.calls import PLAIN
+from tuner._backends.support.twin import REGISTRIES
 
 # It changes whenever a dict does, and costs a fraction of comparing one.
 _dict_version = torch._C._dynamo.guards.dict_version
@@ -21,15 +23,17 @@ _address = torch.Tensor.data_ptr
 # Writing through `.data`, as weight averaging and merged adapters do, leaves a tensor's version as it was.
 # So this many bytes from the middle of each are compared too: one cache line.
 _SAMPLED_BYTES = 64
+# A NumPy array has no version at all, so more of it is.
+_ARRAY_BYTES = 4096
 GUARD_ATTRIBUTE = "_compiled_call_impl"
-_REGISTRIES = frozenset(vars(Module())) - {"training"}
 
 
 def has_hooks(model: Module) -> bool:
     """A hook expects to run once a call, on the user's own module."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     everywhere = any(getattr(torch_module, f"_global{name}") for name in names)
-    return everywhere or any(getattr(module, name) for module in model.modules() for name in names)
+    on_weights = any(weight._backward_hooks for weight in model.parameters())
+    return everywhere or on_weights or any(getattr(module, name) for module in model.modules() for name in names)
 
 
 class Watch:
@@ -39,13 +43,14 @@ class Watch:
         self._model, self._had_hooks, self._hook_count = model, has_hooks(model), RemovableHandle.next_id
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
+        self._arrays: list[memoryview] = []
         tensors: dict[int, torch.Tensor] = {}
         for module in model.modules():
             own = vars(module)
             registries = [own.get(name) for name in ("_parameters", "_buffers", "_modules")]
             is_container = isinstance(module, (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict))
             self._dicts += [own, *(each for each in registries if isinstance(each, dict) and (each or is_container))]
-            values = [value for name, value in own.items() if name not in _REGISTRIES and name != GUARD_ATTRIBUTE]
+            values = [value for name, value in own.items() if name not in REGISTRIES and name != GUARD_ATTRIBUTE]
             for value in (*values, *module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if isinstance(value, torch.Tensor):
                     tensors[id(value)] = value
@@ -59,7 +64,7 @@ class Watch:
         self._versioned = [t for t in self._tensors if t.nbytes > _SAMPLED_BYTES and not t.is_inference()]
         self._versions = list(map(_version, self._versioned))
         self._addresses = list(map(_address, self._tensors))
-        self._windows = list(map(_window, self._tensors))
+        self._windows = [*map(_window, self._tensors), *self._arrays]
         self._sample = b"".join(self._windows)
 
     def changed(self) -> bool:
@@ -78,6 +83,10 @@ class Watch:
             self._dicts.append(value)
         elif isinstance(value, list):
             self._lists.append(value)
+        elif hasattr(value, "__array_interface__"):
+            # An array of objects, or one with gaps, has no such view.
+            with contextlib.suppress(TypeError, ValueError):
+                self._arrays.append(memoryview(value).cast("B")[:_ARRAY_BYTES])
         elif not callable(value) and not isinstance(value, (*PLAIN, types.ModuleType)) and hasattr(value, "__dict__"):
             self._dicts.append(vars(value))
 
