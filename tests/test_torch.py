@@ -9,57 +9,18 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
+from tests.measuring import applied, measure
 from tuner._host.detect import detect
-from tuner._measure.interface import Request
 from tuner._measure.job import Job
-from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.scenarios.model import with_workload
-from tuner._space.narrow import narrow
-from tuner._space.spec import SpaceSpec, with_overrides
 
 LEVELS = detect().isa_levels
 HAS_BF16 = "AVX512_CORE" in LEVELS
-SCRIPT = """import os, sys, torch
-{setup}
-model = torch.nn.Linear(64, 64)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-for step in range({steps}):
-    model(torch.ones(8, 64)).sum().backward()
-    optimizer.step()
-"""
 
 
 def workload(name, target="infer", **fields):
     return with_workload(Job("workload", sys.executable, os.getcwd(), target, **fields), name)
-
-
-def script(setup="", steps=10**9, **fields):
-    return Job(
-        "steps",
-        sys.executable,
-        os.getcwd(),
-        command=(sys.executable, write("s.py", SCRIPT.format(setup=setup, steps=steps))),
-        **fields,
-    )
-
-
-def measure(job, *assignments, host=None, **request):
-    """One trial beside the baseline. The cutoff ends it after two rounds."""
-    host = host or scenario_of(job).survey()
-    space = narrow(with_overrides(SpaceSpec(), assignments), scenario_of(job).context(host), {})
-    measurer = LocalMeasurer(job, host)
-    try:
-        return measurer.measure(
-            Request(space.plan(space.resolve(space.start)), space.baseline_plan, cutoff=1e-3, **request)
-        )
-    finally:
-        measurer.close()
-
-
-def applied(measurement):
-    assert measurement.failure is None, measurement.log
-    return measurement.sample.applied
 
 
 @needs_ipex
@@ -141,67 +102,6 @@ def build():
     assert "Did you mean 'build'" in tune("--target", "infer", "--workload", "model.py:biuld", code=2).stderr
 
 
-def test_a_script_is_timed_unedited_and_keeps_its_sitecustomize(monkeypatch):
-    write("site/sitecustomize.py", "import builtins; builtins.CUSTOMISED = True")
-    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
-    replaced = "m = torch.nn.Linear(1, 1); o = torch.optim.SGD(m.parameters(), lr=0); m(torch.ones(8, 1)); o.step()"
-    measurement = measure(script(f"assert CUSTOMISED; {replaced}"), "threads_per_instance=1", "isa=" + LEVELS[-1])
-    assert applied(measurement)["threads"] == "1"
-    assert (measurement.sample.training, measurement.sample.batch, measurement.sample.reaches_onednn) == (
-        True,
-        8,
-        False,
-    )
-
-
-@needs_two_cpus
-def test_a_script_that_overrides_a_setting_is_told_how():
-    failure = measure(script("torch.set_num_threads(1)"), "threads_per_instance=2").failure
-    assert failure.cause == "mismatch" and "torch.set_num_threads(1) at s.py:2" in failure.detail
-
-
-@pytest.mark.parametrize("step", ["time.sleep(0.15)", "spin(0.15)"])
-def test_pauses_never_shorten_a_step(step):
-    setup = f"""import time
-def spin(seconds):
-    until = time.thread_time() + seconds
-    while time.thread_time() < until:
-        pass
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-register_optimizer_step_pre_hook(lambda *_: {step})"""
-    measurement = measure(script(setup), "threads_per_instance=1")
-    # Lower bounds, which no load on the machine can break.
-    assert applied(measurement) and min(measurement.sample.p50, measurement.reference.p50) > 0.14
-
-
-def test_a_short_script_is_started_again():
-    measurement = measure(script(steps=200))
-    assert applied(measurement) and measurement.sample.cost > 0
-
-
-def test_one_at_a_time_never_has_two_copies():
-    setup = "import fcntl; lock = open('lock', 'w'); fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)"
-    assert "--one-at-a-time" in tune("--steps", "--", *script(setup).command, code=1).stderr
-    assert applied(measure(script(setup, one_at_a_time=True), fresh=True))
-
-
-def test_a_script_with_no_steps_gets_a_clear_message():
-    refused = tune("--steps", "--", sys.executable, "-c", "print('hello')", code=1).stderr
-    assert "two copies at once" in refused and "without an optimizer step" in refused
-
-
-@needs_two_cpus
-def test_a_training_script_is_never_run_as_independent_copies():
-    assert "--data-parallel" in measure(script(target="infer"), "instances_per_socket=2").failure.detail
-
-
-@needs_two_cpus
-def test_loader_workers_held_to_one_cpu_are_flagged():
-    setup = "batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))"
-    measurement = measure(script(setup), "omp_proc_bind=close", "omp_places=threads")
-    assert applied(measurement) and "DataLoader workers" in measurement.sample.warnings[0].text
-
-
 def images(kind):
     import numpy as np
     from PIL import Image
@@ -273,18 +173,6 @@ def build():
     assert applied(measure(job, "channels_last=true", "flush_denormal=true"))["denormals"] == "flushed"
 
 
-def test_a_script_that_calls_apply_is_seen_on_its_fast_path():
-    code = """import torch, tuner
-model, x = torch.nn.Linear(64, 64).eval(), torch.ones(8, 64)
-tuner.apply(model, x)
-with torch.no_grad():
-    while True:
-        model(x)
-"""
-    job = replace(script(), command=(sys.executable, write("applies.py", code)))
-    assert applied(measure(job, "backend=packed"))["backend"] == "packed"
-
-
 def test_apply_does_nothing_without_the_variables_and_the_same_as_a_trial_with_them():
     code = """import torch, tuner
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).eval()
@@ -298,13 +186,3 @@ print(tuned is model, y.equal(exact), y.allclose(exact, atol=0.05), y.dtype, y.i
     for text in ("", "TUNE_DTYPE=bf16\nTUNE_BACKEND=traced\nTUNE_CHANNELS_LAST=true"):
         tune("run", write("best.env", text), "--", sys.executable, "-c", code)
     assert lines_of("seen") == ["True True True torch.float32 True", "True False True torch.float32 True"]
-
-
-def test_a_study_finds_the_known_ratio_of_a_scripts_steps():
-    """The steps sleep, so their ratio is known and the machine's speed plays no part."""
-    pause = "import time; register(lambda *_: time.sleep(int(sys.argv[1]) / 1000))"
-    job = script(f"from torch.optim.optimizer import register_optimizer_step_pre_hook as register; {pause}")
-    write("s.toml", "[args]\npause = [120, 60]")
-    result = tune_json("--steps", "--space", "s.toml", "--", *job.command, "{pause}")
-    assert (result["verdict"], result["settings"]) == ("faster", {"pause": 60})
-    assert result["speedup"]["estimate"] == pytest.approx(2, rel=0.1)

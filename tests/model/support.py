@@ -27,9 +27,11 @@ def fast(model, example=None, optimizer=None, calibration=(), tolerance=0.05, **
 
 def observed(context, step):
     observe.CONTEXTS[:] = [context]
-    profile = observe.StepProfile()
+    observation = observe.Observation()
+    observation.start()
     step()
-    return profile.stop()
+    observation.stop()
+    return observation.fast_path()
 
 
 def error(got, want):

@@ -21,6 +21,7 @@ _QUANTITIES = {
 _CHOICES = {
     "target": values.TARGETS,
     "decimal_mark": values.DECIMAL_MARKS,
+    "count_by": values.COUNT_BY,
     "objective": tuple(STEP_OBJECTIVES),
     "sampler": values.SAMPLERS,
 }
@@ -51,6 +52,8 @@ def _converted(name: str, value: Any) -> Any:
         if isinstance(value, str):
             raise InputError("command is a list of arguments, such as ['python', 'train.py']: no shell is involved.")
         return tuple(map(str, value))
+    if name == "samples_per_step":
+        return str(value)
     if name == "settings":
         return _assignments(value)
     if name in _QUANTITIES and isinstance(value, str):

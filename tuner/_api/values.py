@@ -9,6 +9,7 @@ DEFAULT_STORAGE = "sqlite:///studies/tune.db"
 DEFAULT_TRIALS = 50
 TARGETS = ("train", "infer")
 DECIMAL_MARKS = ("point", "comma")
+COUNT_BY = ("optimizer", "backward", "call", "forward", "run")
 SAMPLERS = ("tune", "tpe", "gp", "random")
 
 

@@ -86,6 +86,7 @@ def _plan_in(path: Path, job: Job, spec: SpaceSpec, host: Host) -> LaunchPlan:
         plan,
         env=base.env | plan.env,
         placeholders=base.placeholders | placeholder_values(deployment),
+        hooked=plan.hooked or base.hooked,
         data_parallel=space.context.training and len(instances) > 1,
     )
 

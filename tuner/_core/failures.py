@@ -22,6 +22,7 @@ class Cause(str, Enum):
     NAN = "nan"
     NO_STEPS = "no_steps"
     OPENMP = "openmp"
+    PREPARATION = "preparation"
     SLOW = "slow"
     START = "start"
     TIMEOUT = "timeout"

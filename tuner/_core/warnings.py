@@ -16,6 +16,7 @@ class WarningKind(str, Enum):
     FELL_BACK = "fell_back"
     LIMIT_BROKEN = "limit_broken"
     MEMORY_UNBOUND = "memory_unbound"
+    NO_PRIVATE_VIEW = "no_private_view"
     NOT_CONFIRMED = "not_confirmed"
     NOT_INTERLEAVED = "not_interleaved"
     NOT_LOGGED = "not_logged"
@@ -25,6 +26,7 @@ class WarningKind(str, Enum):
     THREADS_OVERRIDDEN = "threads_overridden"
     THROTTLED = "throttled"
     TRIALS_FAILED = "trials_failed"
+    UNCOMPARED = "uncompared"
     UNPORTABLE = "unportable"
     WORKERS_CONFINED = "workers_confined"
     # Format 1 stored only the text.

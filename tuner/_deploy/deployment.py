@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import asdict, replace
 
 from tuner._deploy.envfile import Deployment
+from tuner._deploy.hook_archive import archive_path
 from tuner._measure.job import Job
 from tuner._results.result import Result, is_fp32
 from tuner._space.catalog import CATALOG
@@ -13,6 +14,7 @@ from tuner._space.values import render
 from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE
 
 _LAUNCHER = "tune run"
+_HOOK = "the hook"
 BATCH = "TUNE_BATCH_SIZE"
 
 
@@ -50,14 +52,22 @@ def deployment_of(result: Result) -> Deployment:
     if fast and not is_fp32(result.plan.settings) and fast.tolerance != DEFAULT_TOLERANCE:
         env[TOLERANCE] = str(fast.tolerance)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
-    return Deployment(replace(result.plan, env=env), libraries, record, notes)
+    hook = str(archive_path(result.study)) if result.plan.hooked else None
+    return Deployment(replace(result.plan, env=env), libraries, record, notes, hook)
 
 
 def needs(result: Result, name: str) -> str | None:
     """What it takes to apply a setting, beyond setting variables."""
     if name in result.plan.placeholders or name == INHERITED:
         return _LAUNCHER
+    if result.plan.hooked and name in CATALOG and CATALOG[name].by_hook:
+        return _HOOK
     return CATALOG[name].needs if name in CATALOG else None
+
+
+def launcher_purpose(plan: LaunchPlan) -> str:
+    purposes = ["to start and pin the instances"] * plan.layout.pinned + ["to bring the hook"] * plan.hooked
+    return " and ".join(purposes)
 
 
 def requirements(result: Result) -> list[str]:
@@ -67,6 +77,8 @@ def requirements(result: Result) -> list[str]:
         effects = [effect for effect in result.effects if needs(result, effect.name) == means]
         named = (f"{e.name}={render(e.value)}" + (f" ({e.gain:.2f}x)" if e.gain else "") for e in effects)
         lines.append(f"Needs {means}: {', '.join(named)}.")
+    if result.plan.hooked:
+        lines.append("The hook is hook.zip, first on PYTHONPATH. tune run and launch.sh bring their own copy.")
     if result.winner and len(result.winner.sample.instance_cpus) > 1:
         lines.append("Without the launcher, one instance would use only its own share of the cores.")
     return lines or (["The variables alone give the whole gain; no launcher is needed."] if result.winner else [])

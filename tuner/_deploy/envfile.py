@@ -5,7 +5,7 @@ What cannot be written that way stands in `# tune.NAME: JSON` comments, which on
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from tuner._core.errors import InputError, unknown
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.libraries import kind_of
 from tuner._space.catalog import CATALOG
-from tuner._space.environment import preloads_in
+from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
 from tuner._space.text import is_text, read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
-from tuner._worker.options import TOLERANCE
+from tuner._worker.options import HOOK, TOLERANCE
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"
@@ -45,10 +45,12 @@ class Deployment:
     # The study, hardware, versions, gain, workload and baseline: what `tune verify` needs.
     record: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # Where the start-up hook is, if the plan needs it.
+    hook: str | None = None
 
     @property
     def variables(self) -> dict[str, str]:
-        return variables_of(self.plan, self.libraries)
+        return overlay(variables_of(self.plan, self.libraries), hook_variables(self.hook) if self.hook else {})
 
     @property
     def unportable(self) -> dict[str, str]:
@@ -69,6 +71,10 @@ class Deployment:
     def comments(self) -> list[str]:
         # systemd continues a comment that ends in a backslash.
         return ["# " + "".join(c if c.isprintable() else " " for c in note).rstrip("\\ ") for note in self.notes]
+
+
+def hook_variables(place: str) -> dict[str, str]:
+    return {HOOK: place, "PYTHONPATH": place}
 
 
 def launcher_variables(plan: LaunchPlan) -> dict[str, str]:
@@ -136,11 +142,14 @@ def _deployment(variables: dict[str, Any], record: dict[str, Any]) -> Deployment
         layout = Layout(instances, threads, **switches | {"pinned": True})
     flags = {attribute: bool(take(name, switch)) for name, attribute in _PLAN_SWITCHES.items()}
     placeholders = {name.removeprefix(_ARGUMENT): env.pop(name) for name in list(env) if name.startswith(_ARGUMENT)}
+    if hook := env.pop(HOOK, None):
+        own_path = ":".join(entry for entry in env.pop("PYTHONPATH", "").split(":") if entry not in (hook, ""))
+        env |= {"PYTHONPATH": own_path} if own_path else {}
     if TOLERANCE in env and not (as_number(env[TOLERANCE]) or 0) > 0:
         raise InputError(f"{TOLERANCE}: {env[TOLERANCE]!r} is not a positive number such as 0.05.")
     for name in [name for name in env if name.startswith("TUNE_") and name != TOLERANCE]:
         if name not in _MODEL_SETTINGS:
-            raise unknown("variable", name, [_INSTANCES, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_MODEL_SETTINGS])
+            raise unknown("variable", name, [_INSTANCES, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_MODEL_SETTINGS])
         env[name] = render(take(name, _MODEL_SETTINGS[name].parse))
     preloads = preloads_in(env)
     libraries = {kind: path for path in preloads if (kind := kind_of(path))}
@@ -148,4 +157,4 @@ def _deployment(variables: dict[str, Any], record: dict[str, Any]) -> Deployment
     if others := [path for path in preloads if not kind_of(path)]:
         env["LD_PRELOAD"] = ":".join(others)
     plan = LaunchPlan(layout, env, tuple(libraries), placeholders, flags["clears_inherited"], flags["data_parallel"])
-    return Deployment(plan, libraries, record)
+    return Deployment(replace(plan, hooked=bool(hook)), libraries, record, hook=hook or None)

@@ -1,7 +1,9 @@
 """Runs a command under an env file. It starts on every deployment, so it imports little."""
 
 import contextlib
+import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from typing import NoReturn
 
 from tuner._core.errors import TuneError
 from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
-from tuner._deploy.envfile import Deployment
+from tuner._deploy.envfile import Deployment, hook_variables
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries, prefix_of
 from tuner._space.catalog import CATALOG
@@ -21,6 +23,7 @@ from tuner._space.layout import place
 from tuner._space.placeholders import check_filled, fill
 from tuner._space.plan import Instance, LaunchPlan, instances_of, shared_environment
 from tuner._space.values import render
+from tuner._worker.bootstrap import SITE_FOLDER
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _GRACE_SECONDS = 5.0
@@ -55,11 +58,20 @@ def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], No
     argv, hardware = fill(command, values), detect()
     if plan.layout.pinned and plan.layout.threads is None:
         plan = replace(plan, env=plan.env | {"OMP_NUM_THREADS": str(len(place(plan.layout, hardware)[0].cpus))})
+    if plan.hooked:
+        plan = replace(plan, env=overlay(plan.env, hook_variables(SITE_FOLDER)))
+        if _ignores_pythonpath(argv):
+            warn("the model runs unchanged, since Python's -I, -E and -S keep the hook from starting.")
     instances = instances_of(plan, hardware, libraries_here(deployment, argv[0]))
     shared = shared_environment(plan, os.environ)
     if len(instances) == 1:
         _become(argv, instances[0], shared, warn)
     return _supervise(argv, instances, shared, warn)
+
+
+def _ignores_pythonpath(argv: list[str]) -> bool:
+    flags = itertools.takewhile(lambda word: re.fullmatch("-[bBdEIOPqsSuv]+", word), argv[1:])
+    return os.path.basename(argv[0]).startswith("python") and bool(set("".join(flags)) & set("IES"))
 
 
 def _become(argv: list[str], instance: Instance, shared: dict[str, str], warn: Callable[[str], None]) -> NoReturn:

@@ -25,6 +25,38 @@ class Request:
     least_steps: int = 0
     profile: bool = False
     time_limit: float | None = None
+    # Measure what the whole job gains, start-up included, where its length can be found out.
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Length:
+    """Of a program's whole job, as the baseline runs it."""
+
+    seconds: float
+    # From its first step to its last.
+    stepping_seconds: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class Counting:
+    """How a program's work was counted, and what preparing its models costs it."""
+
+    step: str
+    # Without it, a step stands in for a sample in every figure.
+    knows_samples: bool
+    # Why whole runs were timed, if they were.
+    whole_runs: str | None
+    length: Length | None
+    # Seconds for which the job was seen to go on, where its length is not known.
+    longer_than: float
+    # At a first start, in seconds.
+    preparation: float = 0.0
+    # The steps after which the preparation has paid for itself.
+    pays_after: int | None = None
+    # Of the warm steps alone.
+    step_speedup: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +83,7 @@ class Sample:
     error: float | None = None
     fast_path: FastPath | None = None
     survey: ModelSurvey | None = None
+    counting: Counting | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Job:
     tolerance: float | None = None
     data_parallel: bool = False
     one_at_a_time: bool = False
+    in_place: bool = False
+    count_by: str | None = None
+    # A number, or a placeholder that stands for one.
+    samples_per_step: str | None = None
     trial_timeout: float | None = None
     # The user's tuning variables, and those that the space lists: the baseline has them on every host.
     inherited: dict[str, str] = field(default_factory=dict)

@@ -87,19 +87,11 @@ class Scenario(ABC):
 
 
 class SteppedScenario(Scenario):
-    """Work whose process speaks `tuner._worker.protocol`."""
+    """Work whose single steps are timed."""
 
     has_steps = True
     # A script that never steps must not run its ten hours.
     baseline_timeout = 1200
-    # Set in each instance, beside the plan's.
-    variables: ClassVar[dict[str, str]]
-
-    @abstractmethod
-    def argv(self, plan: LaunchPlan) -> list[str]: ...
-
-    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
-        """Is told of each launch that ran as planned."""
 
     @property
     def objective(self) -> StepObjective:
@@ -109,7 +101,21 @@ class SteppedScenario(Scenario):
     def interleaves(self) -> bool:
         return not self.job.one_at_a_time
 
+
+class LoopScenario(SteppedScenario):
+    """Work whose process steps for as long as it is told to, through `tuner._worker.step_control`."""
+
+    # Set in each instance, beside the plan's.
+    variables: ClassVar[dict[str, str]]
+
+    @abstractmethod
+    def argv(self, plan: LaunchPlan) -> list[str]: ...
+
+    @abstractmethod
+    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
+        """Is told of each launch that ran as planned."""
+
     @property
+    @abstractmethod
     def never_waits(self) -> bool:
         """Whether a step is known, without watching it, never to wait for a disk or a server."""
-        return False

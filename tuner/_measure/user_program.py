@@ -55,4 +55,4 @@ class UserProgram(Scenario):
         return replace(self.job, command=command)
 
     def announcement(self) -> str:
-        return "The command will be run many times, one run at a time."
+        return "The command will be run many times, one run at a time, and writes to your real files."

@@ -23,6 +23,9 @@ class WorkOptions:
     tolerance: float | None = None
     data_parallel: bool = False
     one_at_a_time: bool = False
+    in_place: bool = False
+    count_by: str | None = None
+    samples_per_step: str | None = None
     space: Path | None = None
     assignments: tuple[Assignment, ...] = ()
     python: str | None = None

@@ -57,6 +57,7 @@ def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag
 
 def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str, Any]:
     fp32, sample = result.best_fp32, result.winner.sample if result.winner else result.baseline_sample
+    baseline = result.baseline_sample
     return {
         "study": result.study,
         "verdict": result.verdict,
@@ -67,6 +68,17 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "trials": result.trials,
         "warnings": list(map(str, result.warnings)),
         "applied": sample.applied,
+        "throughput": sample.throughput
+        and {
+            "baseline": baseline.throughput,
+            "recommended": sample.throughput,
+            "unit": f"{wording.unit_of_work(sample)}s/s",
+        },
+        "latency": sample.p50
+        and {
+            "baseline": {"p50": baseline.p50, "p99": baseline.p99},
+            "recommended": {"p50": sample.p50, "p99": sample.p99},
+        },
         "effects": {effect.name: effect.gain for effect in result.effects},
         "backends": [asdict(row) for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tuner._core.objectives import Objective
 from tuner._deploy.deployment import needs
 from tuner._measure.interface import Sample
+from tuner._report.counting import about_the_job
 from tuner._results.front import pareto_front
 from tuner._results.result import Result, Trial
 from tuner._space.values import changes, render
@@ -21,15 +22,23 @@ def number(value: float) -> str:
 
 def headline(result: Result) -> str:
     if result.winner:
-        return f"Faster: {result.speedup}, confirmed on {result.winner.pairs} fresh pairs of processes."
+        counting = result.winner.sample.counting
+        what = "pairs of whole runs" if counting and counting.whole_runs else "fresh pairs of processes"
+        return f"Faster: {result.speedup}, confirmed on {result.winner.pairs} {what}."
     return "No confirmed gain: keep what you have."
 
 
+def unit_of_work(sample: Sample) -> str:
+    return "step" if sample.counting and not sample.counting.knows_samples else "sample"
+
+
 def figures(sample: Sample, objective: Objective) -> dict[str, str]:
-    rows = {objective.unit: number(objective.in_unit(sample.cost))}
-    if sample.throughput and sample.p50 and sample.p99:
-        rows["samples/s"] = number(sample.throughput)
+    rows = {objective.unit.replace("sample", unit_of_work(sample)): number(objective.in_unit(sample.cost))}
+    if sample.throughput:
+        rows[f"{unit_of_work(sample)}s/s"] = number(sample.throughput)
+    if sample.p50 and sample.p99:
         rows["ms a step, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
+    if sample.batch:
         rows["global batch" if sample.training else "batch per instance"] = str(sample.batch)
     return rows | {"instances": str(len(sample.instance_cpus)), "peak memory, MB": number(sample.memory >> 20)}
 
@@ -70,9 +79,9 @@ def backend_rows(result: Result) -> Rows:
 
 
 def findings(result: Result) -> list[str]:
-    baseline, lines = result.baseline.settings, []
+    baseline, lines = result.baseline.settings, list(about_the_job(result))
     if result.winner and (fast := result.winner.sample.fast_path):
-        if fast.first_prepare_seconds >= _NOTICEABLE_SECONDS:
+        if fast.first_prepare_seconds >= _NOTICEABLE_SECONDS and not result.winner.sample.counting:
             lines.append(
                 f"Preparing the model adds {fast.first_prepare_seconds:.0f} s to the first start, "
                 f"and {fast.prepare_seconds:.0f} s to later ones."

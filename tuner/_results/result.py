@@ -92,6 +92,7 @@ class Pair:
     sliced: bool
     measurement: Measurement
     seconds: float
+    whole: bool = False
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,9 @@ def recipe(space: Space) -> Settings | None:
     choice = {name: first_listed(name, *values) for name, values in wanted.items()}
     if None in choice.values():
         return None
-    choice |= {"pinned": True, "allocator": first_listed("allocator", "tcmalloc", "jemalloc") or "system"}
-    settings = space.try_resolve(choice | ({INHERITED: "cleared"} if INHERITED in space.axes else {}))
+    allocator = first_listed("allocator", "tcmalloc", "jemalloc") or space.start.get("allocator", "system")
+    # What the user has fixed stays fixed here too.
+    settings = space.try_resolve(space.start | choice | {"pinned": True, "allocator": allocator})
     return settings if settings and key_of(settings) != key_of(space.baseline) else None
 
 
@@ -88,7 +89,7 @@ def _reason_against(name: str, value: Value, entry: Entry, spec: SpaceSpec, cont
         is_cap = name == "ONEDNN_MAX_CPU_ISA" and render(value).lower() not in ("all", "default")
         return CATALOG["isa"].obstacle(value, context) if is_cap else None
     setting = CATALOG[name]
-    if value == setting.default or (name, value, context.hardware.sockets) == (INSTANCES, 1, 1):
+    if value in (setting.default, None) or (name, value, context.hardware.sockets) == (INSTANCES, 1, 1):
         return None
     written = set(setting.variables(value))
     if name in (INSTANCES, "pinned", "smt", "performance_cores_only", "numa_bind"):
@@ -113,6 +114,8 @@ def _baseline_value(axis: Axis, context: Context, inherited: Mapping[str, str]) 
     default = CATALOG[axis.name].default
     # A placeholder needs a value in the baseline too.
     in_command = axis.name in placeholders_in(context.command)
+    if context.hooked and CATALOG[axis.name].program_decides and not in_command:
+        return None
     return axis.values[0] if in_command and default not in set(axis.values) - {None} else default
 
 

@@ -27,6 +27,8 @@ class LaunchPlan:
     clears_inherited: bool = False
     data_parallel: bool = False
     settings: Settings = field(default_factory=dict, compare=False)
+    # Whether the start-up hook applies the model's settings. Without it, only `tuner.apply` does.
+    hooked: bool = False
 
     @property
     def changes_model(self) -> bool:
@@ -58,14 +60,17 @@ def variables_of(plan: LaunchPlan, libraries: Mapping[str, str]) -> dict[str, st
     return variables
 
 
+def rank_variables(rank: int, ranks: int) -> dict[str, str]:
+    return {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+
+
 def instances_of(plan: LaunchPlan, hardware: Hardware, libraries: Mapping[str, str]) -> tuple[Instance, ...]:
     places = place(plan.layout, hardware)
     shared, total = variables_of(plan, libraries), str(len(places))
     instances = []
     for index, where in enumerate(places):
         env = {**shared, "TUNE_INSTANCE": str(index), "TUNE_INSTANCES": total}
-        if plan.data_parallel:
-            env |= {"RANK": str(index), "LOCAL_RANK": str(index), "WORLD_SIZE": total, "LOCAL_WORLD_SIZE": total}
+        env |= rank_variables(index, len(places)) if plan.data_parallel else {}
         instances.append(Instance(where.cpus, where.numa_node, env))
     return tuple(instances)
 

@@ -47,8 +47,8 @@ class Setting:
     # Why a value cannot work here; and why it is not worth trying, unless the user insists.
     obstacle: Callable[[Value, Context], str | None] = _none
     futile: Callable[[Value, Context], str | None] = _none
-    # Why, now that the baseline's model has been looked at, the setting is not worth a trial.
-    pointless: Callable[[ModelSurvey], str | None] = _none
+    # Why, now that the baseline's model has been looked at, a value is not worth a trial.
+    pointless: Callable[[Value, ModelSurvey], str | None] = _none
     # A value that means here what the default does, so that the search need not launch both.
     implied: Callable[[Context], Value] = _none
     # Why the setting has no effect beside the others; and why it cannot run with them.
@@ -59,6 +59,10 @@ class Setting:
     # The first trials are spread over the major settings, where the large gains are.
     major: bool = False
     needs: str | None = None
+    # In an unedited program, the start-up hook applies it.
+    by_hook: bool = False
+    # Such a program has a value of its own, so even `default` is a change.
+    program_decides: bool = False
 
     def variables(self, value: Value) -> dict[str, str]:
         if value == self.default:

@@ -32,6 +32,8 @@ class Axis:
     explicit: bool = True
     # It stays at its first value, though an enqueued trial may give it another.
     held: bool = False
+    # No trial is spent on these. They stay listed, since Optuna cannot change a parameter's choices.
+    ruled_out: tuple[Value, ...] = ()
 
     @cached_property
     def numbers(self) -> list[float]:
@@ -91,9 +93,12 @@ class Space:
         """Without the settings that cannot matter to this model, unless the user asked for them."""
         axes, left_out = dict(self.axes), list(self.left_out)
         for axis in self.searched:
-            if not axis.explicit and (reason := CATALOG[axis.name].pointless(survey)):
-                axes[axis.name] = replace(axis, held=True)
-                left_out.append(LeftOut(axis.name, axis.values[1:], reason))
+            others = () if axis.explicit else axis.values[1:]
+            reasons = {value: why for value in others if (why := CATALOG[axis.name].pointless(value, survey))}
+            is_held = len(reasons) == len(axis.values) - 1
+            axes[axis.name] = replace(axis, held=is_held, ruled_out=() if is_held else tuple(reasons))
+            for reason in dict.fromkeys(reasons.values()):
+                left_out.append(LeftOut(axis.name, tuple(v for v, why in reasons.items() if why == reason), reason))
         return replace(self, axes=axes, left_out=tuple(left_out))
 
     def setting(self, name: str) -> Setting | None:
@@ -120,6 +125,8 @@ class Space:
             settings = self.resolve(choice | defaults)
         except Unfit:
             return None
+        if any(choice.get(axis.name) in axis.ruled_out for axis in self.searched if axis.ruled_out):
+            return None
         unpinnable = "pinned" in self.axes and True not in self.axes["pinned"].values
         return None if unpinnable and settings.get("pinned") else settings
 
@@ -135,12 +142,13 @@ class Space:
 
     def plan(self, settings: Settings) -> LaunchPlan:
         env: dict[str, str] = {}
-        preload = []
+        preload, hooked = [], False
         in_command = placeholders_in(self.context.command)
         for name, value in settings.items():
             if setting := self.setting(name):
                 # A command that takes the dtype as an argument applies it by itself.
-                env |= {} if name in in_command and name != THREADS else setting.variables(value)
+                variables = {} if name in in_command and name != THREADS else self._variables(setting, value)
+                env, hooked = env | variables, hooked or (self.context.hooked and setting.by_hook and bool(variables))
                 preload += [kind] if value != setting.default and (kind := setting.preload(value)) else []
             elif name in self.axes and self.axes[name].kind == "env" and value is not None:
                 env[name] = render(value)
@@ -156,6 +164,7 @@ class Space:
             clears_inherited=self.clears_inherited and key_of(settings) != key_of(self.baseline),
             data_parallel=self.context.training and self.instances(settings) > 1,
             settings=settings,
+            hooked=hooked,
         )
 
     def instances(self, settings: Settings) -> int:
@@ -172,6 +181,11 @@ class Space:
         return {
             name: settings.get(name) for name in names if render(settings.get(name)) != render(self.baseline.get(name))
         }
+
+    def _variables(self, setting: Setting, value: Value) -> dict[str, str]:
+        if self.context.hooked and setting.program_decides and setting.variable:
+            return {} if value is None else {setting.variable: render(value)}
+        return setting.variables(value)
 
     def _layout(self, settings: Settings) -> Layout:
         return layout_of({name: value for name, value in settings.items() if self.setting(name)})

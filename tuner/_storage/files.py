@@ -18,9 +18,9 @@ def study_folder(name: str) -> Path:
     )
 
 
-def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:
+def write_atomically(path: Path, content: str | bytes, *, executable: bool = False) -> None:
     """A crash or a full disk leaves the old file as it was."""
-    data = text.encode(errors="surrogateescape")
+    data = content if isinstance(content, bytes) else content.encode(errors="surrogateescape")
     if path.exists() and not path.is_file() and not path.is_dir():
         path.write_bytes(data)  # A pipe or a device must not be replaced.
         return

@@ -13,6 +13,7 @@ from tuner._space.space import Space
 FORMAT = 2
 _FORMAT_1_RECORDS = ("tune:identity", "tune:job", "tune:used", "tune:result")
 _LATER_SETTINGS = ("flush_denormal", "fused_optimizer")
+_LATER_FOR_SCRIPTS = ("backend", "channels_last", "loader_workers")
 _LATER_BACKENDS = ("packed", "compile", "openvino", "onnxruntime")
 
 
@@ -35,10 +36,18 @@ def upgraded(record: Any) -> Any:
 
 def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
     """A study that format 1 began keeps its built-in space, since Optuna cannot add a choice to a parameter."""
-    later = [name for name in _LATER_SETTINGS if name in space.axes and not space.axes[name].explicit]
-    if not identity or not later or any(f"space {name}" in identity for name in later):
+    names = (*_LATER_SETTINGS, *(_LATER_FOR_SCRIPTS if space.context.hooked else ()))
+    later = [name for name in names if name in space.axes and not space.axes[name].explicit]
+    if not identity or any(f"space {name}" in identity for name in later):
         return space
     axes = {name: axis for name, axis in space.axes.items() if name not in later}
-    if (backends := axes.get("backend")) and not backends.explicit:
+    if later and (backends := axes.get("backend")) and not backends.explicit:
         axes["backend"] = replace(backends, values=tuple(v for v in backends.values if v not in _LATER_BACKENDS))
+    if (
+        space.context.hooked
+        and identity.get("space dtype") == "fp32"
+        and "dtype" in axes
+        and not axes["dtype"].explicit
+    ):
+        axes["dtype"] = replace(axes["dtype"], values=("fp32",))
     return replace(space, axes=axes, baseline={name: v for name, v in space.baseline.items() if name not in later})

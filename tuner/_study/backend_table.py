@@ -9,6 +9,8 @@ from tuner._space.space import Space
 def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:
     if "backend" not in space.axes or not space.setting("backend"):
         return ()
+    if trials[0].sample and trials[0].sample.survey:
+        space = space.after(trials[0].sample.survey)
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         groups.setdefault((str(trial.settings["backend"]), str(trial.settings.get("dtype", "fp32"))), []).append(trial)
@@ -26,8 +28,9 @@ def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
 
 
 def _untried(space: Space, tried: set[str]) -> Iterator[BackendRow]:
+    left_out = {value for out in space.left_out if out.name == "backend" for value in out.values}
     for value in space.axes["backend"].values:
-        if value not in tried:
+        if value not in tried | left_out:
             yield BackendRow(str(value), refused="not tried; more --trials would reach it")
     for out in space.left_out:
         if out.name == "backend":

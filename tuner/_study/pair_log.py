@@ -28,7 +28,12 @@ class PairLog:
         asked = key_of(request.plan.settings), key_of(request.reference.settings), request.fresh, request.sliced
         with self._lock:
             for index, pair in enumerate(self._unused):
-                if (key_of(pair.settings), key_of(pair.reference), pair.fresh, pair.sliced) == asked:
+                if (
+                    key_of(pair.settings),
+                    key_of(pair.reference),
+                    pair.fresh,
+                    pair.sliced,
+                ) == asked and pair.whole == request.whole:
                     return self._unused.pop(index)
         return None
 
@@ -38,5 +43,6 @@ class PairLog:
             return
         plans = request.plan.settings, request.reference.settings
         with self._lock:
-            self._pairs.append(Pair(*plans, request.fresh, request.sliced, replace(measurement, log=""), seconds))
+            kept = replace(measurement, log="")
+            self._pairs.append(Pair(*plans, request.fresh, request.sliced, kept, seconds, request.whole))
             self._store.save_pairs(self._trials, self._pairs)

@@ -103,7 +103,7 @@ def _finals(experiment: Experiment, space: Space, store: Store, result: Result, 
         return result.warned(WarningKind.LIMIT_BROKEN, f"In confirmation the best settings had {broken}.")
     if not is_gain(winner.speedup):
         return result
-    if len(effects) == 1:
+    if len(effects) == 1 and not winner.sample.counting:
         # The confirmation measured just this setting, and far better than the one comparison that kept it.
         effects = (replace(effects[0], gain=winner.speedup.estimate, reason=""),)
     result = replace(
@@ -127,11 +127,8 @@ def _best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: 
         return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
     experiment.observer.step("measuring the best fp32 settings")
     with contextlib.suppress(NotConfirmed):
-        return (
-            compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS)
-            if experiment.has_time_for(2 * FEWEST_PAIRS)
-            else None
-        )
+        if experiment.has_time_for(2 * FEWEST_PAIRS):
+            return compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
     return None
 
 

@@ -13,7 +13,19 @@ _Found = Iterator[tuple[WarningKind, str]]
 
 def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> list[StudyWarning]:
     found = [*_about_the_space(result, space), *_about_trials(trials), *_about_limits(result, space, trials)]
-    return [StudyWarning(*each) for each in dict.fromkeys([*found, *_about_the_winner(result)])]
+    found += [*_about_the_winner(result), *_about_exact_settings(result, space, trials)]
+    return [StudyWarning(*each) for each in dict.fromkeys(found)]
+
+
+def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:
+    if result.winner and not is_fp32(result.winner.settings) and not result.best_fp32:
+        exact = [trial for trial in trials if is_fp32(trial.settings) and trial.score < 0]
+        if best := min(exact, key=lambda trial: trial.score, default=None):
+            settings = describe(space.changes(best.settings))
+            yield (
+                WarningKind.NOT_CONFIRMED,
+                f"The best fp32 trial, unconfirmed, gave {best.speedup:.2f}x with {settings}.",
+            )
 
 
 def _about_the_space(result: Result, space: Space) -> _Found:
@@ -71,7 +83,7 @@ def _about_the_winner(result: Result) -> _Found:
             "The instances are data-parallel ranks: your script must use DistributedDataParallel and split the batch.",
         )
     if not is_fp32(winner.settings):
-        if not scenario.prepares_model:
+        if not scenario.prepares_model and not (result.plan.hooked or winner.sample.error is not None):
             yield (
                 WarningKind.REDUCED_PRECISION,
                 "A command has no accuracy gate: check the results in reduced precision yourself.",

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, overload
 
-from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE, ModelOptions
+from tuner._worker.options import ModelOptions, tolerance_in_environment
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
     from torch.optim import Optimizer
+
+# The start-up hook then leaves the program's models alone.
+was_applied = False
+# Meanwhile the model is called to check it, and those calls are not the program's.
+is_applying = False
 
 
 @dataclass(frozen=True)
@@ -60,9 +64,14 @@ def apply(
         optimizer: For training. The result is then `(model, optimizer)`.
         calibration: Batches that set the int8 ranges. By default, `example`.
     """
-    options = ModelOptions.from_environment()
+    global was_applied, is_applying
+    was_applied, options = True, ModelOptions.from_environment()
     if options != ModelOptions():
         from tuner._worker.fast_path.install import install
 
-        install(model, example, options, optimizer, calibration, float(os.environ.get(TOLERANCE) or DEFAULT_TOLERANCE))
+        is_applying = True
+        try:
+            install(model, example, options, optimizer, calibration, tolerance_in_environment())
+        finally:
+            is_applying = False
     return model if optimizer is None else (model, optimizer)

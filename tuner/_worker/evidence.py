@@ -11,14 +11,19 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Generator
 from typing import Any
 
 from tuner._core.linux import bound_nodes, descendants
-from tuner._worker.protocol import Evidence, FastPath, ModelSurvey, WorkFacts
+from tuner._worker.protocol import Evidence, FastPath, ModelSurvey, Profiled, WorkFacts
 
 # Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
 _LARGE_BLOCK = 40 << 20
 _IS_MMAPPED = 2
+# Enough to rank the operators; the profiler makes each step slow.
+_PROFILED_STEPS = 3
+# A few more than the report draws, since the two sides' lists differ.
+_TOP_OPERATORS = 12
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -85,6 +90,18 @@ def collect(
         environment=dict(os.environ),
         work=work,
     )
+
+
+def profile_steps() -> Generator[None, int, Profiled]:
+    """It is sent the samples of each step as that ends."""
+    import torch
+
+    samples = 0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(_PROFILED_STEPS):
+            samples += yield
+    seconds = {row.key: row.self_cpu_time_total / 1e6 / samples for row in profile.key_averages()}
+    return Profiled(dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS]))
 
 
 def _masks(ids: Any) -> list[list[int]]:

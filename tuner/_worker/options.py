@@ -12,11 +12,18 @@ from tuner._backends.interface import DTYPES
 # How far a lossy setting may move the outputs, where it is not the default.
 TOLERANCE = "TUNE_TOLERANCE"
 DEFAULT_TOLERANCE = 0.05
+# Switches the start-up hook on. It names the entry of PYTHONPATH that holds the hook.
+HOOK = "TUNE_HOOK"
+LOADER_WORKERS = "TUNE_LOADER_WORKERS"
 # Other kernels in fp32 only add in another order, which moves outputs by about a millionth.
-_EXACT_TOLERANCE = 1e-3
+EXACT_TOLERANCE = 1e-3
 # oneDNN reads all three.
 _MATH_MODES = tuple(f"{prefix}_DEFAULT_FPMATH_MODE" for prefix in ("ONEDNN", "DNNL", "MKLDNN"))
 _SWITCH = ("false", "true")
+
+
+def tolerance_in_environment() -> float:
+    return float(os.environ.get(TOLERANCE) or DEFAULT_TOLERANCE)
 
 
 def lowers_math_mode(variables: Mapping[str, object]) -> bool:
@@ -56,4 +63,4 @@ class ModelOptions:
         return self.dtype != "fp32" or lowers_math_mode(os.environ)
 
     def allowed_error(self, tolerance: float) -> float:
-        return tolerance if self.is_lossy else min(tolerance, _EXACT_TOLERANCE)
+        return tolerance if self.is_lossy else min(tolerance, EXACT_TOLERANCE)

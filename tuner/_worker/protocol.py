@@ -70,6 +70,8 @@ class WorkFacts(Message):
     overrides: list[str] = field(default_factory=list)
     accuracy_error: float | None = None
     weights_checksum: float | None = None
+    # The most that one of a program's DataLoaders started.
+    loader_workers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,13 @@ class ModelSurvey(Message):
     has_convolutions: bool
     has_denormals: bool
     can_fuse_optimizer: bool
+    # The rest is told only of a program, whose model tune does not build.
+    can_guard: bool = True
+    # Whether it runs in eval mode without gradients, and never trains.
+    is_frozen: bool | None = None
+    autocasts: bool = False
+    # The counts that those DataLoaders have which can be given another.
+    loader_workers: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -155,12 +164,3 @@ class Evidence(Message):
 class Profiled(Message):
     # Seconds a sample.
     operators: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Ended(Message):
-    """A script ran out of steps. It answers any order."""
-
-    turn: Ran
-    steps_made: int
-    evidence: Evidence

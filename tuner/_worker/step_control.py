@@ -1,11 +1,9 @@
-"""Holds a stepping loop to the controller's orders. Built-in workloads and hooked scripts share it."""
+"""Holds the loop of a built-in workload or a factory to the controller's orders."""
 
 from __future__ import annotations
 
 import os
 import socket
-import sys
-import threading
 import time
 from collections.abc import Generator
 from itertools import accumulate
@@ -14,18 +12,14 @@ from typing import Callable, NoReturn
 from tuner._core.failures import Cause
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
-from tuner._worker.protocol import CHANNEL, Ended, GaveUp, ModelSurvey, Profiled, Prove, Ran, Ready, Run, WorkFacts
+from tuner._worker.protocol import CHANNEL, GaveUp, ModelSurvey, Prove, Ran, Ready, Run, WorkFacts
 
 _Steps = Generator[None, int, None]
-# Enough to rank the operators; the profiler makes each step slow.
-_PROFILED_STEPS = 3
-# A few more than the report draws, since the two sides' lists differ.
-_TOP_OPERATORS = 12
 
 
 class StepControl:
     def __init__(
-        self, facts: Callable[[], WorkFacts], check: Callable[[], None], survey: Callable[[], ModelSurvey] | None = None
+        self, facts: Callable[[], WorkFacts], check: Callable[[], None], survey: Callable[[], ModelSurvey]
     ) -> None:
         """`facts` adds to the evidence, and `check` runs after each turn, outside its time."""
         self._socket = socket.socket(socket.AF_UNIX)
@@ -35,11 +29,9 @@ class StepControl:
         self._facts, self._check, self._survey = facts, check, survey
         self.imported_at: float | None = None
         self.built_at: float | None = None
-        self._steps_made = 0
         self._ends: list[float] = []
         self._samples: list[int] = []
         self._detail = 1
-        self._trace: evidence.OneDnnTrace | None = None
         self._loop = self._follow_orders()
         next(self._loop)
 
@@ -53,14 +45,7 @@ class StepControl:
 
     def step_done(self, samples: int) -> None:
         """Returns when the next step may start."""
-        self._steps_made += 1
         self._loop.send(samples)
-
-    def end(self) -> None:
-        """The script ran out of steps."""
-        if self._trace is not None:
-            self._trace.stop()
-        self.send(Ended(self._turn(0.0), self._steps_made, evidence.collect(self._facts())))
 
     def _follow_orders(self) -> _Steps:
         samples = yield
@@ -72,19 +57,19 @@ class StepControl:
             elif isinstance(order, Prove):
                 yield from self._prove(order)
             else:
-                yield from self._profile()
+                self.send((yield from evidence.profile_steps()))
         os._exit(1)
 
     def _run(self, order: Run) -> _Steps:
         self._detail = order.detail
         until, least, most = order.until, order.least, order.most
         ends, samples, now = self._ends, self._samples, time.monotonic
-        thread, computed = threading.get_ident(), time.thread_time()
+        computed = time.thread_time()
         ends.append(now())
         while len(samples) < most and (len(samples) < least or ends[-1] < until):
             samples.append((yield))
             ends.append(now())
-        computed = time.thread_time() - computed if thread == threading.get_ident() else 0.0
+        computed = time.thread_time() - computed
         self._check()
         self.send(self._turn(computed))
 
@@ -98,23 +83,18 @@ class StepControl:
         return Ran(steps, [(ends[index], totals[index]) for index in kept], latencies, computed)
 
     def _prove(self, order: Prove) -> _Steps:
-        # A script that never called tuner.apply has not loaded it.
-        fast_paths = sys.modules.get("tuner._worker.fast_path.observe") if order.observe_fast_path else None
-        profile = fast_paths and fast_paths.StepProfile()
-        self._trace = evidence.OneDnnTrace() if order.trace_step else None
-        if profile or self._trace:
+        observation = None
+        if order.observe_fast_path:
+            from tuner._worker.fast_path.observe import Observation
+
+            observation = Observation()
+            observation.start()
+        trace = evidence.OneDnnTrace() if order.trace_step else None
+        if observation or trace:
             yield
-        step_trace, self._trace = self._trace.stop() if self._trace else None, None
-        fast_path = profile.stop() if profile else None
-        survey = self._survey() if self._survey and order.survey_model else None
+        step_trace = trace.stop() if trace else None
+        if observation:
+            observation.stop()
+        fast_path = observation.fast_path() if observation else None
+        survey = self._survey() if order.survey_model else None
         self.send(evidence.collect(self._facts(), step_trace, fast_path, survey))
-
-    def _profile(self) -> _Steps:
-        import torch
-
-        samples = 0
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            for _ in range(_PROFILED_STEPS):
-                samples += yield
-        seconds = {row.key: row.self_cpu_time_total / 1e6 / samples for row in profile.key_averages()}
-        self.send(Profiled(dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS])))

@@ -17,19 +17,21 @@ from tuner._worker.protocol import ModelSurvey
 _DENORMAL_SHARE = 1e-4
 
 
+def has_denormals(value: Any) -> bool:
+    return any(denormals.count_in(tensor) > _DENORMAL_SHARE * tensor.numel() for tensor in tensors_in(value))
+
+
+def has_convolutions(model: Module) -> bool:
+    return any(weight.dim() in (4, 5) for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+
+def state_of(model: Module) -> list[Any]:
+    tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not torch.nn.parameter.is_lazy(tensor)]
+    return [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]
+
+
 def survey(model: Module, optimizer: Optimizer | None, call: Call) -> ModelSurvey:
-    found: list[bool] = []
-
-    def look(value: Any) -> None:
-        found.extend(denormals.count_in(tensor) > _DENORMAL_SHARE * tensor.numel() for tensor in tensors_in(value))
-
-    weights = list(model.parameters())
-    look([weights, [weight.grad for weight in weights], list(model.buffers()), call])
-    look(list(optimizer.state.values()) if optimizer else [])
-    with torch.nn.modules.module.register_module_forward_hook(lambda *seen: look(seen[2])):
+    found = [has_denormals([state_of(model), call, list(optimizer.state.values()) if optimizer else []])]
+    with torch.nn.modules.module.register_module_forward_hook(lambda *seen: found.append(has_denormals(seen[2]))):
         call.copied().on(model._call_impl)
-    return ModelSurvey(
-        has_convolutions=any(weight.dim() in (4, 5) for weight in weights),
-        has_denormals=any(found),
-        can_fuse_optimizer=type(optimizer) in FUSABLE,
-    )
+    return ModelSurvey(has_convolutions(model), any(found), can_fuse_optimizer=type(optimizer) in FUSABLE)

@@ -1,8 +1,9 @@
 """A Pod with the variables and whole, exclusive CPUs."""
 
 import json
+from dataclasses import replace
 
-from tuner._deploy.deployment import deployment_of
+from tuner._deploy.deployment import deployment_of, launcher_purpose
 from tuner._results.result import Result
 from tuner._space.layout import place
 from tuner._space.placeholders import fill
@@ -16,7 +17,7 @@ def _text(value: str) -> str:
 
 
 def write(result: Result) -> str:
-    deployment, plan, hardware = deployment_of(result), result.plan, result.host.hardware
+    deployment, plan, hardware = replace(deployment_of(result), hook=None), result.plan, result.host.hardware
     used = {cpu for where in place(plan.layout, hardware) for cpu in where.cpus}
     # Kubernetes counts hardware threads, so a core costs all of its own.
     cpus = sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus))
@@ -29,10 +30,8 @@ def write(result: Result) -> str:
         *deployment.comments(),
         "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
     ]
-    if plan.layout.pinned:
-        lines.append(
-            "# Put the launcher in the image, to start and pin the instances: tune export --format sh -o launch.sh"
-        )
+    if plan.layout.pinned or plan.hooked:
+        lines.append(f"# Put the launcher in the image, {launcher_purpose(plan)}: tune export --format sh -o launch.sh")
         command = ["/bin/sh", "launch.sh", *command]
     env = [f"        - {{name: {_text(name)}, value: {_text(value)}}}" for name, value in deployment.variables.items()]
     lines += [

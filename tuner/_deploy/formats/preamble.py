@@ -1,9 +1,12 @@
 """The POSIX shell that the sh and slurm formats share: variables, libraries and placeholders."""
 
+import base64
+import hashlib
 import os
 import shlex
 
 from tuner._deploy.envfile import Deployment
+from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
 from tuner._space.environment import TUNING_PATTERN
@@ -36,6 +39,25 @@ tune_preload() {
     done
     tune_fail "$2 is not installed on this host. Install it: $3"
 }
+"""
+
+# Under a name of its own content, so that launchers of several versions can share a host.
+_HOOK = """\
+tune_unpack() {{
+    base64 -d <<'TUNE_HOOK_END'
+{encoded}TUNE_HOOK_END
+}}
+tune_hook=${{XDG_CACHE_HOME:-${{HOME:-/nonexistent}}/.cache}}/tune/hook-{digest}.zip
+{{
+    [ -f "$tune_hook" ] ||
+        {{ mkdir -p "${{tune_hook%/*}}" && tune_unpack > "$tune_hook.$$" && mv "$tune_hook.$$" "$tune_hook"; }} ||
+        {{ tune_hook=$(mktemp) && tune_unpack > "$tune_hook"; }} || tune_hook=
+}} 2>/dev/null
+if [ -n "$tune_hook" ]; then
+    export TUNE_HOOK="$tune_hook" PYTHONPATH="$tune_hook${{PYTHONPATH:+:$PYTHONPATH}}"
+else
+    echo "warning: the model runs unchanged, since the hook can be written neither to ~/.cache nor to /tmp." >&2
+fi
 """
 
 # One pass from left to right, so that a value is never searched for placeholders itself.
@@ -76,6 +98,10 @@ def preamble(deployment: Deployment) -> str:
     for name, value in plan.env.items():
         inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
         parts.append(f"export {name}={shlex.quote(value)}{inherited}\n")
+    if plan.hooked:
+        content = archive()
+        encoded, digest = base64.encodebytes(content).decode(), hashlib.sha256(content).hexdigest()[:12]
+        parts.append(_HOOK.format(encoded=encoded, digest=digest))
     if plan.preload:
         parts.append(_PRELOAD)
     for kind in reversed(plan.preload):

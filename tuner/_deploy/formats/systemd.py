@@ -2,8 +2,9 @@
 
 import re
 import shutil
+from dataclasses import replace
 
-from tuner._deploy.deployment import deployment_of
+from tuner._deploy.deployment import deployment_of, launcher_purpose
 from tuner._results.result import Result
 from tuner._space.environment import tuning_variables
 from tuner._space.placeholders import fill
@@ -19,7 +20,7 @@ def _quoted(text: str) -> str:
 
 
 def write(result: Result) -> str:
-    deployment, plan = deployment_of(result), result.plan
+    deployment, plan = replace(deployment_of(result), hook=None), result.plan
     program, *arguments = fill(result.job.command, plan.placeholders) or _STAND_IN
     command = [shutil.which(program) or program, *arguments]
     lines = [
@@ -32,9 +33,9 @@ def write(result: Result) -> str:
     lines += [f"Environment={_quoted(f'{name}={value}')}" for name, value in deployment.variables.items()]
     if plan.clears_inherited and (stale := tuning_variables(result.job.inherited).keys() - deployment.variables.keys()):
         lines.append(f"UnsetEnvironment={' '.join(sorted(stale))}")
-    if plan.layout.pinned:
+    if plan.layout.pinned or plan.hooked:
         launcher = study_folder(result.study).absolute() / "launch.sh"
-        lines.append("# The launcher starts and pins the instances. Copy it with this unit: tune export --format sh")
+        lines.append(f"# Copy the launcher with this unit, {launcher_purpose(plan)}: tune export --format sh")
         command = ["/bin/sh", str(launcher), *command]
     # $ is expanded in a command line only, and not in its first word.
     words = [_quoted(command[0]), *(_quoted(word.replace("$", "$$")) for word in command[1:])]

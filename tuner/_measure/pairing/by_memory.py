@@ -6,7 +6,7 @@ from tuner._host.host import Host
 from tuner._measure.interface import Measurement, Request
 from tuner._measure.pairing.interleaved import Interleaved
 from tuner._measure.pairing.sequential import Sequential
-from tuner._measure.scenario import SteppedScenario
+from tuner._measure.scenario import LoopScenario
 
 _ALONE = StudyWarning(
     WarningKind.NOT_INTERLEAVED,
@@ -15,7 +15,7 @@ _ALONE = StudyWarning(
 
 
 class InterleavedIfItFits:
-    def __init__(self, scenario: SteppedScenario, host: Host, memory_room: float) -> None:
+    def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._interleaved = Interleaved(scenario, host, memory_room)
         self._sequential = Sequential(self._interleaved.run_alone)
         self._interleaves = scenario.interleaves

@@ -1,4 +1,4 @@
-"""Measures workloads that have steps: beside a resident reference in short turns, or on their own."""
+"""Measures built-in workloads and factories: beside a resident reference in short turns, or on their own."""
 
 import contextlib
 import math
@@ -11,25 +11,16 @@ from tuner._core.failures import Cause, Failed
 from tuner._host.host import Host
 from tuner._host.load import busy_seconds
 from tuner._measure.interface import Measurement, Request, Sample
-from tuner._measure.pairing.stopping_rule import Rounds
+from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Rounds
 from tuner._measure.process.timeouts import deadline_for
-from tuner._measure.scenario import SteppedScenario
+from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.session import Session
 from tuner._measure.steps.turns import Turns
 from tuner._space.plan import LaunchPlan
 
-# Short enough that the machine's speed is the same for both sides, and long enough to hide the switch.
-_TURN_SECONDS = 0.1
-# Long enough for a CPU quota or a falling clock rate to show.
-_UNSLICED_SECONDS = 1.5
 # A long step is stopped this often. Signalling many processes takes a while, so they get longer slices.
 _SLICE_SECONDS = 0.05
 _SLICE_SECONDS_A_PROCESS = 0.01
-_UNBOUNDED = 1 << 40
-# One step to start, one to warm up, and one for each turn of a mirrored pair.
-_FEWEST_SCRIPT_STEPS = 4
-# A script's steps are spread over this many turns, so that it is not started again for each.
-_TURNS_A_SCRIPT = 10
 # A step is hopeless once it has taken this many seconds, plus this many of the baseline's steps.
 _PATIENCE_SECONDS = 30
 _PATIENCE_STEPS = 30
@@ -38,7 +29,7 @@ _PREPARING = 6
 
 
 class _Side:
-    """A plan and its turns. A short script is started again whenever it runs out of steps."""
+    """A plan and its turns."""
 
     def __init__(self, plan: LaunchPlan, session: Session, *, is_reference: bool) -> None:
         self.plan, self.session, self.is_reference, self.turns = plan, session, is_reference, Turns()
@@ -57,10 +48,9 @@ class _Side:
 class Interleaved:
     """Keeps the reference running between trials, unless a fresh pair is asked for."""
 
-    def __init__(self, scenario: SteppedScenario, host: Host, memory_room: float) -> None:
+    def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._host, self._memory_room = scenario, host, memory_room
         self._resident: Session | None = None
-        self._most_steps = _UNBOUNDED
         self._start_seconds: float | None = None
         self._step_seconds = 0.0
         self._random = random.Random(0)
@@ -142,33 +132,16 @@ class Interleaved:
                 side.session.start(self._preparing_patience(side.plan))
         for side in sides:
             with side.blamed():
-                side.session.warm_up(self._most_steps, self._patience(side.plan))
+                side.session.warm_up(self._patience(side.plan))
                 if self._start_seconds is None:
                     self._start_seconds = time.monotonic() - side.session.launch.started_at
                     self._step_seconds = side.session.step_seconds
 
-    def _restart(self, side: _Side) -> None:
-        made = side.session.steps_made or 0
-        if made < _FEWEST_SCRIPT_STEPS:
-            raise side.session.launch.failed(
-                Cause.NO_STEPS, f"it ended after {made} step(s), too few to time; use wall time"
-            )
-        self._most_steps = min(self._most_steps, max(1, made // _TURNS_A_SCRIPT))
-        side.session.close()
-        side.session = self._open(side.plan, side.session.deadline)
-        side.session.start()
-        if made > _TURNS_A_SCRIPT:
-            side.session.warm_up(self._most_steps, self._patience(side.plan))
-        else:
-            side.session.take_turn(Turns(), 0, 1, self._patience(side.plan))
-
     def _take_turn(self, side: _Side, seconds: float, *, watch_cpus: bool) -> None:
         with side.blamed():
             while True:
-                if side.session.steps_made is not None:
-                    self._restart(side)
                 before = busy_seconds() if watch_cpus else {}
-                if side.session.take_turn(side.turns, seconds, self._most_steps, self._patience(side.plan)):
+                if side.session.take_turn(side.turns, seconds, self._patience(side.plan)):
                     break
         for cpu, busy in busy_seconds().items() if watch_cpus else ():
             side.turns.busy[cpu] = side.turns.busy.get(cpu, 0) + busy - before.get(cpu, busy)
@@ -177,17 +150,17 @@ class Interleaved:
         """A machine's speed changes within a long step. But a wait would pass unseen while its process is stopped."""
         sessions = trial.session, reference.session
         return (
-            max(session.step_seconds for session in sessions) > _TURN_SECONDS
+            max(session.step_seconds for session in sessions) > TURN_SECONDS
             and (self._scenario.never_waits or reference.session.never_waits)
             and not self._host.hardware.cpu_quota
-            and all(session.can_be_sliced and session.steps_made is None for session in sessions)
+            and all(session.can_be_sliced for session in sessions)
         )
 
     def _slice_round(self, sides: list[_Side]) -> list[_Side]:
         """Both turns at once, in alternating slices. Returns the sides whose turn gave nothing to count."""
         lengths = []
         for side in sides:
-            steps = side.session.steps_in(_TURN_SECONDS, self._most_steps)
+            steps = side.session.steps_in(TURN_SECONDS)
             side.session.order_steps(steps)
             lengths.append(steps * side.session.step_seconds)
         # Each turn is cut into as many slices as the other, so that both span the same moments.
@@ -206,7 +179,7 @@ class Interleaved:
 
     def _take_turns(self, sides: list[_Side], request: Request) -> bool:
         """Rounds of one turn each, until the ratio is known well enough. True if the trial was cut short."""
-        seconds = _TURN_SECONDS if request.sliced else _UNSLICED_SECONDS
+        seconds = TURN_SECONDS if request.sliced else UNSLICED_SECONDS
         order, objective = list(sides), self._scenario.objective
         rounds = Rounds()
         while True:
@@ -217,8 +190,7 @@ class Interleaved:
             costs = [objective.cost(side.turns.times(len(rounds))) for side in sides]
             rounds.log_ratios.append(math.log(costs[0] / costs[-1]))
             rounds.seconds += sum(side.turns.seconds[-1] for side in sides)
-            # A script's steps may differ from each other, so a few of them never tell much.
-            rounds.finely_sliced &= not left and self._scenario.prepares_model
+            rounds.finely_sliced &= not left
             if request.cutoff and rounds.clearly_above(request.cutoff):
                 return True
             steps = min(side.turns.steps for side in sides[: 2 if objective.is_tail else 1])
@@ -249,10 +221,7 @@ class Interleaved:
             if not prove:
                 return sample
             patience = self._patience(side.plan)
-            survey = request.plan == request.reference
-            while not (proven := side.session.prove(patience, survey=survey)):
-                self._restart(side)
-            proof, warnings = proven
+            proof, warnings = session.prove(patience, survey=request.plan == request.reference)
             operators = side.session.profile(patience) if request.profile else {}
         return replace(
             sample,

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 
 from tuner._core.statistics import standard_error
 
+# Short enough that the machine's speed is the same for both sides, and long enough to hide the switch.
+TURN_SECONDS = 0.1
+# Long enough for a CPU quota or a falling clock rate to show.
+UNSLICED_SECONDS = 1.5
 # A standard error that is half of the smallest gain worth reporting.
 _GOOD_ERROR = 0.015
 # Fewer rounds could agree by chance, and more would cost more than a fresh process.

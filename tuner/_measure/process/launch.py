@@ -22,7 +22,16 @@ from tuner._host.host import Host
 from tuner._host.memory import peak_memory
 from tuner._measure.job import Job
 from tuner._measure.process.output import Output
-from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start
+from tuner._measure.process.protocol import (
+    CannotStart,
+    Exit,
+    HasView,
+    MemoryUnbound,
+    Privacy,
+    Process,
+    Start,
+    Unprotected,
+)
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.plan import LaunchPlan, instances_of, shared_environment
 from tuner._space.values import describe
@@ -48,13 +57,20 @@ class Launch:
     _open: ClassVar["weakref.WeakSet[Launch]"] = weakref.WeakSet()
 
     def __init__(
-        self, job: Job, host: Host, plan: LaunchPlan, argv: Sequence[str], extra: Sequence[Mapping[str, str]] = ()
+        self,
+        job: Job,
+        host: Host,
+        plan: LaunchPlan,
+        argv: Sequence[str],
+        extra: Sequence[Mapping[str, str]] = (),
+        privacy: Privacy | None = None,
     ) -> None:
         """`extra` holds more variables for each instance."""
         self.instances = instances_of(plan, host.hardware, host.software.libraries)
         self.outputs = [Output(job.metric) for _ in self.instances]
         self.exits: dict[int, Exit] = {}
         self.memory, self.memory_room, self.memory_bound = 0, float("inf"), True
+        self.host_cpus, self.has_view = host.hardware.cpus, False
         self.started_at = time.monotonic()
         self.processes: dict[int, int] = {}
         self.on_look: Callable[[], None] = lambda: None
@@ -81,7 +97,7 @@ class Launch:
         for process in processes:
             os.close(process.output)
         assert self._supervisor.stdin and self._supervisor.stdout
-        self._supervisor.stdin.write(Start(processes, job.folder).encode())
+        self._supervisor.stdin.write(Start(processes, job.folder, privacy).encode())
         self._supervisor.stdin.flush()
         self.watch(self._supervisor.stdout.fileno(), self._read_events)
         self._open.add(self)
@@ -113,6 +129,12 @@ class Launch:
             for key, _ in self._selector.select(min(deadline(), self._look_at if look else now + 60) - now):
                 key.data(key.fd)
         return True
+
+    def drain(self) -> None:
+        """Take in what has already been written."""
+        while ready := self._selector.select(0):
+            for key, _ in ready:
+                key.data(key.fd)
 
     def look(self) -> None:
         """Find the launch's processes and their memory. It reads all of /proc, so it is done seldom."""
@@ -185,13 +207,15 @@ class Launch:
         for event in map(decode, lines):
             if isinstance(event, CannotStart):
                 raise self.failed(Cause.START, event.detail)
-            if isinstance(event, MemoryUnbound):
-                self.memory_bound = False
-                continue
-            self.exits[event.instance] = event
-            if event.code:
-                self.close()
-                raise self.failed(*_diagnosis(event.code, self.outputs[event.instance].text()))
+            if isinstance(event, Unprotected):
+                raise self.failed(Cause.INPUT, event.detail)
+            self.has_view |= isinstance(event, HasView)
+            self.memory_bound &= not isinstance(event, MemoryUnbound)
+            if isinstance(event, Exit):
+                self.exits[event.instance] = event
+                if event.code:
+                    self.close()
+                    raise self.failed(*_diagnosis(event.code, self.outputs[event.instance].text()))
 
 
 def _diagnosis(code: int, output: str) -> tuple[Cause, str]:

@@ -16,9 +16,35 @@ class Process(Message):
 
 
 @dataclass(frozen=True)
+class Privacy(Message):
+    """Keep the instances from changing the real files."""
+
+    # Where they are likely to write.
+    written: list[str]
+    # Where they really may.
+    shared: list[str]
+    # See `files/kept.py`; and whether this launch adds to it.
+    kept: str
+    keeps_new_files: bool
+
+
+@dataclass(frozen=True)
 class Start(Message):
     processes: list[Process]
     folder: str
+    privacy: Privacy | None
+
+
+@dataclass(frozen=True)
+class HasView(Message):
+    """The instances run in a private view of the files."""
+
+
+@dataclass(frozen=True)
+class Unprotected(Message):
+    """Going on could change a real file."""
+
+    detail: str
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,47 @@ import time
 
 from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
 from tuner._core.messages import Message, decode
-from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start
+from tuner._measure.files.lookout import Lookout
+from tuner._measure.files.view import View, why_impossible
+from tuner._measure.process.protocol import (
+    CannotStart,
+    Exit,
+    HasView,
+    MemoryUnbound,
+    Privacy,
+    Process,
+    Start,
+    Unprotected,
+)
+
+_WAYS_OUT = (
+    "Allow user namespaces (in Docker: --security-opt seccomp=unconfined --security-opt apparmor=unconfined), "
+    "have the program write to a new folder, or pass --in-place to let it change your files"
+)
 
 
 def _report(message: Message) -> None:
     os.write(1, message.encode())
 
 
-def _start(instance: Process, folder: str) -> "subprocess.Popen[bytes]":
+def _protection(privacy: Privacy) -> View | Lookout:
+    if not (reason := why_impossible()):
+        _report(HasView())
+        return View(privacy)
+
+    def on_change(path: str) -> None:
+        what = f"it was stopped before it could change {path}, since this system allows no private view of the files"
+        _report(Unprotected(f"{what} ({reason}).\n{_WAYS_OUT}"))
+
+    return Lookout(privacy, on_change)
+
+
+def _start(instance: Process, folder: str, protection: View | Lookout | None) -> "subprocess.Popen[bytes]":
+    def in_child() -> None:
+        die_with_parent()
+        if protection:
+            protection.enter()
+
     if not bind(instance.cpus, instance.numa_node):
         _report(MemoryUnbound())
     output = instance.output
@@ -33,7 +66,7 @@ def _start(instance: Process, folder: str) -> "subprocess.Popen[bytes]":
         stdout=output,
         stderr=output,
         start_new_session=True,
-        preexec_fn=die_with_parent,
+        preexec_fn=in_child,
     )
     if instance.numa_node is not None:
         bind_memory(None)
@@ -51,17 +84,25 @@ def _report_exits(pids: list[int], started_at: float, closing: threading.Event) 
                 _report(Exit(pids.index(pid), code, seconds, usage.ru_maxrss * 1024))
 
 
-def _supervise(order: Start, closing: threading.Event) -> None:
+def _supervise(order: Start, closing: threading.Event, cleanup: contextlib.ExitStack) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # When memory runs out, the kernel should take a trial rather than the user's other work.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
-    started_at = time.monotonic()
+    processes, started_at = [], None
     try:
-        processes = [_start(instance, order.folder) for instance in order.processes]
-    except OSError as error:
-        _report(CannotStart(f"{error.filename} cannot be started: {error.strerror}"))
-        processes = []
+        protection = _protection(order.privacy) if order.privacy else None
+        if protection:
+            cleanup.callback(protection.close)
+            protection.build()
+        started_at = time.monotonic()
+        processes = [_start(instance, order.folder, protection) for instance in order.processes]
+    except (OSError, subprocess.SubprocessError) as error:
+        if isinstance(error, OSError) and started_at:
+            _report(CannotStart(f"{error.filename} cannot be started: {error.strerror}"))
+        else:
+            cause = f" ({error})" if isinstance(error, OSError) else ""
+            _report(Unprotected(f"this system has no way to keep it from changing your files{cause}.\n{_WAYS_OUT}"))
     pids = [process.pid for process in processes]
     threading.Thread(target=_report_exits, args=(pids, started_at, closing), daemon=True).start()
     sys.stdin.buffer.read()
@@ -70,9 +111,10 @@ def _supervise(order: Start, closing: threading.Event) -> None:
 def main() -> None:
     adopt_orphans()
     closing = threading.Event()
-    try:
-        _supervise(decode(sys.stdin.buffer.readline()), closing)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        closing.set()
-        kill_descendants()
+    with contextlib.ExitStack() as cleanup:
+        try:
+            _supervise(decode(sys.stdin.buffer.readline()), closing, cleanup)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            closing.set()
+            kill_descendants()

@@ -20,6 +20,7 @@ class CommandScenario(UserProgram):
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job:
         cls.check(options)
+        options.refuse(("count_by", "samples_per_step"), "needs --steps")
         if options.metric is not None:
             _check_metric(options.metric)
         return replace(common, mode="metric" if options.metric else "wall")

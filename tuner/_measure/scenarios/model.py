@@ -11,7 +11,7 @@ from tuner._host.software import Software
 from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
 from tuner._measure.pairing.by_memory import InterleavedIfItFits
-from tuner._measure.scenario import SteppedScenario
+from tuner._measure.scenario import LoopScenario
 from tuner._measure.work_options import WorkOptions
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
@@ -27,7 +27,7 @@ _SMALLEST_BATCH = 4
 _MAX_TRAINING_BATCH = 512
 
 
-class ModelScenario(SteppedScenario):
+class ModelScenario(LoopScenario):
     modes = ("workload",)
     prepares_model = True
     # Inductor's pool of compilers would stay alive beside the measurement.
@@ -41,7 +41,7 @@ class ModelScenario(SteppedScenario):
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
         if options.command:
             return None
-        options.refuse(("steps", "metric", "data_parallel"), "needs a command after --")
+        options.refuse(("steps", "metric", "data_parallel", "count_by", "samples_per_step"), "needs a command after --")
         if not options.target:
             raise InputError("say what to tune: --target train, --target infer, or a command after --.")
         options.refuse(("maximize", "decimal_mark"), "needs --metric")

@@ -1,24 +1,19 @@
-"""An unedited PyTorch script, whose steps a start-up hook finds."""
+"""An unedited PyTorch program, whose steps a start-up hook finds and whose models it changes."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 from tuner._core.errors import InputError
 from tuner._host.host import Host
 from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
-from tuner._measure.pairing.by_memory import InterleavedIfItFits
 from tuner._measure.scenario import SteppedScenario
 from tuner._measure.user_program import UserProgram
 from tuner._measure.work_options import WorkOptions
-from tuner._space.placeholders import fill
-from tuner._space.plan import LaunchPlan
-from tuner._worker.bootstrap import SITE_FOLDER
+from tuner._space.placeholders import placeholders_in
 
 
 class ScriptScenario(UserProgram, SteppedScenario):
     modes = ("steps",)
-    variables: ClassVar = {"PYTHONPATH": SITE_FOLDER}
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -27,24 +22,34 @@ class ScriptScenario(UserProgram, SteppedScenario):
         cls.check(options)
         if options.metric is not None:
             raise InputError("--steps and --metric are two ways to measure; choose one.")
-        return replace(common, mode="steps")
+        samples = options.samples_per_step
+        is_valid = samples is None or (samples.isdecimal() and int(samples) > 0)
+        if not is_valid and samples not in [f"{{{name}}}" for name in placeholders_in(options.command)]:
+            raise InputError(
+                f"--samples-per-step {samples} is neither a positive number nor a {{name}} of the command."
+            )
+        return replace(
+            common, mode="steps", in_place=options.in_place, count_by=options.count_by, samples_per_step=samples
+        )
 
     def timed_by(self) -> str:
-        return "steps"
+        job = self.job
+        told = [job.count_by and f"counted by {job.count_by}", job.samples_per_step and f"of {job.samples_per_step}"]
+        return " ".join(filter(None, ["steps", *told]))
 
-    def argv(self, plan: LaunchPlan) -> list[str]:
-        return fill(self.job.command, plan.placeholders)
+    def default_space(self) -> str:
+        return "script"
 
     def pairing(self, host: Host, memory_room: float) -> Pairing:
-        return InterleavedIfItFits(self, host, memory_room)
+        # It needs NumPy, which a mistake in the options should not have to wait for.
+        from tuner._measure.scripts.pairing import ScriptPairing
+
+        return ScriptPairing(self, host, memory_room)
 
     def announcement(self) -> str:
-        if not self.interleaves:
-            return super().announcement()
-        return (
-            "The script will be run many times, two copies at once, and stopped once it has been measured. "
-            "If copies would clash (ports, checkpoints), pass --one-at-a-time."
-        )
+        copies = "two copies at once" if self.interleaves else "one run at a time"
+        files = "It writes to your real files." if self.job.in_place else "What it writes to files is thrown away."
+        return f"The script will be run many times, {copies}, and stopped once it has been measured. {files}"
 
 
 SCENARIO = ScriptScenario

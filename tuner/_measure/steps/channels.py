@@ -1,4 +1,4 @@
-"""One socket to each instance of a launch, and the messages that have come in on them."""
+"""A socket for each instance of a launch, to which any of that instance's processes may connect."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from tuner._core.messages import Message, decode
 from tuner._measure.process.launch import Launch
@@ -18,47 +17,48 @@ _LONGEST_FOLDER = 70
 
 
 class Channels:
-    def __init__(self, count: int, is_reply: Callable[[Message], bool]) -> None:
-        """`is_reply` sees each message as it arrives, and tells whether it belongs in the inbox."""
-        self.inboxes: list[list[Any]] = [[] for _ in range(count)]
-        self._is_reply = is_reply
-        self._buffers = [b""] * count
-        self._folder = tempfile.mkdtemp("", "tune-", "/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER else None)
-        self._sockets = [socket.socket(socket.AF_UNIX) for _ in range(count)]
-        self.variables = [{CHANNEL: os.path.join(self._folder, str(index))} for index in range(count)]
-        for listener, variables in zip(self._sockets, self.variables, strict=True):
+    def __init__(self, count: int, on_message: Callable[[int, int, Message], None]) -> None:
+        """`on_message` is given the numbers of the instance and of the connection, and the message."""
+        self.folder = tempfile.mkdtemp("", "tune-", "/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER else None)
+        self.variables = [{CHANNEL: os.path.join(self.folder, str(index))} for index in range(count)]
+        self._on_message = on_message
+        self._listeners = [socket.socket(socket.AF_UNIX) for _ in range(count)]
+        self._connections: list[socket.socket] = []
+        self._buffers: list[bytes] = []
+        for listener, variables in zip(self._listeners, self.variables, strict=True):
             listener.bind(variables[CHANNEL])
-            listener.listen(1)
+            listener.listen()
 
     def listen(self, launch: Launch) -> None:
         """Messages then arrive whenever the launch is waited for."""
-        for index, listener in enumerate(self._sockets):
-            launch.watch(listener.fileno(), partial(self._accept, launch, index))
+        for instance, listener in enumerate(self._listeners):
+            launch.watch(listener.fileno(), partial(self._accept, launch, instance))
 
     def send(self, order: Message) -> None:
         line = order.encode()
-        for channel in self._sockets:
+        for connection in self._connections:
             # Its exit tells why.
             with contextlib.suppress(ConnectionError):
-                channel.sendall(line)
+                connection.sendall(line)
 
     def close(self) -> None:
-        for channel in self._sockets:
-            channel.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for each in (*self._listeners, *self._connections):
+            each.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _accept(self, launch: Launch, index: int, descriptor: int) -> None:
-        launch.unwatch(descriptor)
-        with self._sockets[index] as listener:
-            self._sockets[index] = listener.accept()[0]
-        launch.watch(self._sockets[index].fileno(), partial(self._receive, launch, index))
+    def _accept(self, launch: Launch, instance: int, descriptor: int) -> None:
+        connection = self._listeners[instance].accept()[0]
+        launch.watch(connection.fileno(), partial(self._receive, launch, instance, len(self._connections)))
+        self._connections.append(connection)
+        self._buffers.append(b"")
 
-    def _receive(self, launch: Launch, index: int, descriptor: int) -> None:
+    def _receive(self, launch: Launch, instance: int, index: int, descriptor: int) -> None:
         try:
-            data = self._sockets[index].recv(1 << 16)
+            data = self._connections[index].recv(1 << 20)
         except ConnectionError:
             data = b""
         if not data:
             launch.unwatch(descriptor)
         *lines, self._buffers[index] = (self._buffers[index] + data).split(b"\n")
-        self.inboxes[index] += filter(self._is_reply, map(decode, lines))
+        for line in lines:
+            self._on_message(instance, index, decode(line))

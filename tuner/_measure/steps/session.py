@@ -1,4 +1,4 @@
-"""A launch that steps on command: a built-in workload, a factory or a hooked script."""
+"""A launch that steps on command: a built-in workload or a factory."""
 
 import math
 import signal
@@ -9,16 +9,16 @@ from tuner._core.failures import Cause
 from tuner._core.messages import Message
 from tuner._core.warnings import StudyWarning
 from tuner._host.host import Host
-from tuner._measure.process.launch import UNBOUND, Launch
-from tuner._measure.scenario import SteppedScenario
+from tuner._measure.process.launch import Launch
+from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.channels import Channels
 from tuner._measure.steps.pauses import without_pauses
+from tuner._measure.steps.proving import warnings_from
 from tuner._measure.steps.turns import Turns
-from tuner._space.checks import mismatches, observations
 from tuner._space.layout import place
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
-from tuner._worker.protocol import Ended, Evidence, GaveUp, Preparing, Profile, Profiled, Prove, Ready, Run
+from tuner._worker.protocol import GaveUp, Preparing, Profile, Profiled, Prove, Ready, Run
 
 # A step this long has built its kernels once it has run. Shorter ones warm up for half as long at a time.
 _WARM_SECONDS = 0.2
@@ -30,27 +30,22 @@ _POINTS_A_TURN = 160
 _LEAST_POINTS = 8
 # A thread that was on a CPU for this share of the time did not wait for anything.
 _ALL_ALONG = 0.98
-_NO_STEPS = (
-    "it ended without an optimizer step or a forward call of a torch.nn.Module.\n"
-    "--steps needs a Python that reads PYTHONPATH (no -I, -E or -S). For other programs use --metric or wall time"
-)
+_UNBOUNDED = 1 << 40
 
 
 class Session:
-    def __init__(self, scenario: SteppedScenario, host: Host, plan: LaunchPlan, deadline: float) -> None:
+    def __init__(self, scenario: LoopScenario, host: Host, plan: LaunchPlan, deadline: float) -> None:
         self.plan, self.deadline = plan, deadline
         self.ready: list[Ready] = []
         self.phases: dict[str, float] = {}
         self.step_seconds = 0.0
-        # Set once a script has run out of steps, to how many it made.
-        self.steps_made: int | None = None
         self.owes_reply = False
         self._scenario = scenario
         self._preparing_since = math.inf
-        self._proofs: dict[int, Proof] = {}
         self._switches: list[dict[int, float]] = []
         self._ran = self._computed = 0.0
-        self._channels = Channels(len(place(plan.layout, host.hardware)), self._is_reply)
+        self._inboxes: list[list[Any]] = [[] for _ in place(plan.layout, host.hardware)]
+        self._channels = Channels(len(self._inboxes), self._on_message)
         extra = [variables | scenario.variables for variables in self._channels.variables]
         self.launch = Launch(scenario.job, host, plan, scenario.argv(plan), extra)
         self._channels.listen(self.launch)
@@ -62,40 +57,34 @@ class Session:
         first, began = self.ready[0], self.launch.started_at
         imported, built = first.imported_at or first.at, first.built_at or first.at
         self.phases = {"import": imported - began, "build": built - imported, "warm-up": first.at - built}
-        if first.training and len(self.ready) > 1 and not self.plan.data_parallel:
-            raise self.launch.failed(
-                Cause.INPUT,
-                "it trains, and independent copies of a training script are no speed-up.\n"
-                "Pass --data-parallel if it is, or keep to one instance",
-            )
 
-    def warm_up(self, most_steps: int, patience: float) -> None:
+    def warm_up(self, patience: float) -> None:
         """Step until a step is no longer clearly quicker than the one before: JIT passes and caches come first."""
         began = time.monotonic()
         turns = Turns()
-        # An eager model has built its kernels in the first step. A graph is still being optimised, and a script may be.
-        is_eager = self._scenario.prepares_model and not (self.plan.backend.captures or self.plan.backend.compiles)
+        # An eager model has built its kernels in the first step. A graph is still being optimised.
+        is_eager = not (self.plan.backend.captures or self.plan.backend.compiles)
         previous = math.inf
         for _ in range(_MOST_WARM_TURNS):
-            self.take_turn(turns, _WARM_SECONDS / 2, most_steps, patience)
+            self.take_turn(turns, _WARM_SECONDS / 2, patience)
             settled = previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS)
-            if settled or self.steps_made is not None:
+            if settled:
                 break
             previous = self.step_seconds
         self.launch.look()
         self.phases["warm-up"] += time.monotonic() - began
 
-    def take_turn(self, turns: Turns, seconds: float, most_steps: int, patience: float) -> bool:
+    def take_turn(self, turns: Turns, seconds: float, patience: float) -> bool:
         """Run whole steps for about `seconds`, then stop the processes. False if the turn gave nothing to count."""
         if self.plan.data_parallel:
             # Ranks wait for each other, so they must all make the same number of steps.
-            self.order_steps(self.steps_in(seconds, most_steps))
+            self.order_steps(self.steps_in(seconds))
         else:
-            self._order_run(1, most_steps, time.monotonic() + seconds)
+            self._order_run(1, _UNBOUNDED, time.monotonic() + seconds)
         return self.finish_turn(turns, seconds + patience)
 
-    def steps_in(self, seconds: float, most_steps: int) -> int:
-        return min(most_steps, math.ceil(seconds / self.step_seconds) if self.step_seconds else 1)
+    def steps_in(self, seconds: float) -> int:
+        return math.ceil(seconds / self.step_seconds) if self.step_seconds else 1
 
     def order_steps(self, steps: int) -> None:
         """Begin a turn, which goes on with `run_slice` or `finish_turn`."""
@@ -110,7 +99,7 @@ class Session:
         return done or until > self.deadline
 
     def finish_turn(self, turns: Turns, patience: float) -> bool:
-        reports = [reply.turn if isinstance(reply, Ended) else reply for reply in self._replies(patience)]
+        reports = self._replies(patience)
         if len(self._switches) > 1:
             reports = [
                 without_pauses(report, [switch[ready.process_group] for switch in self._switches])
@@ -132,32 +121,21 @@ class Session:
     def can_be_sliced(self) -> bool:
         return all(ready.process_group in self.launch.processes.values() for ready in self.ready)
 
-    def prove(self, patience: float, *, survey: bool) -> tuple[Proof, tuple[StudyWarning, ...]] | None:
-        """The first instance's proof and any warnings. A mismatch in any instance fails the launch.
-
-        None if a script ended before it could show a step of its fast path.
-        """
-        if self.steps_made is None:
-            trace_step = any(name.startswith("ONEDNN_") for name in self.plan.env)
-            self._ask(Prove(trace_step, self.plan.changes_model, survey), patience)
-        if self.steps_made is not None and self.plan.changes_model:
-            return None
-        warnings = [] if self.launch.memory_bound else [UNBOUND]
-        for index, proof in self._proofs.items():
-            instance = self.launch.instances[index]
-            for mismatch in mismatches(self.plan, instance, proof, memory_bound=self.launch.memory_bound):
-                raise self.launch.failed(Cause.MISMATCH, mismatch)
-            warnings += observations(instance, proof)
-        sums = [proof.work.weights_checksum or 0.0 for proof in self._proofs.values()]
+    def prove(self, patience: float, *, survey: bool) -> tuple[Proof, tuple[StudyWarning, ...]]:
+        """The first instance's proof and any warnings. A mismatch in any instance fails the launch."""
+        trace_step = any(name.startswith("ONEDNN_") for name in self.plan.env)
+        replies = self._ask(Prove(trace_step, self.plan.changes_model, survey), patience)
+        proofs = [Proof(**vars(reply)) for reply in replies]
+        warnings = warnings_from(self.launch, self.plan, list(enumerate(proofs)))
+        sums = [proof.work.weights_checksum or 0.0 for proof in proofs]
         if not math.isclose(min(sums), max(sums), rel_tol=1e-9):
             raise self.launch.failed(Cause.MISMATCH, "the ranks' weights differ, so they did not share their gradients")
-        proof = self._proofs[min(self._proofs)]
-        self._scenario.passed(self.plan, proof)
-        return proof, tuple(dict.fromkeys(warnings))
+        self._scenario.passed(self.plan, proofs[0])
+        return proofs[0], warnings
 
     def profile(self, patience: float) -> dict[str, float]:
-        reply = self._ask(Profile(), patience)[0] if self.steps_made is None else None
-        return reply.operators if isinstance(reply, Profiled) else {}
+        reply: Profiled = self._ask(Profile(), patience)[0]
+        return reply.operators
 
     def pause(self) -> None:
         """Idle OpenMP threads spin and loader workers read ahead, so waiting for an order is not enough."""
@@ -167,12 +145,13 @@ class Session:
         self.launch.close()
         self._channels.close()
 
-    def _is_reply(self, message: Message) -> bool:
+    def _on_message(self, instance: int, connection: int, message: Message) -> None:
         if isinstance(message, GaveUp):
             raise self.launch.failed(Cause(message.cause), message.detail)
         if isinstance(message, Preparing):
             self._preparing_since = time.monotonic()
-        return not isinstance(message, Preparing)
+        else:
+            self._inboxes[instance].append(message)
 
     def _order_run(self, least: int, most: int, until: float) -> None:
         self._order(Run(least, most, until, max(_LEAST_POINTS, _POINTS_A_TURN // len(self.ready))))
@@ -189,23 +168,15 @@ class Session:
         self._switches.append(self.launch.signal(signal.SIGCONT))
         replies = self._gather(time.monotonic() + patience, math.inf, look=False)
         self.owes_reply = False
-        if ended := [reply for reply in replies if isinstance(reply, Ended)]:
-            self.steps_made = min(reply.steps_made for reply in ended)
-            # A script that dies of an exception also says goodbye: only its exit code tells.
-            gone = [index for index, reply in enumerate(replies) if isinstance(reply, Ended)]
-            self.launch.wait(lambda: all(index in self.launch.exits for index in gone), lambda: self.deadline)
-        for index, reply in enumerate(replies):
-            if isinstance(reply, Ended | Evidence):
-                self._proofs[index] = Proof(**vars(reply.evidence if isinstance(reply, Ended) else reply))
         self.pause()
         return replies
 
     def _has_replied(self) -> bool:
-        return all(self._channels.inboxes) or any(not self._channels.inboxes[index] for index in self.launch.exits)
+        return all(self._inboxes) or any(not self._inboxes[index] for index in self.launch.exits)
 
     def _gather(self, by: float, patience: float, *, look: bool) -> list[Any]:
         """One message from each instance."""
-        launch, inboxes = self.launch, self._channels.inboxes
+        launch, inboxes = self.launch, self._inboxes
 
         def deadline() -> float:
             return min(self.deadline, by, self._preparing_since + patience)
@@ -216,7 +187,9 @@ class Session:
             what = "was not done" if self.ready else "had made no step"
             raise launch.failed(Cause.TIMEOUT, f"it {what} after {time.monotonic() - launch.started_at:.0f} s")
         if not all(inboxes):
-            raise launch.failed(Cause.NO_STEPS, "it ended in the middle of a step" if self.ready else _NO_STEPS)
+            raise launch.failed(
+                Cause.NO_STEPS, f"it ended {'in the middle of a' if self.ready else 'before its first'} step"
+            )
         if look:
             launch.look()
         return [inbox.pop(0) for inbox in inboxes]

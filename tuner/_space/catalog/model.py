@@ -9,19 +9,49 @@ from tuner._space.placeholders import placeholders_in
 from tuner._space.proof import Proof
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of, switch
+from tuner._worker.protocol import ModelSurvey
 
 _APPLY = "tuner.apply"
-_NOT_OURS = "the command builds its own model; ask for it with --set if the script calls tuner.apply"
-_NEVER_APPLIED = "a model that never went through tuner.apply"
+_NOT_OURS = "without --steps, nothing applies it to the command's model"
+_NEVER_APPLIED = "a model that was never changed"
 
 
 def _out_of_reach(name: str, context: Context) -> str | None:
     reachable = not context.command or context.hooked or name in placeholders_in(context.command)
-    return when(not reachable, f"nothing would apply it: put {{{name}}} in the command, or use --steps and tuner.apply")
+    return when(not reachable, f"nothing would apply it: put {{{name}}} in the command, or use --steps")
+
+
+def _not_ours(value: Value, context: Context) -> str | None:
+    return when(context.command and not context.hooked, _NOT_OURS)
+
+
+def _no_model(survey: ModelSurvey) -> str | None:
+    return when(not survey.can_guard, "the program calls no model that tune can change")
+
+
+def _dtype_pointless(value: Value, survey: ModelSurvey) -> str | None:
+    return _no_model(survey) or when(survey.autocasts, "the program chooses its own precision, with autocast")
+
+
+def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
+    if BACKENDS[str(value)].trains:
+        return _no_model(survey)
+    frozen = when(survey.is_frozen is False, "it needs inference in eval mode, under torch.no_grad()")
+    return frozen or _dtype_pointless(value, survey)
+
+
+def _workers_pointless(value: Value, survey: ModelSurvey) -> str | None:
+    own = survey.loader_workers
+    return when(own == [], "the program has no DataLoader that can be changed") or when(own == [value], "it has that")
+
+
+def _workers_instead(value: Value, proof: Proof) -> str | None:
+    started = len(proof.child_masks) if proof.work.loader_workers is None else proof.work.loader_workers
+    return when(started < int(str(value)), f"{started} workers")
 
 
 def _dtype_futile(value: Value, context: Context) -> str | None:
-    if context.command and "dtype" not in placeholders_in(context.command):
+    if context.command and not context.hooked and "dtype" not in placeholders_in(context.command):
         return _NOT_OURS
     if value == "int8":
         return None
@@ -87,10 +117,12 @@ SETTINGS = (
             _out_of_reach("dtype", context) or when(value == "int8" and context.training, "int8 is for inference")
         ),
         futile=_dtype_futile,
+        pointless=_dtype_pointless,
         conflict=_dtype_conflict,
         check=lambda value, proof: differs(proof.dtype or _NEVER_APPLIED, value),
         major=True,
         needs=_APPLY,
+        by_hook=True,
     ),
     Setting(
         "backend",
@@ -100,10 +132,12 @@ SETTINGS = (
         variable="TUNE_BACKEND",
         auto=lambda context: [name for name, backend in BACKENDS.items() if backend.trains or not context.training],
         obstacle=_backend_obstacle,
-        futile=lambda value, context: when(context.command, _NOT_OURS),
+        futile=_not_ours,
+        pointless=_backend_pointless,
         check=lambda value, proof: differs(proof.backend or _NEVER_APPLIED, value),
         major=True,
         needs=_APPLY,
+        by_hook=True,
     ),
     Setting(
         "channels_last",
@@ -112,17 +146,18 @@ SETTINGS = (
         default=False,
         variable="TUNE_CHANNELS_LAST",
         obstacle=lambda value, context: _out_of_reach("channels_last", context),
-        futile=lambda value, context: (
-            when(context.command, _NOT_OURS) or when(not context.has_images, "there are no images")
-        ),
+        futile=lambda value, context: _not_ours(value, context) or when(not context.has_images, "there are no images"),
         moot=lambda settings: when(
             backend_in(settings).chooses_memory_format,
             "this backend chooses the memory format",
         ),
-        pointless=lambda survey: when(not survey.has_convolutions, "the model has no convolutions"),
+        pointless=lambda value, survey: (
+            _no_model(survey) or when(not survey.has_convolutions, "the model has no convolutions")
+        ),
         check=_seen("channels_last", "no convolution in that format"),
         major=True,
         needs=_APPLY,
+        by_hook=True,
     ),
     Setting(
         "fused_optimizer",
@@ -134,12 +169,15 @@ SETTINGS = (
             _out_of_reach("fused_optimizer", context)
             or when(not context.training and not context.command, "it is for training")
         ),
-        futile=lambda value, context: when(context.command, _NOT_OURS),
-        pointless=lambda survey: when(not survey.can_fuse_optimizer, "torch has no fused form of this optimizer"),
+        futile=_not_ours,
+        pointless=lambda value, survey: when(
+            not survey.can_fuse_optimizer, "torch has no fused form of this optimizer"
+        ),
         moot=lambda settings: when(backend_in(settings).prepare_optimizer, "this backend has its own update"),
         check=_seen("fused_optimizer", "an update that was not fused"),
         major=True,
         needs=_APPLY,
+        by_hook=True,
     ),
     Setting(
         "flush_denormal",
@@ -148,11 +186,12 @@ SETTINGS = (
         default=False,
         variable="TUNE_FLUSH_DENORMAL",
         obstacle=lambda value, context: _out_of_reach("flush_denormal", context),
-        futile=lambda value, context: when(context.command, _NOT_OURS),
-        pointless=lambda survey: when(not survey.has_denormals, "the baseline showed no denormal numbers"),
+        futile=_not_ours,
+        pointless=lambda value, survey: when(not survey.has_denormals, "the baseline showed no denormal numbers"),
         check=_seen("flush_denormal", "a thread that keeps denormals"),
         major=True,
         needs=_APPLY,
+        by_hook=True,
     ),
     Setting(
         "batch_size",
@@ -165,16 +204,23 @@ SETTINGS = (
     ),
     Setting(
         "loader_workers",
-        "DataLoader worker processes for each instance, with --data",
+        "DataLoader worker processes for each instance, with --data or --steps",
         count(0),
         default=0,
         variable="TUNE_LOADER_WORKERS",
-        auto=lambda context: [n for n in (0, 1, 2, 4, 8, 16) if n <= context.hardware.budget],
+        auto=lambda context: [
+            *[None] * context.hooked,
+            *(n for n in (0, 1, 2, 4, 8, 16) if n <= context.hardware.budget),
+        ],
         obstacle=lambda value, context: when(
-            not context.has_loader and "loader_workers" not in placeholders_in(context.command), "there is no --data"
+            not (context.has_loader or context.hooked) and "loader_workers" not in placeholders_in(context.command),
+            "there is no --data",
         ),
-        check=lambda value, proof: when(len(proof.child_masks) < int(str(value)), f"{len(proof.child_masks)} workers"),
+        pointless=_workers_pointless,
+        check=_workers_instead,
         major=True,
         needs="your code",
+        by_hook=True,
+        program_decides=True,
     ),
 )

@@ -88,7 +88,8 @@ class Check:
         """Raises if it does not. A new runner was made from this very call, so it must pass on another too."""
         got, tolerance = self._run(runner, self._call.copied()), self._context.tolerance
         error = distance.error(got.outputs, self._expected.outputs)
-        if not error <= tolerance and not (self._live and error <= BEYOND_ROUNDING * self._rounding_error):
+        is_noisy = self._live or torch.is_autocast_enabled("cpu")
+        if not error <= tolerance and not (is_noisy and error <= BEYOND_ROUNDING * self._rounding_error):
             raise WrongAnswer(
                 f"its outputs moved {error:.2%} from the original's, past the tolerance of {tolerance:.2%}"
             )
@@ -109,7 +110,7 @@ class Check:
         with contextlib.suppress(OutOfScope):
             got = self._run(runner, probe)
             error = distance.variation_error([first.outputs, got.outputs], [self._expected.outputs, expected.outputs])
-            is_exact = not self._context.options.is_lossy
+            is_exact = not (self._context.options.is_lossy or torch.is_autocast_enabled("cpu"))
             if not error <= distance.MOST_VARIATION_ERROR or (
                 is_exact and not distance.error(got.outputs, expected.outputs) <= self._context.tolerance
             ):
@@ -133,8 +134,12 @@ class Check:
 
     @cached_property
     def _rounding_error(self) -> float:
-        """In training, dropout and the statistics of a small batch can magnify any rounding past the tolerance."""
-        twin = isolated(self._model, live=True, weights=partial(rounded, dtype=self._context.options.dtype))
+        """In training, dropout and the statistics of a small batch can magnify any rounding past the tolerance.
+
+        Under the caller's own autocast, the original itself is only as exact as that precision.
+        """
+        dtype = "bf16" if torch.is_autocast_enabled("cpu") else self._context.options.dtype
+        twin = isolated(self._model, live=self._live, weights=partial(rounded, dtype=dtype))
         with torch.random.fork_rng([]), torch.no_grad():
             torch.rand(1)
             return distance.error(self._run(twin, self._call.copied()).outputs, self._expected.outputs)

@@ -18,8 +18,9 @@ class Context:
     def __init__(
         self, model: object, options: ModelOptions, tolerance: float, trains: bool, calibration: list[Call]
     ) -> None:
+        """`model` is the one that `calibration` is for. The hook has one context for all models, and names none."""
         self.options, self.tolerance, self.trains, self.calibration = options, tolerance, trains, calibration
-        self.root = weakref.ref(model)
+        self.root = weakref.ref(model) if model is not None else lambda: None
         self.backend = BACKENDS[options.backend]
         # Held while a kind of call is prepared and checked.
         self.lock = threading.RLock()
@@ -27,7 +28,8 @@ class Context:
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
-        self.prepare_seconds = 0.0
+        # What the backend took; and that with its import and with every check.
+        self.prepare_seconds = self.setup_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: list[Any] = []
         self.fast_seconds = self.all_seconds = 0.0
@@ -48,3 +50,7 @@ class Context:
             yield
         finally:
             self.is_bypassed = False
+
+
+# The fast paths of this process, kept only in a trial.
+CONTEXTS: list[Context] = []

@@ -43,7 +43,7 @@ def variation_error(got: Sequence[Sequence[Any]], want: Sequence[Sequence[Any]])
     for fast, exact in zip(zip(*got), zip(*want)):
         if isinstance(exact[0], torch.Tensor) and len({each.shape for each in (*exact, *fast)}) == 1:
             reference, actual = _real(torch.stack(exact)), _real(torch.stack(fast))
-            unmasked = ~_masked(reference).any(0)
+            unmasked = ~masked(reference).any(0)
             reference, actual = reference[:, unmasked], actual[:, unmasked]
             change = reference - reference.mean(0)
             scale = float(reference.square().sum()) or 1.0
@@ -61,7 +61,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
 
-def _masked(tensor: torch.Tensor) -> torch.Tensor:
+def masked(tensor: torch.Tensor) -> torch.Tensor:
     return ~tensor.isfinite() | (tensor <= _MASK)
 
 
@@ -74,12 +74,12 @@ def _distance(got: Any, want: Any) -> float:
         # Labels and indices have no distance, so the share that differs counts.
         return float((got != want).sum() / max(1, want.numel()))
     got, want = _real(got), _real(want)
-    masked = _masked(want)
-    if not masked.any():
+    far = masked(want)
+    if not far.any():
         return relative(got, want)
     if not got.isnan().equal(want.isnan()):
         return math.inf
     # A lower precision turns float32's lowest number into -inf.
-    far_got, far_want = (each[masked].nan_to_num(0).clamp(-1e30, 1e30) for each in (got, want))
+    far_got, far_want = (each[far].nan_to_num(0).clamp(-1e30, 1e30) for each in (got, want))
     apart = float(((far_got - far_want).abs() / far_want.abs().clamp(min=1)).max())
-    return max(apart, relative(got[~masked], want[~masked]))
+    return max(apart, relative(got[~far], want[~far]))

@@ -50,15 +50,17 @@ class _Routes:
 class Guard:
     """It sits where `Module.compile()` puts its code, which torch leaves out of copies and pickles."""
 
-    def __init__(self, model: Module, context: Context, *, is_part: bool = False) -> None:
-        earlier = vars(model).get(GUARD_ATTRIBUTE)
-        self._original: Runner = earlier._original if isinstance(earlier, Guard) else earlier or model._call_impl
+    def __init__(self, model: Module, context: Context, *, is_part: bool = False, host: Module | None = None) -> None:
+        """`host` is the module that is called, if that is a wrapper around the model."""
+        host = model if host is None else host
+        earlier = vars(host).get(GUARD_ATTRIBUTE)
+        self._original: Runner = earlier._original if isinstance(earlier, Guard) else earlier or host._call_impl
         self._model, self._context, self._is_part = model, context, is_part
         self._routes: dict[tuple[bool, bool], _Routes] = {}
         self._preparations = 0
         self._is_off = not context.options.changes_calls
         self._flushed = threading.local() if context.options.flush_denormal else None
-        vars(model)[GUARD_ATTRIBUTE] = self
+        vars(host)[GUARD_ATTRIBUTE] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the modules, such as RNNs, that pickle all their attributes."""
@@ -124,7 +126,9 @@ class Guard:
         ):
             context.fall_back(self._model, "it is called in too many ways to check each")
             return None
-        runner, timed = None, (context.fast_seconds, context.all_seconds)
+        # The check's own calls are no evidence of what serves the program.
+        runner, record = None, (context.fast_seconds, context.all_seconds, dict(context.used))
+        began, earlier_setup = time.monotonic(), context.setup_seconds
         try:
             self._require_possible(signature, live=live)
             runner = routes.builder.runner_for(call)
@@ -142,7 +146,8 @@ class Guard:
             if routes.failed_checks[kind] < _MOST_FAILED_CHECKS:
                 return None
         finally:
-            context.fast_seconds, context.all_seconds = timed
+            context.fast_seconds, context.all_seconds, context.used = record
+            context.setup_seconds = earlier_setup + time.monotonic() - began
         routes.by_kind[kind] = runner
         routes.shapes_passed[signature] += 1 if runner else -_MOST_KINDS
         if runner and not context.backend.captures and routes.shapes_passed[signature] >= _SHAPES_TO_CHECK:
@@ -152,7 +157,8 @@ class Guard:
     def _require_possible(self, signature: Any, *, live: bool) -> None:
         if not is_supported(signature):
             raise Refusal("its inputs are not dense tensors on the CPU")
-        if torch.is_autocast_enabled("cpu"):
+        runs_its_python = self._context.backend.trains and self._context.options.dtype == "fp32"
+        if torch.is_autocast_enabled("cpu") and not runs_its_python:
             raise Refusal("the caller has autocast on")
         if live and (not self._context.backend.trains or self._context.options.dtype == "int8"):
             raise Refusal("that is for inference, so call it in eval mode and under torch.no_grad()")
@@ -177,7 +183,11 @@ def _parts_of(model: Module) -> Iterator[Module]:
     for child in model.children():
         if type(child).forward is Module.forward:
             yield from _parts_of(child)
-        elif not isinstance(child, (torch.jit.ScriptModule, torch.nn.Embedding)) and any(
-            weight.dim() > 1 for weight in child.parameters()
-        ):
+        elif multiplies_by_weights(child):
             yield child
+
+
+def multiplies_by_weights(module: Module) -> bool:
+    """Only then has a fast path anything to gain."""
+    is_exempt = isinstance(module, (torch.jit.ScriptModule, torch.nn.Embedding))
+    return not is_exempt and any(weight.dim() > 1 for weight in module.parameters())

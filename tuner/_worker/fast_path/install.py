@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from tuner._backends import BACKENDS
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
-from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.context import CONTEXTS, Context
 from tuner._worker.fast_path.fused_optimizer import fuse
 from tuner._worker.fast_path.guard import Guard
-from tuner._worker.fast_path.observe import CONTEXTS
 from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import CHANNEL
 
@@ -31,21 +30,33 @@ def install(
 ) -> Context:
     _check_request(model, example, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
-    context = Context(model, options, options.allowed_error(tolerance), optimizer is not None, calls)
-    if CHANNEL in os.environ:
-        CONTEXTS.append(context)
+    context = new_context(model, options, tolerance, trains=optimizer is not None, calibration=calls)
     if options.flush_denormal:
         denormals.flush()
-    if optimizer is not None and context.backend.prepare_optimizer:
-        context.backend.prepare_optimizer(optimizer)
-    elif optimizer is not None and options.fused_optimizer:
-        fuse(optimizer)
+    if optimizer is not None:
+        speed_up_update(optimizer, context)
     if options.changes_calls or options.flush_denormal:
         guard = Guard(model, context)
         if example is not None and optimizer is None and not model.training:
             with torch.no_grad():
                 guard.route(*Call.of(example))
     return context
+
+
+def new_context(
+    model: Module | None, options: ModelOptions, tolerance: float, *, trains: bool, calibration: Iterable[Call] = ()
+) -> Context:
+    context = Context(model, options, options.allowed_error(tolerance), trains, list(calibration))
+    if CHANNEL in os.environ:
+        CONTEXTS.append(context)
+    return context
+
+
+def speed_up_update(optimizer: Optimizer, context: Context) -> None:
+    if context.backend.prepare_optimizer:
+        context.backend.prepare_optimizer(optimizer)
+    elif context.options.fused_optimizer:
+        fuse(optimizer)
 
 
 def _check_request(model: Module, example: Any, options: ModelOptions, optimizer: Optimizer | None) -> None:

@@ -11,7 +11,7 @@ import torch
 from tuner._backends.interface import Observed, Operator
 from tuner._backends.support import cache, denormals
 from tuner._backends.support.twin import REDUCED
-from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.protocol import FastPath
 
 _INT8_LAYER = re.compile(r"quantized::(linear|conv)")
@@ -19,28 +19,33 @@ _FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")
 _NAMES = {dtype: name for name, dtype in REDUCED.items()}
 
 
-# The fast paths of this process. `tuner.apply` adds to it only in a trial.
-CONTEXTS: list[Context] = []
+class Observation:
+    """What ran between each `start` and its `stop`."""
 
-
-class StepProfile:
     def __init__(self) -> None:
-        self._contexts = list(CONTEXTS)
-        for context in self._contexts:
+        self._operators: list[Operator] = []
+        self._runners: dict[int, Any] = {}
+
+    def start(self) -> None:
+        for context in CONTEXTS:
             context.used.clear()
         self._profile = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
         self._profile.__enter__()
 
-    def stop(self) -> FastPath | None:
-        """None if no model went through `tuner.apply`."""
+    def stop(self) -> None:
         self._profile.__exit__(None, None, None)
-        if not self._contexts:
-            return None
-        contexts, backend = self._contexts, self._contexts[0].backend
         results: Any = self._profile.kineto_results
-        runners = [runner for context in contexts for runner in context.used.values()]
+        self._operators += _operators(results.experimental_event_tree())
+        for context in CONTEXTS:
+            self._runners.update(context.used)
+
+    def fast_path(self) -> FastPath | None:
+        """None if no model was given one."""
+        if not CONTEXTS:
+            return None
+        contexts, backend, runners = CONTEXTS, CONTEXTS[0].backend, list(self._runners.values())
         reports = [runner.report() for runner in runners if getattr(runner, "report", None)]
-        observed = Observed(list(_operators(results.experimental_event_tree())), reports)
+        observed = Observed(self._operators, reports)
         layers = [precision for report in reports for precision in report.layers]
         layers += ["int8" for operator in observed.operators if _INT8_LAYER.match(operator.name)]
         layers += ["float" for operator in observed.operators if _FLOAT_LAYER.match(operator.name)]

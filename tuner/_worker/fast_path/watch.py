@@ -37,7 +37,7 @@ def has_hooks(model: Module) -> bool:
 
 
 class Watch:
-    """It covers attributes, the objects and containers among them, hooks and, if asked, the weights."""
+    """It covers attributes and hooks and, for a frozen fast path, the weights and what the attributes hold."""
 
     def __init__(self, model: Module, *, weights: bool) -> None:
         self._model, self._had_hooks, self._hook_count = model, has_hooks(model), RemovableHandle.next_id
@@ -54,7 +54,8 @@ class Watch:
             for value in (*values, *module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if isinstance(value, torch.Tensor):
                     tensors[id(value)] = value
-                else:
+                # A live fast path shares these objects with the model, and so sees what is done to them.
+                elif weights:
                     self._add(value)
         self._dicts = list({id(each): each for each in self._dicts}.values())
         self._dict_copies, self._list_copies = list(map(dict, self._dicts)), list(map(list, self._lists))

@@ -1,22 +1,85 @@
-"""Found first on PYTHONPATH by every interpreter of a `--steps` trial. Installs the hook, then steps aside."""
+"""Found first on PYTHONPATH, in a `--steps` trial and in production. It starts the hook when torch is imported.
+
+It imports nothing of tune's before that, since it runs in every Python program that inherits the variables.
+"""
+
+from __future__ import annotations
 
 import importlib
+import importlib.machinery
+import importlib.util
 import os
-import runpy
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+# The folder that holds the package. In a deployment that is the archive, with this file at its top.
+_ROOT = _HERE if os.path.isfile(_HERE) else os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+# A later `from package import module` would look for the top package, so this one is imported beforehand.
+_IMPORTED_LATE = "tuner._backends.support.cache"
+
+
+def _import_and_start() -> None:
+    """The program may have a module of its own called tuner. Ours then gives that name up again."""
+    own = sys.modules.pop("tuner", None)
+    is_taken = importlib.util.find_spec("tuner") is not None
+    try:
+        spec = importlib.machinery.PathFinder.find_spec("tuner", [_ROOT])
+        assert spec is not None and spec.loader is not None
+        package = sys.modules["tuner"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(package)
+        importlib.import_module(_IMPORTED_LATE)
+        importlib.import_module("tuner._worker.hook.start").start()
+    finally:
+        if own:
+            sys.modules["tuner"] = own
+        elif is_taken:
+            sys.modules.pop("tuner", None)
+
+
+def _start_hook() -> None:
+    try:
+        _import_and_start()
+    # Nothing that goes wrong here is a reason to stop the program.
+    except Exception as error:
+        print(f"tune: the program runs unchanged: {error}.", file=sys.stderr)
+
+
+class _TuneTorchWatcher:
+    """Waits for the program to import torch itself, so that what it sets before that still counts."""
+
+    _searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_and_hook(module: Any) -> None:
+                load(module)
+                sys.meta_path.remove(self)
+                _start_hook()
+
+            spec.loader.exec_module = load_and_hook  # type: ignore[method-assign]
+        return spec
 
 
 def _start() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    before = set(sys.modules)
-    runpy.run_path(os.path.join(os.path.dirname(here), "bootstrap.py"))["load_package"]()
-    importlib.import_module("tuner._worker.hook").install()
-    # The script may have a module of its own called tuner.
-    for name in set(sys.modules) - before:
-        if name.partition(".")[0] == "tuner":
-            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    is_watched = any(type(finder).__name__ == _TuneTorchWatcher.__name__ for finder in sys.meta_path)
+    if not is_watched and (os.environ.get("TUNE_HOOK") or os.environ.get("TUNE_TRIAL")):
+        sys.meta_path.insert(0, _TuneTorchWatcher())
 
+    # The interpreter may have a sitecustomize of its own, which this one hides.
     this_module = sys.modules.pop("sitecustomize")
     try:
         importlib.import_module("sitecustomize")

@@ -1,0 +1,1 @@
+"""Measures an unedited program, through the hook inside it."""

@@ -1,0 +1,72 @@
+"""Sums a timed run up as a `Sample`, once it has shown what it ran with."""
+
+import time
+
+from tuner._core.failures import Cause
+from tuner._core.objectives import StepTimes
+from tuner._measure.interface import Counting, Sample
+from tuner._measure.scripts.look import Look
+from tuner._measure.scripts.run import Run
+from tuner._measure.scripts.timing import Stretch
+from tuner._measure.steps.proving import warnings_from
+from tuner._space.proof import Proof
+from tuner._worker.protocol import Profile, Prove
+
+# Of a run's steps, the report's timeline has room for about this many.
+_DRAWN_STEPS = 32
+# A process that is between steps for longer than this may never make another.
+_PROOF_SECONDS = 5.0
+
+
+def prove(run: Run, *, profile: bool) -> None:
+    """Leaves the run with a report, from every process that still makes steps."""
+    processes = list(run.processes.values())
+    if not run.has_ended:
+        run.launch.look()
+        run.order(Prove(any(name.startswith("ONEDNN_") for name in run.plan.env), True, False))
+        run.wait(lambda: any(process.report for process in processes))
+        run.wait(lambda: all(process.report for process in processes), time.monotonic() + _PROOF_SECONDS)
+    if profile and not run.has_ended and not run.is_concurrent:
+        run.order(Profile())
+        run.wait(lambda: run.operators is not None)
+    run.pause()
+    if not run.report:
+        raise run.launch.failed(Cause.MISMATCH, "it ended before it could show what it ran with")
+
+
+def preparation_of(run: Run) -> float:
+    """What its warm-up spent on fast paths, as it would with empty caches."""
+    fast = run.report.evidence.fast_path if run.report else None
+    spent = max((sum(lap.prepared for lap in laps) for laps in run.warm_up() or ()), default=0.0)
+    return spent + (fast.first_prepare_seconds - fast.prepare_seconds if fast else 0)
+
+
+def sample_of(run: Run, look: Look, stretch: Stretch, times: StepTimes, cost: float, counting: Counting) -> Sample:
+    assert run.report is not None
+    launch, proof = run.launch, Proof(**vars(run.report.evidence))
+    proofs = [(each.instance, Proof(**vars(each.report.evidence))) for each in run.processes.values() if each.report]
+    batches = [tally.batch or 1 for tally in run.tallies(look.kind)]
+    drawn = {each.instance: each.laps[-_DRAWN_STEPS:] for each in run.processes.values()}
+    return Sample(
+        cost=cost,
+        throughput=times.samples / times.seconds,
+        p50=times.percentile(50) or None,
+        p99=times.percentile(99) or None,
+        memory=max(launch.memory, sum(end.peak_memory for end in launch.exits.values())),
+        batch=(sum(batches) if run.trains else batches[0]) if look.knows_samples else None,
+        training=run.trains,
+        applied=proof.summary(),
+        reaches_onednn=proof.reaches_onednn,
+        instance_cpus=[list(instance.cpus) for instance in launch.instances],
+        timeline=[[(lap.began, lap.ended) for lap in laps] for _, laps in sorted(drawn.items())],
+        utilisation={
+            cpu: min(1.0, busy / stretch.seconds)
+            for cpu, busy in stretch.busy.items()
+            if cpu in launch.host_cpus and stretch.seconds
+        },
+        operators=run.operators or {},
+        warnings=warnings_from(launch, run.plan, proofs),
+        fast_path=proof.fast_path,
+        survey=look.survey,
+        counting=counting,
+    )

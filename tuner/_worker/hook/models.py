@@ -1,0 +1,88 @@
+"""Puts the guarded fast path beside each model that the program calls, in trials and in production alike."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tuner._backends.support import denormals
+from tuner._backends.support.calls import Call
+from tuner._worker import api
+from tuner._worker.fast_path.guard import Guard, multiplies_by_weights
+from tuner._worker.fast_path.install import new_context, speed_up_update
+from tuner._worker.hook.events import Listener
+from tuner._worker.options import ModelOptions, tolerance_in_environment
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def without_wrappers(model: Module) -> tuple[Module, Module]:
+    """The module at which a guard can stand, and the one that computes. They differ if the program compiles it."""
+    while isinstance(model, _PARALLEL):
+        model = model.module
+    return model, model._modules.get("_orig_mod") or model
+
+
+class ModelSettings(Listener):
+    def __init__(self, options: ModelOptions) -> None:
+        self._context = new_context(None, options, tolerance_in_environment(), trains=False)
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_loaded: bool | None = None
+
+    def before_call(self, model: Any, call: Call) -> None:
+        if model not in self._seen and self._is_in_charge():
+            with self._lock:
+                self._guard(model)
+                self._seen.add(model)
+
+    def before_backward(self, loss: Any) -> None:
+        self._context.trains = True
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._seen and self._is_in_charge():
+            self._seen.add(optimizer)
+            speed_up_update(optimizer, self._context)
+
+    def _is_in_charge(self) -> bool:
+        """A program that calls `tuner.apply` has said which models are meant."""
+        if api.was_applied:
+            return False
+        if self._is_loaded is None:
+            self._is_loaded = self._load_backend()
+        return self._is_loaded
+
+    def _load_backend(self) -> bool:
+        backend, began = self._context.backend, time.monotonic()
+        try:
+            if backend.own_runtime and not importlib.util.find_spec(backend.name):
+                raise ImportError("it is not installed")
+            backend.load()
+        # Beside a torch that it was not built for, IPEX exits.
+        except (Exception, SystemExit) as error:
+            cause = str(error).partition("\n")[0].rstrip(".")
+            print(f"tune: the model runs unchanged, since {backend.name} cannot be loaded: {cause}.", file=sys.stderr)
+            return False
+        self._context.setup_seconds += time.monotonic() - began
+        return True
+
+    def _guard(self, called: Any) -> None:
+        context = self._context
+        if context.options.flush_denormal:
+            denormals.flush()
+        if not isinstance(called, Module):
+            return
+        host, model = without_wrappers(called)
+        if isinstance(model, (*_PARALLEL, torch.jit.ScriptModule)):
+            if context.options.changes_calls:
+                context.fall_back(model, "the program has already turned it into a graph")
+        elif multiplies_by_weights(model) and (context.options.changes_calls or context.options.flush_denormal):
+            Guard(model, context, host=host)

@@ -1,0 +1,204 @@
+"""Tells the controller of a process's steps and, where the process is paced, waits for orders between them."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Generator, Iterator
+from typing import Protocol
+
+from tuner._core.messages import Message, decode
+from tuner._worker import evidence
+from tuner._worker.hook.counter import Step
+from tuner._worker.hook.protocol import Brief, Go, Lap, Progress, Report, Tally
+from tuner._worker.protocol import CHANNEL, GaveUp, Prove
+
+# Shorter steps are reported together, or thousands of them would keep the controller busy.
+_LAP_SECONDS = 0.002
+# The first steps are reported one by one, since the warm-up is told from them.
+_SINGLE_STEPS = 16
+_SEND_SECONDS = 0.05
+# A pool ends its workers without notice, so they report unasked after these steps.
+_EARLY_REPORTS = (1, 4)
+
+
+class Subject(Protocol):
+    """What is reported on."""
+
+    has_optimizer: bool
+    first_call_at: float
+
+    @property
+    def trains(self) -> bool: ...
+
+    @property
+    def setup_seconds(self) -> float: ...
+
+    @property
+    def wrong_answer(self) -> GaveUp | None: ...
+
+    def report(self, step_trace: str | None = None) -> Report: ...
+
+
+class _Count:
+    def __init__(self, step: Step, now: float) -> None:
+        self.what, self.steps, self.batch, self.first_at, self.last_at = step.what, 0, step.samples, now, now
+        self.samples: int | None = 0
+
+    def add(self, step: Step, now: float) -> None:
+        self.what, self.steps, self.last_at = step.what, self.steps + 1, now
+        self.batch = step.samples if self.steps <= 2 else self.batch
+        self.samples = None if self.samples is None or step.samples is None else self.samples + step.samples
+
+
+class Reporter:
+    def __init__(self, brief: Brief, subject: Subject) -> None:
+        self._brief, self._subject = brief, subject
+        self._lock = threading.RLock()
+        self._socket: socket.socket | None = None
+        self._received = b""
+        self._counts: dict[str, _Count] = {}
+        self._laps: list[Lap] = []
+        self._is_child = multiprocessing.parent_process() is not None
+        self._is_concurrent = self._is_child or "TORCHELASTIC_RUN_ID" in os.environ
+        self._steps, self._allowed, self._lap_steps, self._lap_samples = 0, 1, 0, 0
+        self._lap_began = self._step_began = self._sent_at = self._overhead = self._setup_seconds = 0.0
+        # An order that takes some steps to carry out. It is sent the samples of each.
+        self._task: Generator[None, int, None] | None = None
+        self._has_ended = False
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For bookkeeping, whose time must not count as the program's."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            seconds = time.monotonic() - began
+            self._overhead += seconds
+            if not self._is_concurrent:
+                self._lap_began, self._step_began = self._lap_began + seconds, self._step_began + seconds
+
+    def step(self, step: Step) -> None:
+        if self._brief.samples_per_step:
+            step = step._replace(samples=self._brief.samples_per_step)
+        is_main = threading.current_thread() is threading.main_thread()
+        with self._lock:
+            now = time.monotonic()
+            if self._has_ended:
+                return
+            self._is_concurrent = self._is_concurrent or not is_main
+            if step.kind not in self._counts:
+                self._counts[step.kind] = _Count(step, now)
+            self._counts[step.kind].add(step, now)
+            self._steps += 1
+            must_wait = self._brief.paced and not self._is_concurrent and self._steps >= self._allowed
+            if self._brief.kind:
+                began = self._step_began if is_main or step.began is None else step.began
+                self._time(step.samples or 1, now, now - began if self._steps > 1 else 0.0, ends_lap=must_wait)
+            if self._task:
+                self._advance(step.samples or 1)
+            if must_wait or self._is_child or now > self._sent_at + _SEND_SECONDS:
+                with self.aside():
+                    self._talk()
+
+    def end(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._counts and not self._has_ended:
+                self._has_ended = True
+                if self._lap_steps:
+                    self._close_lap(self._step_began, 0.0)
+                with self.aside():
+                    if self._task:
+                        self._task.close()
+                    report = self._subject.report()
+                self._send_progress(is_waiting=False)
+                self._send(report)
+
+    def forget(self) -> None:
+        """In a forked child, which has a reporter of its own."""
+        self._lock, self._has_ended = threading.RLock(), True
+        if self._socket:
+            self._socket.close()
+
+    def _time(self, samples: int, now: float, latency: float, *, ends_lap: bool) -> None:
+        self._lap_steps, self._lap_samples, self._step_began = self._lap_steps + 1, self._lap_samples + samples, now
+        if ends_lap or self._steps <= _SINGLE_STEPS or now > self._lap_began + _LAP_SECONDS:
+            self._close_lap(now, latency)
+
+    def _close_lap(self, now: float, latency: float) -> None:
+        began, setup = now if self._steps == 1 else min(now, self._lap_began), self._subject.setup_seconds
+        latency = latency or (now - began) / self._lap_steps
+        self._laps.append(Lap(began, now, self._lap_steps, self._lap_samples, latency, setup - self._setup_seconds))
+        self._lap_began, self._lap_steps, self._lap_samples, self._setup_seconds = now, 0, 0, setup
+
+    def _talk(self) -> None:
+        while True:
+            is_waiting = self._brief.paced and not self._is_concurrent and self._steps >= self._allowed
+            is_waiting = is_waiting and not self._task
+            self._send_progress(is_waiting=is_waiting)
+            if self._is_child and self._steps in _EARLY_REPORTS:
+                self._send(self._subject.report())
+            order = self._next_order(wait=is_waiting)
+            if isinstance(order, Go):
+                self._allowed = self._steps + order.steps
+                return
+            if order is None:
+                return
+            self._task = self._prove(order) if isinstance(order, Prove) else self._profile()
+            self._advance(None)
+
+    def _advance(self, samples: int | None) -> None:
+        assert self._task is not None
+        try:
+            self._task.send(samples)  # type: ignore[arg-type]
+        except StopIteration:
+            self._task = None
+
+    def _prove(self, order: Prove) -> Generator[None, int, None]:
+        step_trace = None
+        if order.trace_step and not self._is_concurrent:
+            trace = evidence.OneDnnTrace()
+            try:
+                yield
+            finally:
+                step_trace = trace.stop()
+        self._send(self._subject.report(step_trace))
+
+    def _profile(self) -> Generator[None, int, None]:
+        self._send((yield from evidence.profile_steps()))
+
+    def _send_progress(self, *, is_waiting: bool) -> None:
+        subject, laps, self._laps = self._subject, self._laps, []
+        if subject.wrong_answer:
+            self._send(subject.wrong_answer)
+        tallies = {kind: Tally(**vars(count)) for kind, count in self._counts.items()}
+        facts = subject.trains, subject.has_optimizer, self._is_concurrent, is_waiting, self._has_ended
+        self._send(Progress(laps, tallies, *facts, subject.first_call_at, self._overhead))
+        self._sent_at = time.monotonic()
+
+    def _send(self, message: Message) -> None:
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.settimeout(None)
+            self._socket.connect(os.environ[CHANNEL])
+        self._socket.sendall(message.encode())
+
+    def _next_order(self, *, wait: bool) -> Message | None:
+        assert self._socket is not None
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        while b"\n" not in self._received:
+            if not wait and not poll.poll(0):
+                return None
+            if not (data := self._socket.recv(1 << 16)):
+                os._exit(1)
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        order: Message = decode(line)
+        return order

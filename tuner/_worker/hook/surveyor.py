@@ -1,0 +1,68 @@
+"""Looks at the baseline as it runs, to tell which settings could matter to the program."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, Callable
+
+import torch
+from torch.nn import Module
+
+from tuner._backends.support.calls import Call
+from tuner._worker.fast_path.fused_optimizer import FUSABLE
+from tuner._worker.fast_path.guard import multiplies_by_weights
+from tuner._worker.hook import loaders
+from tuner._worker.hook.answers import Recorder
+from tuner._worker.hook.events import THREAD, Listener
+from tuner._worker.hook.models import without_wrappers
+from tuner._worker.protocol import ModelSurvey
+from tuner._worker.survey import has_convolutions, has_denormals, state_of
+
+# The outputs of every layer are searched for denormal numbers in this many calls.
+_SEARCHED_CALLS = 2
+
+
+class Surveyor(Listener):
+    def __init__(self, recorder: Recorder, aside: Callable[[], AbstractContextManager[None]]) -> None:
+        self._recorder, self._aside = recorder, aside
+        self._calls = 0
+        self._has_denormals = self._has_model = self._has_convolutions = self._runs_frozen = self._autocasts = False
+
+    def before_call(self, model: Any, call: Call) -> None:
+        self._calls += 1
+        self._autocasts = self._autocasts or torch.is_autocast_enabled("cpu")
+        if isinstance(model, Module):
+            self._runs_frozen = self._runs_frozen or not (torch.is_grad_enabled() or model.training)
+            if model not in self._recorder.models:
+                self._has_model = self._has_model or multiplies_by_weights(without_wrappers(model)[1])
+                self._has_convolutions = self._has_convolutions or has_convolutions(model)
+                self._search(None, (), state_of(model))
+        if self._calls <= _SEARCHED_CALLS:
+            earlier = THREAD.on_part
+
+            def on_part(*seen: Any) -> None:
+                self._search(*seen)
+                if earlier:
+                    earlier(*seen)
+
+            THREAD.on_part = on_part
+
+    def survey(self) -> ModelSurvey:
+        recorder = self._recorder
+        states = [state_of(model) for model in recorder.models]
+        states += [list(optimizer.state.values()) for optimizer in recorder.optimizers]
+        workers = {count for can_change, count in loaders.STARTED if can_change}
+        return ModelSurvey(
+            has_convolutions=self._has_convolutions,
+            has_denormals=self._has_denormals or has_denormals(states),
+            can_fuse_optimizer=any(type(optimizer) in FUSABLE for optimizer in recorder.optimizers),
+            can_guard=self._has_model,
+            is_frozen=self._runs_frozen and not recorder.trains,
+            autocasts=self._autocasts,
+            loader_workers=sorted(workers),
+        )
+
+    def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:
+        if not self._has_denormals and not torch._C._are_functorch_transforms_active():
+            with self._aside():
+                self._has_denormals = has_denormals(outputs)

@@ -1,0 +1,125 @@
+"""All that the hook does in a trial and not in production: it seeds, counts, records and reports."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import random
+import sys
+import threading
+import time
+from contextlib import AbstractContextManager
+from typing import Any, Callable
+
+import torch
+
+from tuner._backends.support.calls import Call
+from tuner._core.failures import Cause
+from tuner._worker import evidence
+from tuner._worker.fast_path.context import CONTEXTS
+from tuner._worker.hook import loaders
+from tuner._worker.hook.answers import Recorder
+from tuner._worker.hook.counter import Counter
+from tuner._worker.hook.events import Listener
+from tuner._worker.hook.protocol import Brief, Report
+from tuner._worker.hook.reporter import Reporter
+from tuner._worker.options import ModelOptions
+from tuner._worker.protocol import GaveUp, WorkFacts
+
+
+class Trial(Listener):
+    def __init__(self, brief: Brief) -> None:
+        self._brief, self._rank = brief, int(os.environ.get("RANK") or 0)
+        self.has_optimizer, self.first_call_at = False, 0.0
+        self._overrides: list[str] = []
+        self._reporter: Reporter | None = None
+        self._lock = threading.Lock()
+        self._recorder, self._counter = Recorder(self._aside), Counter(brief.kind, lambda step: self._own().step(step))
+        self._witness = self._surveyor = None
+        if ModelOptions.from_environment() != ModelOptions():
+            from tuner._worker.hook.witness import Witness
+
+            self._witness = Witness(self._aside)
+        if brief.kind is None:
+            from tuner._worker.hook.surveyor import Surveyor
+
+            self._surveyor = Surveyor(self._recorder, self._aside)
+        # The counter may hold the program at a step's end, so it must hear of that last.
+        self.listeners = [each for each in (self, self._counter, self._surveyor, self._recorder, self._witness) if each]
+        self._seed()
+        _before(torch.optim.Optimizer, "__init__", self._on_optimizer)
+        _before(torch, "set_num_threads", self._on_set_num_threads)
+        os.register_at_fork(after_in_child=self._on_fork)
+        atexit.register(self._end)
+
+    @property
+    def trains(self) -> bool:
+        return self._recorder.trains
+
+    @property
+    def setup_seconds(self) -> float:
+        return sum(context.setup_seconds for context in CONTEXTS)
+
+    @property
+    def wrong_answer(self) -> GaveUp | None:
+        return next((GaveUp(Cause.ACCURACY.value, each.wrong_answer) for each in CONTEXTS if each.wrong_answer), None)
+
+    def before_call(self, model: Any, call: Call) -> None:
+        self.first_call_at = self.first_call_at or time.time()
+
+    def report(self, step_trace: str | None = None) -> Report:
+        workers = max((count for _, count in loaders.STARTED), default=None)
+        facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers)
+        fast_path = self._witness.observation.fast_path() if self._witness else None
+        survey = self._surveyor.survey() if self._surveyor else None
+        return Report(evidence.collect(facts, step_trace, fast_path, survey), self._recorder.answers, self._rank)
+
+    def _seed(self) -> None:
+        """So that a trial can be compared with the baseline. A program that seeds itself does so later, and wins."""
+        random.seed(self._rank)
+        torch.default_generator.manual_seed(self._rank)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(self._rank)
+
+    def _own(self) -> Reporter:
+        """Made late, when a child process knows that it is one."""
+        with self._lock:
+            if self._reporter is None:
+                self._reporter = Reporter(self._brief, self)
+                # A forked child runs these, and no atexit handlers.
+                multiprocessing.util.Finalize(None, self._end, exitpriority=0)
+            return self._reporter
+
+    def _aside(self) -> AbstractContextManager[None]:
+        return self._own().aside()
+
+    def _on_optimizer(self, *_: object) -> None:
+        self.has_optimizer = True
+
+    def _on_set_num_threads(self, threads: int) -> None:
+        caller = sys._getframe(2)
+        where = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        self._overrides = [f"torch.set_num_threads({threads}) at {where}"]
+
+    def _on_fork(self) -> None:
+        if self._reporter:
+            self._reporter.forget()
+        self._reporter, self._lock = None, threading.Lock()
+
+    def _end(self) -> None:
+        if self._reporter:
+            self._counter.finish()
+            self._reporter.end()
+
+
+def _before(owner: Any, name: str, notice: Callable[..., None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def noticed(*args: Any, **kwargs: Any) -> Any:
+        notice(*args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, noticed)

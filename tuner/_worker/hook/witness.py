@@ -1,0 +1,71 @@
+"""Profiles the first call of each model, and an update of each optimizer, to see what they really run with."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from contextlib import AbstractContextManager
+from typing import Any, Callable
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tuner._backends.support.calls import Call
+from tuner._worker.fast_path.guard import Guard
+from tuner._worker.fast_path.observe import Observation
+from tuner._worker.fast_path.watch import GUARD_ATTRIBUTE
+from tuner._worker.hook.events import Listener
+from tuner._worker.hook.models import without_wrappers
+
+# A program that makes a new model for each step must not be profiled for ever.
+_MOST_PROFILES = 8
+
+
+class Witness(Listener):
+    def __init__(self, aside: Callable[[], AbstractContextManager[None]]) -> None:
+        self.observation, self._aside = Observation(), aside
+        self._profiled: set[object] = set()
+        self._updated: set[int] = set()
+        # There is one profiler for the process.
+        self._lock = threading.Lock()
+        self._open: tuple[int, int] | None = None
+
+    def before_call(self, model: Any, call: Call) -> None:
+        key = id(model), torch.is_grad_enabled()
+        if isinstance(model, Module) and self._wants(key):
+            guard = vars(without_wrappers(model)[0]).get(GUARD_ATTRIBUTE)
+            if isinstance(guard, Guard):
+                # The check runs the original too, so it must be over first.
+                guard.route(*call)
+            self._start(key, model)
+
+    def after_call(self, model: Any, call: Call, outputs: Any) -> None:
+        self._stop(model)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        # The first update is never fused.
+        if id(optimizer) in self._updated and self._wants(id(optimizer)):
+            self._start(id(optimizer), optimizer)
+        self._updated.add(id(optimizer))
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._stop(optimizer)
+
+    def _wants(self, key: object) -> bool:
+        return key not in self._profiled and len(self._profiled) < _MOST_PROFILES
+
+    def _start(self, key: object, owner: object) -> None:
+        if not torch._C._autograd._profiler_enabled() and self._lock.acquire(blocking=False):
+            self._profiled.add(key)
+            self._open = threading.get_ident(), id(owner)
+            with self._aside():
+                self.observation.start()
+
+    def _stop(self, owner: object) -> None:
+        if self._open == (threading.get_ident(), id(owner)):
+            # The program may have started a profiler of its own meanwhile.
+            with self._aside(), contextlib.suppress(RuntimeError):
+                self.observation.stop()
+            self._open = None
+            self._lock.release()
