@@ -79,6 +79,15 @@ def test_errors_that_add_up_over_calls_fail_the_trial_though_each_call_passes():
     assert failure.cause == "accuracy" and "its first outputs moved" in failure.detail
 
 
+def test_tokens_that_a_model_hands_back_do_not_stand_for_its_answer():
+    setup = """class Embedder(nn.Sequential):
+    def forward(self, tokens, mask):
+        return {"tokens": tokens, "mask": mask, "vectors": super().forward(tokens.float())}
+model = Embedder(*model).eval()"""
+    call = "model(torch.randint(9, (8, 64)), torch.ones(8, 64, dtype=torch.long))"
+    assert 1e-4 < measure(infers(setup, call), "dtype=bf16").sample.error < 0.05
+
+
 def test_workers_that_change_the_inputs_fail_the_trial():
     setup = """class Noisy(torch.utils.data.TensorDataset):
     def __getitem__(self, index):

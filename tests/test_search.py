@@ -84,6 +84,13 @@ def test_a_layout_that_does_not_pay_leaves_nothing_behind():
     assert set(result.plan.env) <= {"TUNE_DTYPE", "OMP_NUM_THREADS"} and not result.plan.layout.pinned
 
 
+def test_the_first_trials_after_the_recipe_are_the_usual_advice_with_and_without_bf16():
+    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
+    _, store = simulate(space, SimulatedMeasurer(Machine(lambda settings: 1)), 4)
+    usual = {"channels_last": True, "fused_optimizer": True, "flush_denormal": True, "allocator": "tcmalloc"}
+    assert [space.changes(trial.settings) for trial in store.trials()[2:]] == [usual | {"dtype": "bf16"}, usual]
+
+
 def test_a_small_space_ends_when_all_is_tried():
     _, store = study(one_knob_pays, trials=50, knobs={"A": ["x", "y"]})
     assert sorted(str(trial.settings["A"]) for trial in store.trials()) == ["None", "x", "y"]

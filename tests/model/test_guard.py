@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import inspect
 import io
 import random
 import threading
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.model.support import Images, error, fast, has_bf16, mlp, observed
+from tests.model.support import Images, Text, error, fast, has_bf16, mlp, observed, text
 from tuner._backends.support import denormals
 
 CAPTURING = ["traced", "openvino"]
@@ -171,6 +172,23 @@ def test_a_view_that_channels_last_breaks_leaves_the_parts_fast():
     want = model(x)
     context = fast(model, x, channels_last=True)
     assert error(model(x), want) < 1e-5 and observed(context, lambda: model(x)).channels_last
+
+
+def test_a_part_whose_forward_is_called_directly_takes_the_fast_path_and_the_model_keeps_its_classes():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = Text()
+
+        def forward(self, features):
+            assert "mask" in inspect.signature(self.encoder.forward).parameters
+            return self.encoder.forward(**features)
+
+    model, features = Wrapper().eval(), collections.UserDict(text(6))
+    want = model(features)
+    context = fast(model, (features,), backend="traced")
+    assert error(model(features), want) < 1e-5 and observed(context, lambda: model(features)).backend == "traced"
+    assert type(model.encoder) is Text
 
 
 def test_the_models_own_error_reaches_the_caller():

@@ -10,6 +10,7 @@ from tuner._results.result import is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.values import Settings
 from tuner._study.sampling.candidates import Candidates, distinct
+from tuner._study.sampling.first_guesses import first_guesses
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.space_sampler import SpaceSampler
@@ -39,7 +40,7 @@ class DefaultSampler(SpaceSampler):
         backends = self.space.axes["backend"].values if "backend" in self.space.axes else ()
         spread = candidates.spread(max(_FEWEST_SEEDS, len(backends), min(_MOST_SEEDS, total // 3)))
         self._firsts = distinct([self.space.baseline, recipe(self.space)])
-        self._seeds = distinct([*self._firsts, *spread])
+        self._seeds = distinct([*self._firsts, *first_guesses(self.space), *spread])
 
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
         history = History.of(study)

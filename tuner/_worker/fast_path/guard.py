@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections import Counter
@@ -118,7 +119,7 @@ class Guard:
             if self._preparations > _MOST_PREPARATIONS:
                 self._turn_off("it keeps changing")
                 return None
-            routes = self._routes[state] = _Routes(Builder(self._model, context, self._guard_parts, live=live))
+            routes = self._routes[state] = _Routes(Builder(self._model, context, self._guard_twin, live=live))
         if kind in routes.by_kind or self._is_off:
             return routes.by_kind.get(kind)
         if len(routes.by_kind) >= _MOST_KINDS or (
@@ -176,6 +177,23 @@ class Guard:
         for part in parts:
             Guard(part, self._context, is_part=True)
         return bool(parts)
+
+    def _guard_twin(self, twin: Module) -> bool:
+        """sentence-transformers calls its encoder's `forward` itself. In a twin, that too can lead to the guard."""
+        has_parts = self._guard_parts(twin)
+        for name, part in twin._modules.items():
+            if part is not None and GUARD_ATTRIBUTE in vars(part) and list(_parts_of(part)):
+                twin._modules[name] = _with_guarded_forward(part)
+        return has_parts
+
+
+def _with_guarded_forward(part: Module) -> Module:
+    """A second object with the same attributes, since the guard needs the first one's `forward` as it is."""
+    guard, cls = vars(part)[GUARD_ATTRIBUTE], type(part)
+    forward = functools.wraps(cls.forward)(lambda self, /, *args, **kwargs: guard(*args, **kwargs))
+    front: Module = object.__new__(type(cls.__name__, (cls,), {"forward": forward, "__module__": cls.__module__}))
+    object.__setattr__(front, "__dict__", vars(part))
+    return front
 
 
 def _parts_of(model: Module) -> Iterator[Module]:

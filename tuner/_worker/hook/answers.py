@@ -20,7 +20,6 @@ _CALLS = 48
 _LOSSES = 6
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 _UPDATES = 3
-_OUTPUTS_A_CALL = 2
 # This many numbers of a tensor tell its distance from another to within a few percent of that distance.
 _NUMBERS = 512
 
@@ -37,9 +36,16 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return is_plain and is_real and tensor.is_cpu and tensor.layout is torch.strided
 
 
-def _sketch(value: Any, count: int) -> list[list[float]]:
-    samples = [_sample(tensor) for tensor in tensors_in(value) if _is_readable(tensor) and (count := count - 1) >= 0]
-    return [sample.masked_fill(masked(sample) & ~sample.isnan(), 0).tolist() for sample in samples]
+def _sketch(tensor: torch.Tensor) -> list[float]:
+    sample = _sample(tensor)
+    return sample.masked_fill(masked(sample) & ~sample.isnan(), 0).tolist()
+
+
+def _telling(outputs: Any) -> list[torch.Tensor]:
+    """The first and the last that hold fractions. Some models hand their tokens and masks back among their outputs."""
+    tensors = list(filter(_is_readable, tensors_in(outputs)))
+    tensors = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
+    return tensors[:1] + tensors[1:][-1:]
 
 
 class Recorder(Listener):
@@ -59,13 +65,14 @@ class Recorder(Listener):
             self._models_in_order.append(weakref.ref(model))
         if not self._calls:
             with self._aside():
-                self.answers.first_input.extend(number for sketch in _sketch(call, 1) for number in sketch)
+                for tensor in list(filter(_is_readable, tensors_in(call)))[:1]:
+                    self.answers.first_input.extend(_sketch(tensor))
         self._calls += 1
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
         if self._calls <= _CALLS and not self._passes:
             with self._aside():
-                self.answers.outputs.extend(_sketch(outputs, _OUTPUTS_A_CALL))
+                self.answers.outputs.extend(map(_sketch, _telling(outputs)))
 
     def before_backward(self, loss: Any) -> None:
         self._passes += 1
