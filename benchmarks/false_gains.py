@@ -1,56 +1,43 @@
-"""Simulated: how often a gain is claimed when there is none, and found when there is one.
+"""Simulated: how often a gain is claimed when there is none, and found when there is one, on each kind of bad machine.
 
-python -m benchmarks.false_gains [STUDIES]
+python -m benchmarks.false_gains [STUDIES [TRIALS]]
 """
 
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-import optuna
 from threadpoolctl import threadpool_limits
 
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 
 KNOBS = {"A": ["a", "b", "c", "d"], "B": [1, 2, 4, 8, 16], "C": ["a", "b", "c"], "D": ["a", "b"], "E": [0, 1, 10, 100]}
 BASELINE = {name: values[0] for name, values in KNOBS.items()}
-TRIALS = 50
+MACHINES = {
+    "3% noise": {},
+    "and 10% drift": {"drift": 0.1},
+    "and 5% stalls": {"drift": 0.1, "stalls": 0.05},
+    "and cold caches": {"drift": 0.1, "stalls": 0.05, "cold": 2},
+}
 
 
-def one_study(gain, seed):
-    """For tune and for plain Optuna: whether a gain is claimed, is the real one, and is stated truly."""
-
-    def cost(settings):
-        return 1 / gain if settings["A"] == "c" else 1
-
-    result, _ = simulate(space_of(KNOBS, BASELINE), SimulatedMeasurer(Machine(cost, seed, drift=0.1)), TRIALS, seed)
-    claimed = result.verdict == "faster"
-    ours = (
-        claimed,
-        claimed and result.plan.settings["A"] == "c",
-        result.speedup.low <= gain <= result.speedup.high,
-        result.speedup.estimate,
-    )
-
-    machine = Machine(cost, seed, drift=0.1)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    study.enqueue_trial(BASELINE)
-    study.optimize(
-        lambda trial: machine.run({name: trial.suggest_categorical(name, KNOBS[name]) for name in KNOBS}), TRIALS
-    )
-    stated = study.trials[0].value / study.best_value
-    return ours, (stated > 1, study.best_params["A"] == "c", False, stated)
+def one_study(faults, gain, trials, seed):
+    machine = Machine(lambda settings: 1 / gain if settings["A"] == "c" else 1, seed, **faults)
+    result, _ = simulate(space_of(KNOBS, BASELINE), SimulatedMeasurer(machine), trials, seed)
+    is_right = result.verdict == "faster" and (gain == 1 or result.plan.settings["A"] == "c")
+    stated, settings = result.candidate_speedup or result.speedup, result.candidate or result.plan.settings
+    return is_right, stated.low <= 1 / machine.cost(settings) <= stated.high, not result.conclusive
 
 
 if __name__ == "__main__":
-    studies = int(sys.argv[1]) if sys.argv[1:] else 200
+    studies, trials = (*map(int, sys.argv[1:]), *(200, 20)[len(sys.argv) - 1 :])
     with threadpool_limits(1), ProcessPoolExecutor() as pool:
-        for gain in (1.0, 1.15):
-            outcomes = list(pool.map(one_study, [gain] * studies, range(studies)))
-            for name, rows in zip(("tune", "plain Optuna"), zip(*outcomes, strict=True), strict=True):
-                claimed, found, covered, stated = (sum(column) / studies for column in zip(*rows, strict=True))
-                line = f"simulated, true gain {gain}x, {name}: claimed in {claimed:.1%}, mean stated gain {stated:.3f}x"
-                print(
-                    line
-                    + (f", found in {found:.1%}" if gain > 1 else "")
-                    + (f", covered in {covered:.1%}" if gain > 1 and name == "tune" else "")
+        for name, faults in MACHINES.items():
+            for gain in (1.0, 1.1, 1.3):
+                outcomes = pool.map(partial(one_study, faults, gain, trials), range(studies))
+                claimed, covered, undecided = map(statistics.mean, zip(*outcomes, strict=True))
+                line = (
+                    f"simulated, {name}, true gain {gain}x: claimed in {claimed:.1%}, inconclusive in {undecided:.1%}"
                 )
+                print(line + f", covered in {covered:.1%}" * (gain > 1), flush=True)

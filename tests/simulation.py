@@ -14,6 +14,7 @@ from tuner._measure.pairing.sequential import Sequential
 from tuner._results.result import Limits
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
+from tuner._space.space import key_of
 from tuner._space.spec import Entry, SpaceSpec
 from tuner._storage.store import Store
 from tuner._study.experiment import Experiment
@@ -26,7 +27,9 @@ JOB = Job("wall", "python", "/", command=("simulated",))
 class Machine:
     """Each run takes a second, and has its own noise on top of a slow drift."""
 
-    def __init__(self, cost, seed=0, noise=0.03, drift=0.0):
+    def __init__(self, cost, seed=0, noise=0.03, drift=0.0, stalls=0.0, cold=1.0):
+        """A share `stalls` of the runs takes three times as long, and the first run of any settings `cold` times."""
+        self.stalls, self.cold, self.warm = stalls, cold, set()
         self.cost, self.noise, self.drift, self.now = cost, noise, drift, 0.0
         self.random = random.Random(seed)
         self.phase = self.random.uniform(0, math.tau)
@@ -34,7 +37,10 @@ class Machine:
     def run(self, settings):
         self.now += 1
         drift = 1 + self.drift * math.sin(self.phase + math.tau * self.now / 100)
-        return self.cost(settings) * drift * math.exp(self.random.gauss(0, self.noise))
+        stall = 3 if self.stalls and self.random.random() < self.stalls else 1
+        cold = 1 if key_of(settings) in self.warm else self.cold
+        self.warm.add(key_of(settings))
+        return self.cost(settings) * drift * stall * cold * math.exp(self.random.gauss(0, self.noise))
 
 
 class SimulatedMeasurer:

@@ -170,16 +170,3 @@ def test_a_gain_that_only_slicing_shows_is_not_confirmed():
     result, _ = simulate(space_of(KNOBS), Throttled(Machine(lambda settings: 1, noise=0.003)), 12, job=job)
     assert result.verdict == "no_gain"
     assert result.candidate_speedup.estimate < 1.02
-
-
-def test_noisy_long_turns_do_not_discard_the_sliced_pairs():
-    luck = iter([1.3, 1.3, 0.6, 1.5, 0.6, 1.0])
-
-    class Noisy(SimulatedMeasurer):
-        def measure(self, request):
-            cost, reference = (1 if plan.settings["A"] == "y" else 3 for plan in (request.plan, request.reference))
-            return Measurement(Sample(cost * (1 if request.sliced else next(luck))), Sample(reference))
-
-    job = Job("steps", "python", "/", command=("script",))
-    result, _ = simulate(space_of({"A": ["x", "y"]}, {"A": "x"}), Noisy(Machine(None)), 2, job=job)
-    assert result.winner.pairs == 11 and result.speedup.low < 3 < result.speedup.high

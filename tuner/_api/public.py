@@ -26,11 +26,14 @@ class Result:
     Attributes:
         verdict: "faster" or "no_gain".
         speedup: The confirmed gain: its `estimate`, and the `low` and `high` ends of its 95% interval.
-        settings: The recommended settings. With "no_gain" they are the baseline's.
+        settings: The recommended settings. With "no_gain" they are the baseline's, unless that breaks a limit.
         env: The variables that those settings set.
         env_file: The file to give to `tune run`.
         warnings: What to know before acting on the result.
         study: The Optuna study, with every trial.
+        conclusive: False if the study could not decide.
+        host_busy: True if other programs took enough of the CPUs to change the result.
+        reason: The verdict in words, with its cause and the next step.
     """
 
     verdict: str
@@ -40,6 +43,9 @@ class Result:
     env_file: Path
     warnings: list[str]
     study: optuna.Study = field(repr=False, compare=False)
+    conclusive: bool = True
+    host_busy: bool = False
+    reason: str = ""
 
 
 def tune(
@@ -91,6 +97,7 @@ def tune(
         from tuner._api.keywords import study_options
         from tuner._api.run import run
         from tuner._deploy.deployment import deployment_of
+        from tuner._report.wording import headline
         from tuner._study.observer import Observer
 
         finished = run(study_options(keywords), Observer())
@@ -105,4 +112,7 @@ def tune(
         finished.env_file.absolute(),
         list(map(str, found.warnings)),
         finished.study,
+        found.conclusive,
+        found.host_busy,
+        headline(found),
     )

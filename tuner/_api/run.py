@@ -62,6 +62,7 @@ class Setup:
 @contextlib.contextmanager
 def set_up(options: StudyOptions, observer: Observer, sysroot: Path | None = None) -> Iterator[Setup]:
     job, spec = read_work(options, runs_here=not options.scheduler, limits_latency=options.max_p99 is not None)
+    job = replace(job, watches_memory=bool(options.max_memory))
     scenario = scenario_of(job)
     name = options.study or scenario.default_name()
     if options.mlflow and not importlib.util.find_spec("mlflow"):

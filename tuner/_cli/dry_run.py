@@ -5,12 +5,12 @@ import math
 from rich.text import Text
 
 from tuner._cli.console import show, show_json
-from tuner._cli.progress import expected_launches
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._report.summary import table
 from tuner._space.space import Space
 from tuner._space.values import describe, render
+from tuner._study.thresholds import expected_launches
 
 # Rough: start-up and turns for ResNet-50 on a server core of the last years. Nothing is run to refine it.
 _LAUNCH_SECONDS = {"train": 14, "infer": 11}

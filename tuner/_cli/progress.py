@@ -10,14 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from tuner._results.result import Trial
 from tuner._space.values import Settings
 from tuner._study.observer import Observer
-from tuner._study.thresholds import FINALS_LAUNCHES
-
-# A short study has fewer finalists and fewer settings to put back.
-_FINALS_PER_TRIAL = 2.5
-
-
-def expected_launches(trials: int) -> int:
-    return trials + min(FINALS_LAUNCHES, round(_FINALS_PER_TRIAL * trials))
+from tuner._study.thresholds import expected_launches
 
 
 class ProgressView(Observer):

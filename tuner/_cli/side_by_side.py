@@ -27,6 +27,7 @@ class Row:
     speedup: Interval
     # The first row's time divided by the speed-up, so that the machine's drift between rows cancels.
     time: float
+    pairs: int = 0
 
     def as_json(self) -> dict[str, Any]:
         return {"name": self.name, "time": self.time, "speedup": asdict(self.speedup), "applied": self.sample.applied}
@@ -68,5 +69,5 @@ def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int,
                 )
             ]
             time = experiment.scenario.objective.in_unit(rows[0].sample.cost / measured.speedup.estimate)
-            rows.append(Row(name, plan, measured.sample, measured.speedup, time))
+            rows.append(Row(name, plan, measured.sample, measured.speedup, time, measured.pairs))
     return rows

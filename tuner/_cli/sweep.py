@@ -1,6 +1,5 @@
 """`tune sweep`."""
 
-import math
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -59,8 +58,7 @@ def command(
     efficiency = (
         [speedup / best for speedup, best in zip(speedups, ideal, strict=True)] if ideal else [None] * len(rows)
     )
-    # At three pairs, the interval's half-width is about four standard errors.
-    error = statistics.median(math.log(row.speedup.high / row.speedup.estimate) for row in rows[1:]) / 4
+    error = statistics.median(row.speedup.log_error(row.pairs) for row in rows[1:])
     first, last = plateau([1 / speedup for speedup in speedups], error)
     if output:
         from tuner._report.figures import sweep_figure

@@ -8,6 +8,7 @@ import click
 
 from tuner._cli import options
 from tuner._cli.console import notice, show_json
+from tuner._core.warnings import HOST_BUSY
 from tuner._deploy import envfile
 from tuner._deploy.verify import host_for, recorded_in, verify
 from tuner._host.cpu_lock import CpuLock
@@ -41,7 +42,10 @@ def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool
         contextlib.closing(CpuLock(host.hardware.cpus, f"tune verify {file}", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
     ):
-        outcome = verify(Experiment(job, measurer, recorded.limits), deployment, recorded)
+        experiment = Experiment(job, measurer, recorded.limits)
+        outcome = verify(experiment, deployment, recorded)
+    if experiment.host_was_busy:
+        say(f"warning: {HOST_BUSY}")
     speedup, applied = outcome.measured.speedup, outcome.measured.sample.applied
     say(f"Seen applied: {'; '.join(f'{name} {value}' for name, value in applied.items())}.")
     say(f"Recorded: {recorded.speedup}. Now: {speedup}.")

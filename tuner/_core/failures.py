@@ -32,6 +32,10 @@ class Cause(str, Enum):
         return self.value
 
 
+# These come from the clock or the machine rather than from the settings, so one of them decides nothing.
+PASSING = (Cause.TIMEOUT, Cause.SLOW, Cause.LOST, Cause.KILLED, Cause.START)
+
+
 @dataclass(frozen=True)
 class Failure:
     cause: Cause

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+HOST_BUSY = "The host was busy: other programs took enough of its CPUs to change the result."
+
 
 class WarningKind(str, Enum):
     """The values are stored in studies."""
@@ -14,6 +16,7 @@ class WarningKind(str, Enum):
     DATA_PARALLEL = "data_parallel"
     DOUBTFUL_GAIN = "doubtful_gain"
     FELL_BACK = "fell_back"
+    HOST_BUSY = "host_busy"
     LIMIT_BROKEN = "limit_broken"
     MEMORY_UNBOUND = "memory_unbound"
     NO_PRIVATE_VIEW = "no_private_view"
@@ -23,6 +26,7 @@ class WarningKind(str, Enum):
     OUT_OF_TIME = "out_of_time"
     RECIPE_FASTER = "recipe_faster"
     REDUCED_PRECISION = "reduced_precision"
+    STORED = "stored"
     THREADS_OVERRIDDEN = "threads_overridden"
     THROTTLED = "throttled"
     TRIALS_FAILED = "trials_failed"

@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import asdict, replace
 
+from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
 from tuner._measure.job import Job
@@ -25,6 +26,8 @@ def deployment_of(result: Result) -> Deployment:
     record = {
         "study": result.study,
         "verdict": result.verdict,
+        **({} if result.conclusive else {"conclusive": False}),
+        **({"host_busy": True} if result.host_busy else {}),
         "speedup": {name: round(value, 3) for name, value in asdict(result.speedup).items()},
         "host": host.identity(),
         "settings": result.plan.settings,
@@ -32,12 +35,12 @@ def deployment_of(result: Result) -> Deployment:
         "job": {name: value for name, value in job.items() if name != "source"},
         "baseline": {name: value for name, value in baseline.items() if name != "settings"},
     }
-    gain = f"Confirmed gain: {result.speedup}" if result.winner else "No confirmed gain: this is the baseline."
     batch = (result.winner.sample if result.winner else result.baseline_sample).batch
     notes: tuple[str, ...] = (
         f"Study {result.study}: {textwrap.shorten(result.scenario.describe(), 100, placeholder=' ...')}"
         + (f", batch {batch}" if batch else ""),
-        gain,
+        _verdict(result),
+        *[f"Warning: {HOST_BUSY}"] * result.host_busy,
         f"Hardware: {host.hardware.describe()}",
         f"Versions: {host.software.describe()}",
         *requirements(result),
@@ -54,6 +57,14 @@ def deployment_of(result: Result) -> Deployment:
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.study)) if result.plan.hooked else None
     return Deployment(replace(result.plan, env=env), libraries, record, notes, hook)
+
+
+def _verdict(result: Result) -> str:
+    if result.for_limits:
+        return f"No confirmed gain, but the baseline has {result.for_limits}."
+    if result.winner:
+        return f"Confirmed gain: {result.speedup}"
+    return f"{'No confirmed gain' if result.conclusive else 'The study was inconclusive'}: this is the baseline."
 
 
 def needs(result: Result, name: str) -> str | None:

@@ -20,6 +20,10 @@ from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
 from tuner._study.confirm import NotConfirmed, confirm, is_gain
 from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, UNDECIDED_GAIN
+
+# Hosts of one kind differ, so a file passes while it may still give this share of the logarithm of its gain.
+_KEPT_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,15 @@ def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -
         failure = reason.measurement.failure
         what = "the baseline" if failure.in_reference else "a run under the file"
         raise stopped_by(what, failure, reason.measurement.log) from None
-    problem = None
-    if recorded.verdict == "faster" and not is_gain(measured.speedup):
+    now, then, problem = measured.speedup, recorded.speedup, None
+    if recorded.verdict != "faster":
+        problem = "it is slower than when it was tuned" if now.high < then.low / LEAST_GAIN else None
+    elif now.estimate < LEAST_LOW and now.high < then.estimate:
         problem = "the gain is gone"
-    elif recorded.verdict != "faster" and is_gain(Interval(1 / measured.speedup.estimate, 1 / measured.speedup.high)):
-        problem = "it is slower than the baseline"
-    elif broken := recorded.limits.broken_by(measured.sample):
+    elif now.high < then.low**_KEPT_SHARE:
+        problem = "much of the gain is gone"
+    elif not is_gain(measured) and now.low < 1 / UNDECIDED_GAIN:
+        problem = "the runs differ too much to tell"
+    if not problem and (broken := recorded.limits.not_shown_by(measured.sample)):
         problem = f"it has {broken}"
     return Verification(measured, problem)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from tuner._core.failures import Failure
+from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
 from tuner._worker.protocol import FastPath, ModelSurvey
@@ -27,6 +28,14 @@ class Request:
     time_limit: float | None = None
     # Measure what the whole job gains, start-up included, where its length can be found out.
     whole: bool = False
+    # Where the sides run one after the other.
+    reference_first: bool = True
+    # Count the steps that take longer than this many seconds.
+    late_after: float | None = None
+
+    def lateness(self, times: StepTimes) -> tuple[int, int] | None:
+        limit = self.late_after
+        return None if limit is None else (sum(each > limit for each in times.latencies), len(times.latencies))
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,10 @@ class Sample:
     fast_path: FastPath | None = None
     survey: ModelSurvey | None = None
     counting: Counting | None = None
+    # How many times as long the first run of these settings took, where that was seen to be slow.
+    first_run: float | None = None
+    # How many steps were late, and how many were timed.
+    lateness: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,8 @@ class Measurement:
     log: str = ""
     phases: dict[str, float] = field(default_factory=dict)
     host: str = ""
+    # CPU seconds that other programs took, less what would have done no harm.
+    crowding: float = 0.0
 
     @property
     def log_ratio(self) -> float:

@@ -31,5 +31,7 @@ class Job:
     # A number, or a placeholder that stands for one.
     samples_per_step: str | None = None
     trial_timeout: float | None = None
+    # There is a limit on memory, so a short burst must not be missed.
+    watches_memory: bool = False
     # The user's tuning variables, and those that the space lists: the baseline has them on every host.
     inherited: dict[str, str] = field(default_factory=dict)

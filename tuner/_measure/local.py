@@ -8,6 +8,7 @@ from tuner._core.failures import Failed
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.cgroups import Cgroups
 from tuner._host.host import Host
+from tuner._host.load import crowding_clock
 from tuner._host.memory import memory_for_trials
 from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
@@ -32,14 +33,14 @@ class LocalMeasurer:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, needed)), hard))
 
     def measure(self, request: Request) -> Measurement:
-        throttled = self._throttled_periods()
+        throttled, crowding = self._throttled_periods(), crowding_clock(self._host.hardware)
         try:
             measurement = self._pairing.measure(request)
         except Failed as failed:
             return Measurement(failure=failed.failure, log=failed.log, host=self._host.name)
         if self._throttled_periods() > throttled:
             measurement = measurement.warned(_THROTTLED)
-        return replace(measurement, host=self._host.name)
+        return replace(measurement, host=self._host.name, crowding=crowding_clock(self._host.hardware) - crowding)
 
     def close(self) -> None:
         self._pairing.close()

@@ -1,5 +1,6 @@
 """What the scenarios that run a user's own command line share."""
 
+import itertools
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from tuner._measure.work_options import WorkOptions
 from tuner._space.setting import Context
 
 _SCRIPT_SUFFIXES = (".py", ".sh")
+_OTHER_LANGUAGES = (".bash", ".pl", ".rb", ".js", ".mjs", ".R", ".jl", ".lua", ".php", ".awk", ".jar")
 
 
 class UserProgram(Scenario):
@@ -49,7 +51,14 @@ class UserProgram(Scenario):
     def source_files(self) -> list[str]:
         """Other arguments may be files that it writes."""
         program, *arguments = self.job.command
-        return [program, *(word for word in arguments if word.endswith(_SCRIPT_SUFFIXES))]
+        operands = [word for word in arguments if not word.startswith("-")]
+        modules = [name.replace(".", "/") for flag, name in itertools.pairwise(arguments) if flag == "-m"]
+        return [
+            program,
+            *(word for word in arguments if word.endswith(_SCRIPT_SUFFIXES)),
+            *(word for word in operands[:1] if word.endswith(_OTHER_LANGUAGES)),
+            *(f"{module}{end}" for module in modules for end in (".py", "/__main__.py")),
+        ]
 
     def with_command(self, command: tuple[str, ...]) -> Job:
         return replace(self.job, command=command)

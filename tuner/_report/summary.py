@@ -30,7 +30,7 @@ def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag
     yield Text(f"{result.study}: {result.scenario.describe()}", "bold")
     yield Text(f"{result.host.hardware.describe()}\n{result.host.software.describe()}")
     yield Text(f"Trials: {wording.trial_counts(result)}\n")
-    yield Text(wording.headline(result) + "\n", "bold green" if result.winner else "bold yellow")
+    yield Text(wording.headline(result) + "\n", "bold green" if result.verdict == "faster" else "bold yellow")
     yield table(*wording.comparison(result))
     if result.effects:
         yield Text()
@@ -61,6 +61,9 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
     return {
         "study": result.study,
         "verdict": result.verdict,
+        "conclusive": result.conclusive,
+        "host_busy": result.host_busy,
+        "reason": wording.headline(result),
         "speedup": asdict(result.speedup),
         "settings": result.plan.settings,
         "env": deployment_of(result).variables,

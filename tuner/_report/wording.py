@@ -1,13 +1,14 @@
 """The sentences and tables that the terminal, the HTML report and the dashboard note share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tuner._core.objectives import Objective
+from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.deployment import needs
 from tuner._measure.interface import Sample
 from tuner._report.counting import about_the_job
 from tuner._results.front import pareto_front
-from tuner._results.result import Result, Trial
+from tuner._results.result import Confirmed, Result, Trial
 from tuner._space.values import changes, render
 
 Rows = list[list[str]]
@@ -21,11 +22,29 @@ def number(value: float) -> str:
 
 
 def headline(result: Result) -> str:
-    if result.winner:
-        counting = result.winner.sample.counting
-        what = "pairs of whole runs" if counting and counting.whole_runs else "fresh pairs of processes"
-        return f"Faster: {result.speedup}, confirmed on {result.winner.pairs} {what}."
-    return "No confirmed gain: keep what you have."
+    busy = f" {HOST_BUSY}" * result.host_busy
+    if not result.winner:
+        verdict = "No confirmed gain: keep what you have." if result.conclusive else "Inconclusive."
+        return f"{verdict} {result.reason}".rstrip() + busy
+    counting = result.winner.sample.counting
+    pairs = f"{result.winner.pairs} " + (
+        "pairs of whole runs" if counting and counting.whole_runs else "fresh pairs of processes"
+    )
+    if result.for_limits:
+        measured = f"They measured {result.speedup} on {pairs}."
+        return (
+            f"No faster, but other settings are exported, since the baseline has {result.for_limits}. {measured}{busy}"
+        )
+    return f"Faster: {result.speedup}, confirmed on {pairs}.{busy}"
+
+
+def _about_the_runs(winner: Confirmed) -> Iterator[str]:
+    if factor := winner.sample.first_run:
+        yield f"The first run with these settings took {factor:.1f} times as long as the next, and is not in the gain."
+    if winner.set_aside:
+        yield f"{winner.set_aside} more pair(s) were set aside, since one side stalled."
+    if winner.own_stalls:
+        yield f"These settings stalled in {winner.own_stalls} of the pairs, which is counted against them."
 
 
 def unit_of_work(sample: Sample) -> str:
@@ -80,6 +99,7 @@ def backend_rows(result: Result) -> Rows:
 
 def findings(result: Result) -> list[str]:
     baseline, lines = result.baseline.settings, list(about_the_job(result))
+    lines += _about_the_runs(result.winner) if result.winner else ()
     if result.winner and (fast := result.winner.sample.fast_path):
         if fast.first_prepare_seconds >= _NOTICEABLE_SECONDS and not result.winner.sample.counting:
             lines.append(
@@ -90,11 +110,13 @@ def findings(result: Result) -> list[str]:
             lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
     if result.over_recipe:
         lines.append(f"Against ipexrun's recipe: {result.over_recipe}.")
-    if result.best_fp32:
+    if result.best_fp32 and not result.best_fp32.pairs:
+        lines.append("No trial in fp32 was faster than the baseline.")
+    elif result.best_fp32:
         lines.append(f"Best fp32: {result.best_fp32.speedup}, with {changes(result.best_fp32.settings, baseline)}.")
     if result.candidate is not None:
-        measured = f"measured {result.candidate_speedup}" if result.candidate_speedup else "did not hold a lead"
-        lines.append(f"The best candidate, {changes(result.candidate, baseline)}, {measured}.")
+        measured = f" They measured {result.candidate_speedup}." if result.candidate_speedup else ""
+        lines.append(f"The best settings were {changes(result.candidate, baseline)}.{measured}")
     if result.candidate_applied:
         lines.append(
             f"Seen applied: {'; '.join(f'{name} {value}' for name, value in result.candidate_applied.items())}."

@@ -36,6 +36,12 @@ class Interval:
         margin = float(stdtrit(count - 1, 0.975)) * standard_error(log_ratios)
         return cls(math.exp(gain), math.exp(gain - margin), math.exp(gain + margin))
 
+    def log_error(self, pairs: int) -> float:
+        """The standard error that an interval from so many pairs was made from."""
+        from scipy.special import stdtrit
+
+        return math.log(self.high / self.estimate) / float(stdtrit(pairs - 1, 0.975))
+
     def __str__(self) -> str:
         return f"{self.estimate:.2f}x (95% interval {self.low:.2f} to {self.high:.2f})"
 
@@ -53,6 +59,17 @@ class Limits:
         if self.p99 is not None and sample.p99 is not None and sample.p99 > self.p99:
             return f"a p99 of {sample.p99 * 1000:.4g} ms, over the limit of {self.p99 * 1000:.4g} ms"
         return None
+
+    def not_shown_by(self, sample: Sample) -> str | None:
+        """For the pooled runs of a confirmation, which must show with 95% confidence that under 1% are late."""
+        from scipy.special import bdtr
+
+        if self.p99 is None or sample.lateness is None:
+            return self.broken_by(sample)
+        late, steps = sample.lateness
+        if bdtr(late, steps, 0.01) > 0.05:
+            return f"{late} of {steps} steps over {self.p99 * 1000:.4g} ms, which does not show a p99 within that limit"
+        return Limits(memory=self.memory).broken_by(sample)
 
 
 @dataclass(frozen=True)
@@ -115,6 +132,16 @@ class Confirmed:
     pairs: int
     sample: Sample
     reference: Sample
+    # Pairs that are not among those, since the machine stalled in them.
+    set_aside: int = 0
+    # Pairs in which the settings stalled, where that was too often to blame the machine.
+    own_stalls: int = 0
+
+    def widening(self, certainty: float) -> float:
+        """How many times as wide the interval's lower half is at that one-sided certainty."""
+        from scipy.special import stdtrit
+
+        return float(stdtrit(self.pairs - 1, certainty) / stdtrit(self.pairs - 1, 0.975))
 
 
 @dataclass(frozen=True)
@@ -153,6 +180,15 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     # False where --timeout cut a phase short, so that a resume does the finals again.
     is_final: bool = True
+    # False where the study could not decide. Without a winner, `reason` says why, and what to do.
+    conclusive: bool = True
+    reason: str = ""
+    # Where the winner is no faster: how the baseline breaks a limit.
+    for_limits: str | None = None
+    host_busy: bool = False
+    # Settings that failed in the finals by their own fault. They stay out when the study goes on.
+    crashed: tuple[Settings, ...] = ()
+    finished_at: float | None = None
 
     @property
     def scenario(self) -> Scenario:
@@ -163,7 +199,7 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        return "faster" if self.winner else "no_gain"
+        return "faster" if self.winner and not self.for_limits else "no_gain"
 
     @property
     def speedup(self) -> Interval:

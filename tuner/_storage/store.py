@@ -86,6 +86,8 @@ class Store:
         self.call(partial(create, load_if_exists=True))
         self._load()
         stored = self._records().get("tune:identity")
+        # An earlier tune knew fewer kinds of source file.
+        stored = stored and {key: text for key, text in identity.items() if key.startswith("contents of ")} | stored
         has_started = any(trial.state != TrialState.WAITING for trial in self._frozen_trials())
         if stored != identity and (self.trials() or (stored is None and has_started)):
             changes = differences(stored, identity, "then", "now") if stored else ["it holds no record of its work"]

@@ -3,8 +3,9 @@
 import math
 import statistics
 
+from tuner._core.statistics import SURPRISE, disagree, usual
 from tuner._results.result import Effect
-from tuner._space.space import INHERITED, THREADS, Space
+from tuner._space.space import INHERITED, THREADS, SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value, as_number
 from tuner._study.experiment import Experiment
 from tuner._study.noise import Noise
@@ -18,6 +19,8 @@ _WORTHWHILE = 0.015
 _VALUABLE = 0.035
 # One process can keep a speed of its own, so a single measurement must clear the bar by this much more.
 _ONE_PROCESS = 0.03
+# That the winner gains this much by losing a setting more likely means that its run stalled.
+_UNLIKELY_GAIN = 0.1
 _THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
 _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
 
@@ -25,7 +28,10 @@ _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
 class Ablation:
     """Every change is measured against the winner as it came, so that small losses cannot add up unseen."""
 
-    def __init__(self, experiment: Experiment, space: Space, winner: Finalist, noise: Noise) -> None:
+    def __init__(
+        self, experiment: Experiment, space: Space, winner: Finalist, noise: Noise, crashed: set[SettingsKey]
+    ) -> None:
+        self._crashed = crashed
         self._referee, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
         self._loss = 0.0
@@ -58,14 +64,17 @@ class Ablation:
         simpler = space.vary(self.settings, name, original)
         if simpler is None or simpler == self.settings or (name != THREADS and simpler.get(name) != original):
             return
+        if not space.changes(simpler):
+            # The confirmation makes just this comparison.
+            self._effects[name] = self._effect(name, reason="")
+            return
         if name in _ONEDNN and self._winner.sample.reaches_onednn is False:
             self.settings = simpler
             return
-        self._referee.observer.step(f"checking that {name} pays")
-        loss, pays = self._compare(simpler)
+        loss, pays = self._compare(simpler, f"checking that {name} pays")
         frees_cores = space.cores(self.settings) < space.cores(simpler) and len(space.changes(self.settings)) > 1
         if pays:
-            reason = "not checked in time" if self.out_of_time else "needed to run within the limits"
+            reason = "not checked in time" if self.out_of_time else "needed to run, or to keep to the limits"
             self._effects[name] = self._effect(name, math.exp(loss - self._loss) if loss < math.inf else None, reason)
         elif frees_cores and loss - self._loss > -TIE:
             self._effects[name] = self._effect(name, reason="as fast on fewer cores")
@@ -83,28 +92,34 @@ class Ablation:
         while fewer:
             middle = len(fewer) // 2
             smaller = self._space.vary(self.settings, name, fewer[middle])
-            self._referee.observer.step(f"trying {name}={fewer[middle]}")
-            if smaller and not self._compare(smaller, bar=TIE)[1]:
+            if smaller and not self._compare(smaller, f"trying {name}={fewer[middle]}", bar=TIE)[1]:
                 self.settings, fewer = smaller, fewer[:middle]
                 gain = self._effects[name].gain if name in self._effects else None
                 self._effects[name] = self._effect(name, gain, reason="as fast on fewer cores")
             else:
                 fewer = fewer[middle + 1 :]
 
-    def _compare(self, simpler: Settings, bar: float | None = None) -> tuple[float, bool]:
+    def _compare(self, simpler: Settings, announcement: str, bar: float | None = None) -> tuple[float, bool]:
         """How much slower the simpler settings are, and whether that is reason to refuse them.
 
         With `bar`, a loss above it is enough. Without, the loss must also stand out from the noise.
         """
         experiment, losses = self._referee, self._noise.series()
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
+        if key_of(simpler) in self._crashed | {key_of(settings) for settings, _ in experiment.crashes}:
+            return math.inf, True
         while experiment.has_time_for(1 + RESERVED_LAUNCHES):
+            if not losses:
+                experiment.observer.step(announcement)
             # Repeats get a reference of their own, or one lucky process would make every setting look good.
             measurement = experiment.measure(experiment.request(plan, winner, fresh=bool(losses)))
             if not experiment.passes(measurement):
                 return math.inf, True
             losses.append(measurement.log_ratio)
-            loss, error = statistics.fmean(losses), self._noise.deviation / math.sqrt(len(losses))
+            is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < SURPRISE
+            if is_surprising and len(losses) < _MOST_REPEATS and experiment.has_time_for(1 + RESERVED_LAUNCHES):
+                continue
+            loss, error = statistics.fmean(usual(losses)), self._noise.deviation / math.sqrt(len(usual(losses)))
             if loss > max(_WORTHWHILE, 3 * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
                 return loss, True
             if loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:

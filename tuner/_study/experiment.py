@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuner._core.errors import InputError, TuneError
-from tuner._core.failures import Cause, Failure
+from tuner._core.failures import PASSING, Cause, Failure
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._measure.interface import Measurement, Measurer, Request
 from tuner._measure.job import Job
@@ -19,7 +19,8 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits
 from tuner._space.plan import LaunchPlan
-from tuner._space.values import changes, describe
+from tuner._space.space import SettingsKey, key_of
+from tuner._space.values import Settings, changes, describe
 from tuner._study.observer import Observer
 
 if TYPE_CHECKING:
@@ -34,6 +35,15 @@ _CONFIRMED_LATENCY_STEPS = 100
 # The next launch is expected to take as long as the latest few did, and this much more.
 _RECENT_LAUNCHES = 8
 _TIME_MARGIN = 1.2
+# The clock of the CPUs' load ticks a hundred times a second, so less crowding than this may be rounding.
+_CROWDED_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Setback:
+    detail: str
+    # It says nothing about the settings.
+    is_passing: bool = False
 
 
 @dataclass
@@ -46,7 +56,12 @@ class Experiment:
     clock: Callable[[], float] = time.monotonic
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
+    # Set for the finals. Of these: what last went wrong with each set of settings, and the failures that were theirs.
     pair_log: "PairLog | None" = None
+    setbacks: dict[SettingsKey, Setback] = field(default_factory=dict)
+    crashes: list[tuple[Settings, Failure]] = field(default_factory=list)
+    # Over the whole study, and since each confirmation began.
+    crowding: list[float] = field(default_factory=lambda: [0.0])
 
     @cached_property
     def scenario(self) -> Scenario:
@@ -62,16 +77,37 @@ class Experiment:
         latest = self.durations[-_RECENT_LAUNCHES:]
         return _TIME_MARGIN * sum(latest) / len(latest) if latest else 0.0
 
+    @property
+    def host_was_busy(self) -> bool:
+        return max(self.crowding) > _CROWDED_SECONDS
+
+    def watch_the_host_anew(self) -> None:
+        """A quiet search must not hide a crowded confirmation."""
+        self.crowding.append(0.0)
+
     def has_time_for(self, measurements: int) -> bool:
         return self.time_left > math.ceil(measurements / self.measurer.slots) * self.launch_seconds
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
-        request = Request(plan, reference, **options)
+        request = Request(plan, reference, late_after=self.limits.p99, **options)
         if STEP_OBJECTIVES[self.job.objective].is_tail or self.limits.p99 is not None:
             return replace(request, least_steps=_CONFIRMED_LATENCY_STEPS if request.fresh else _LATENCY_STEPS)
         return request
 
     def measure(self, request: Request) -> Measurement:
+        measurement = self._stored_or_new(request)
+        self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
+        settings, failure = request.plan.settings, measurement.failure
+        if self.pair_log and failure:
+            is_passing = failure.in_reference or failure.cause in PASSING
+            who = "the baseline" if failure.in_reference else "they"
+            self.setbacks[key_of(settings)] = Setback(f"{who} failed: {failure.detail}", is_passing)
+            self.crashes += [] if is_passing else [(settings, failure)]
+        elif self.pair_log and measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
+            self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
+        return measurement
+
+    def _stored_or_new(self, request: Request) -> Measurement:
         if self.pair_log and (pair := self.pair_log.take(request)):
             self.durations += [] if pair.measurement.failure else [pair.seconds]
             return pair.measurement
@@ -84,7 +120,7 @@ class Experiment:
         return measurement
 
     def _measure(self, request: Request) -> Measurement:
-        """A reference that fails gets one more chance, since the trial is not to blame."""
+        """A failed reference gets one more chance, and in the finals so does a launch that the machine lost."""
         for attempt in range(2):
             began = self.clock()
             limit = min(self.time_left, request.time_limit or math.inf)
@@ -95,7 +131,8 @@ class Experiment:
                 break
             if measurement.failure.cause is Cause.INPUT:
                 raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
-            if not measurement.failure.in_reference or attempt or not self.durations or self.time_left <= 0:
+            is_bad_luck = measurement.failure.in_reference or (self.pair_log and measurement.failure.cause in PASSING)
+            if not is_bad_luck or attempt or not self.durations or self.time_left <= 0:
                 break
         return measurement
 

@@ -1,6 +1,7 @@
 """Picks the trials that are worth measuring again."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from threadpoolctl import threadpool_limits
@@ -20,7 +21,10 @@ _FITS = 4
 def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
     """The best as measured and as modelled, in turn: one is lucky with noise, the other blind to narrow peaks."""
     trials = sorted(trials, key=lambda trial: trial.number)
-    eligible = {trial.number: trial for trial in trials if trial.score < 0 and space.changes(trial.settings)}
+    others = [trial for trial in trials if trial.score < math.inf and space.changes(trial.settings)]
+    # One figure may be bad luck, so the best run again even if they read slower than the baseline.
+    best = sorted(others, key=lambda trial: trial.score)[:_FEWEST]
+    eligible = {trial.number: trial for trial in others if trial.score < 0 or trial in best}
     measured = sorted(eligible, key=lambda number: eligible[number].score)
     modelled = []
     if space.searched:

@@ -3,6 +3,8 @@
 import math
 import statistics
 
+from tuner._core.statistics import disagree, usual
+
 # Typical of fresh processes on a shared machine. It counts as one observation.
 _PRIOR = 0.03
 # A few repeats can agree by chance.
@@ -20,6 +22,6 @@ class Noise:
 
     @property
     def deviation(self) -> float:
-        repeated = [values for values in self._series if len(values) > 1]
+        repeated = [usual(values) for values in self._series if len(values) > 1 and not disagree(values)]
         squares = sum(statistics.variance(values) * (len(values) - 1) for values in repeated)
         return max(_FLOOR, math.sqrt((_PRIOR**2 + squares) / (1 + sum(len(values) - 1 for values in repeated))))

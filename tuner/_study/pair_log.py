@@ -6,14 +6,11 @@ The finals ask the same questions as long as they get the same answers, so repla
 import threading
 from dataclasses import replace
 
-from tuner._core.failures import Cause
+from tuner._core.failures import PASSING
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Pair
 from tuner._space.space import key_of
 from tuner._storage.store import Store
-
-# These come from the clock or the machine rather than from the settings, so a resume tries again.
-_PASSING = (Cause.TIMEOUT, Cause.LOST, Cause.KILLED, Cause.START)
 
 
 class PairLog:
@@ -39,7 +36,7 @@ class PairLog:
 
     def add(self, request: Request, measurement: Measurement, seconds: float) -> None:
         failure = measurement.failure
-        if failure and (failure.in_reference or failure.cause in _PASSING):
+        if failure and (failure.in_reference or failure.cause in PASSING):
             return
         plans = request.plan.settings, request.reference.settings
         with self._lock:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tuner._core.statistics import disagree, surprises
 from tuner._measure.interface import Sample
 from tuner._results.result import Trial
 from tuner._space.space import Space
@@ -29,8 +30,11 @@ class Finalist:
     @property
     def log_ratio(self) -> float:
         """The search's figure counts half, and a freak one no more than a lucky one: it is why they were picked."""
-        searched = max(self.searched, statistics.fmean(self.raced) - _MOST_LUCK) if self.raced else self.searched
-        return (searched / 2 + sum(self.raced)) / (0.5 + len(self.raced))
+        odd_search, *odd = surprises([self.searched, *self.raced])
+        raced = [value for value, is_odd in zip(self.raced, odd, strict=True) if not is_odd]
+        if odd_search or not raced:
+            return statistics.fmean(raced or [self.searched])
+        return (max(self.searched, statistics.fmean(raced) - _MOST_LUCK) / 2 + sum(raced)) / (0.5 + len(raced))
 
 
 def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: Noise) -> Finalist | None:
@@ -41,18 +45,27 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
         if not finalists or not experiment.has_time_for(len(finalists) + RESERVED_LAUNCHES):
             break
         experiment.observer.step(f"racing {len(finalists)} finalist(s)")
-        measurements = experiment.measure_all(
-            [experiment.request(space.plan(finalist.settings), space.baseline_plan) for finalist in finalists]
-        )
-        for finalist, measurement in zip(finalists, measurements, strict=True):
-            if experiment.passes(measurement):
-                finalist.raced.append(measurement.log_ratio)
-        finalists = sorted((r for r in finalists if len(r.raced) > lap), key=lambda finalist: finalist.log_ratio)
+        out = _run(experiment, space, finalists)
+        doubtful = [each for each in finalists if each not in out and disagree([each.searched, *each.raced])]
+        out += _run(experiment, space, doubtful)
+        finalists = sorted((each for each in finalists if each not in out), key=lambda finalist: finalist.log_ratio)
         reach = 3 * noise.deviation / math.sqrt(lap + 1)
         close = [finalist for finalist in finalists if finalist.log_ratio <= finalists[0].log_ratio + reach]
         finalists = close[: max(2, math.ceil(len(finalists) / 2))]
-        if len(finalists) == 1 and (lap or statistics.fmean(finalists[0].raced) < -reach):
+        if len(finalists) == 1 and (lap or abs(finalists[0].log_ratio) > reach):
             break
     best = min((finalist.log_ratio for finalist in finalists), default=0)
     tied = [finalist for finalist in finalists if finalist.log_ratio <= best + TIE]
     return min(tied, key=lambda finalist: (space.cores(finalist.settings), finalist.log_ratio), default=None)
+
+
+def _run(experiment: Experiment, space: Space, finalists: list[Finalist]) -> list[Finalist]:
+    """Measures each once more, and returns those that failed or broke a limit."""
+    requests = [experiment.request(space.plan(finalist.settings), space.baseline_plan) for finalist in finalists]
+    out = []
+    for finalist, measurement in zip(finalists, experiment.measure_all(requests), strict=True):
+        if experiment.passes(measurement):
+            finalist.raced.append(measurement.log_ratio)
+        else:
+            out.append(finalist)
+    return out

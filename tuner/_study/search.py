@@ -22,7 +22,7 @@ from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.thresholds import FINALS_LAUNCHES
+from tuner._study.thresholds import FINALS_LAUNCHES, RESERVED_LAUNCHES, TIE
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.1
@@ -129,8 +129,12 @@ class Search:
         return settings
 
     def _spare_time(self) -> float:
+        """Until something beats the baseline, the finals need no more than one confirmation."""
         experiment = self._experiment
-        return experiment.time_left - min(FINALS_LAUNCHES * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
+        if len(self.trials) < 2:
+            return experiment.time_left
+        launches = FINALS_LAUNCHES if any(trial.score < -TIE for trial in self.trials[1:]) else RESERVED_LAUNCHES
+        return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings

@@ -8,9 +8,20 @@ LEAST_LOW = 1.01
 TIE = 0.01
 # Fresh pairs in a confirmation: with fewer, Student's interval widens quickly.
 PAIRS = 6
-# The fewest that give an interval of any use.
+# An undecided confirmation goes on, six pairs at a time, up to this many.
+MOST_PAIRS = 24
+# It is undecided while its interval holds both no gain and one of this size.
+UNDECIDED_GAIN = 1.1
+# The fewest that give an interval of any use, and the fewest that a verdict rests on.
 FEWEST_PAIRS = 3
+FEWEST_CONFIRMING_PAIRS = 4
 # The race and the ablation stop while there is still time for this many launches, which the confirmation needs.
-RESERVED_LAUNCHES = 10
+RESERVED_LAUNCHES = 7
 # About how many measurements the race, the ablation and the confirmation take in a full study.
 FINALS_LAUNCHES = 40
+# A short study has fewer finalists and fewer settings to put back.
+_FINALS_PER_TRIAL = 2.5
+
+
+def expected_launches(trials: int) -> int:
+    return trials + min(FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._core.warnings import HOST_BUSY, StudyWarning, WarningKind
 from tuner._results.result import Result, Trial, is_fp32
 from tuner._space.space import Space
 from tuner._space.values import describe
@@ -12,9 +12,14 @@ _Found = Iterator[tuple[WarningKind, str]]
 
 
 def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> list[StudyWarning]:
-    found = [*_about_the_space(result, space), *_about_trials(trials), *_about_limits(result, space, trials)]
+    found = [*_about_the_host(result), *_about_the_space(result, space), *_about_trials(trials), *_about_limits(result)]
     found += [*_about_the_winner(result), *_about_exact_settings(result, space, trials)]
     return [StudyWarning(*each) for each in dict.fromkeys(found)]
+
+
+def _about_the_host(result: Result) -> _Found:
+    if result.host_busy:
+        yield WarningKind.HOST_BUSY, f"{HOST_BUSY} Tune again on a quiet host, under a new --study name."
 
 
 def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:
@@ -53,13 +58,12 @@ def _about_trials(trials: Sequence[Trial]) -> _Found:
         yield warning.kind, f"{warning} (Trial {', '.join(map(str, seen[:5]))}{' and more' if len(seen) > 5 else ''}.)"
 
 
-def _about_limits(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:
+def _about_limits(result: Result) -> _Found:
     if not result.winner and (broken := result.limits.broken_by(result.baseline_sample)):
-        best = min(trials, key=lambda trial: trial.score)
-        way_out = "No trial met the limits."
-        if best.sample and best.within_limits:
-            way_out = f"The fastest trial within them, unconfirmed, had {describe(space.changes(best.settings))}."
-        yield WarningKind.LIMIT_BROKEN, f"The baseline itself has {broken}. {way_out}"
+        yield (
+            WarningKind.LIMIT_BROKEN,
+            f"The baseline itself has {broken}, and nothing within the limits was confirmed.",
+        )
 
 
 def _about_the_winner(result: Result) -> _Found:

@@ -13,6 +13,8 @@ def write(result: Result) -> str:
     document = {
         "format": FORMAT,
         **{name: deployment.record[name] for name in ("study", "verdict", "speedup", "host", "settings")},
+        "conclusive": result.conclusive,
+        "host_busy": result.host_busy,
         "env": deployment.variables,
         "args": plan.placeholders,
         "layout": asdict(plan.layout),

@@ -76,7 +76,7 @@ class ClusterMeasurer:
                     self._idle.append(worker)
                     self._changed.notify()
                 return replace(measurement, host=f"{measurement.host} {worker}")
-            self._members.discard(worker)
+            self._drop(worker)
             if not self._closed.is_set():
                 self._notify(f"Worker {worker} was lost. Its trial is tried elsewhere.")
         return Measurement(failure=Failure(Cause.LOST, f"{_MOST_ATTEMPTS} workers were lost while running it"))
@@ -87,6 +87,11 @@ class ClusterMeasurer:
             with contextlib.suppress(OSError, RuntimeError, CancelledError):
                 self._client.run(remote.release, self._token, on_error="ignore", callback_timeout=_CONNECT_SECONDS)
             self._client.close()
+
+    def _drop(self, worker: str) -> None:
+        """If it comes back under the same address, it joins as a newcomer does."""
+        self._members.discard(worker)
+        self._seen.discard(worker)
 
     def _submit(self, worker: str, function: Callable[..., Any], *arguments: Any) -> Any:
         # Without pure=False, Dask would answer a repeated measurement from the first one.
@@ -131,7 +136,7 @@ class ClusterMeasurer:
             if worker is not None:
                 if worker in self._workers():
                     return worker
-                self._members.discard(worker)
+                self._drop(worker)
             if self._members:
                 deadline = time.monotonic() + _WORKER_SECONDS
         raise TuneError("no Dask worker is left.\nStart one; the same command resumes the study.")

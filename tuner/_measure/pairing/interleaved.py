@@ -207,6 +207,7 @@ class Interleaved:
                 throughput=times.samples / times.seconds,
                 p50=times.percentile(50),
                 p99=times.percentile(99),
+                lateness=request.lateness(times),
                 memory=session.launch.memory,
                 batch=sum(batches) if side.plan.data_parallel else batches[0],
                 training=session.ready[0].training,

@@ -1,22 +1,25 @@
 """Puts reference runs between the trials, for work that cannot be paused or cannot run twice at once."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from tuner._core.failures import Failed
+from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Measurement, Request, Sample
+from tuner._measure.pairing.first_runs import FirstRuns, RunAlone
 from tuner._space.plan import LaunchPlan
 
-RunAlone = Callable[[LaunchPlan, Request, Sample | None], Measurement]
+_cost = operator.attrgetter("cost")
 
 
 class Sequential:
     def __init__(self, run_alone: RunAlone) -> None:
-        self._run_alone = run_alone
+        self._first_runs = FirstRuns(run_alone)
         self._latest: tuple[LaunchPlan, Sample] | None = None
-        self._reference_first = True
+        self._previous: Sample | None = None
 
     def measure(self, request: Request) -> Measurement:
         began = time.monotonic()
@@ -28,24 +31,29 @@ class Sequential:
         before = (
             self._latest[1] if self._latest and self._latest[0] == request.reference and not request.fresh else None
         )
-        # Fresh pairs take turns at going first, so that a trend cancels.
-        if before is None and (self._reference_first or not request.fresh):
-            before = self._run_reference(in_time_left())
-        self._reference_first ^= request.fresh
-        measurement = self._run_alone(request.plan, in_time_left(), before)
-        after = before if request.fresh and before else self._run_reference(in_time_left())
-        return replace(measurement, reference=replace(after, cost=math.sqrt((before or after).cost * after.cost)))
+        if before is None and request.reference_first:
+            before = self._run_reference(request.reference, in_time_left)
+        # The latest run of the reference may have stalled, and would then hide that the trial has too.
+        earlier = [each for each in (before, self._previous) if before and each]
+        measurement = self._first_runs.run_warm(request.plan, in_time_left, min(earlier, key=_cost, default=None))
+        is_paired = before and (request.fresh or request.plan == request.reference)
+        after = before if before and is_paired else self._run_reference(request.reference, in_time_left)
+        low, high = sorted(((before or after).cost, after.cost))
+        # A stall only ever adds time.
+        cost = low if math.log(high / low) > SURPRISE else math.sqrt(low * high)
+        return replace(measurement, reference=replace(after, cost=cost))
 
     def close(self) -> None:
         """Nothing runs between measurements."""
 
-    def _run_reference(self, request: Request) -> Sample:
+    def _run_reference(self, plan: LaunchPlan, request: Callable[[], Request]) -> Sample:
+        self._previous = self._latest[1] if self._latest and self._latest[0] == plan else None
         self._latest = None
         try:
-            sample = self._run_alone(request.reference, request, None).sample
+            sample = self._first_runs.run_warm(plan, request, None).sample
         except Failed as failed:
             failed.failure = replace(failed.failure, in_reference=True)
             raise
         assert sample is not None
-        self._latest = request.reference, sample
+        self._latest = plan, sample
         return sample

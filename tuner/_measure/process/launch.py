@@ -46,6 +46,9 @@ _FIRST_LOOK = 0.1
 _SLOWEST_LOOK = 2.0
 # Looking may take this share of a CPU from the trial.
 _LOOKING_SHARE = 1 / 300
+# Under a limit on memory: a process's peak stays on record, so each need only be seen once before it ends.
+_WATCHFUL_LOOK = 0.025
+_WATCHFUL_SHARE = 1 / 10
 UNBOUND = StudyWarning(
     WarningKind.MEMORY_UNBOUND, "Memory binding was denied: the CPUs were pinned, but memory is unbound."
 )
@@ -74,6 +77,8 @@ class Launch:
         self.started_at = time.monotonic()
         self.processes: dict[int, int] = {}
         self.on_look: Callable[[], None] = lambda: None
+        self._slowest_look = _WATCHFUL_LOOK if job.watches_memory else _SLOWEST_LOOK
+        self._looking_share = _WATCHFUL_SHARE if job.watches_memory else _LOOKING_SHARE
         self._look_at = self.started_at + _FIRST_LOOK
         self._selector = selectors.DefaultSelector()
         self._events = b""
@@ -143,7 +148,7 @@ class Launch:
         self.memory = max(self.memory, peak_memory(self.processes))
         self.on_look()
         self._look_at = now + max(
-            min(_SLOWEST_LOOK, (now - self.started_at) / 2), (time.monotonic() - now) / _LOOKING_SHARE
+            min(self._slowest_look, (now - self.started_at) / 2), (time.monotonic() - now) / self._looking_share
         )
         if self.memory > self.memory_room:
             raise self.failed(Cause.MEMORY, f"it took {self.memory >> 20} MB, more than is free here")

@@ -12,6 +12,7 @@ _LONGEST_LINE = 1 << 20
 _OVERLAP = 4096
 # Characters kept beside a match: enough for the rest of a number and its unit.
 _CONTEXT = 40
+_MOST_LABELS = 64
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -32,6 +33,8 @@ class Output:
         self._pattern = re.compile(metric, re.MULTILINE) if metric else None
         self._unscanned, self._scanned = bytearray(), ""
         self._found: Found | None = None
+        # The first word of each line that matched, the latest last.
+        self.labels: dict[str, None] = {}
 
     def feed(self, data: bytes) -> None:
         self._size += len(data)
@@ -66,9 +69,17 @@ class Output:
         for match in self._pattern.finditer(text):
             if match[1] is not None and match.end() >= seen:
                 last = match
+                self._note_label(text[max(0, match.start(1) - _OVERLAP) : match.start(1)].rpartition("\n")[2])
         if last:
             self._found = _found_by(last)
         self._scanned = text[-_OVERLAP:]
+
+    def _note_label(self, start_of_line: str) -> None:
+        label = re.findall(r"[^\W\d_]+|$", start_of_line[:_CONTEXT])[0]
+        self.labels.pop(label, None)
+        self.labels[label] = None
+        if len(self.labels) > _MOST_LABELS:
+            del self.labels[next(iter(self.labels))]
 
 
 def _found_by(match: re.Match[str]) -> Found:

@@ -27,7 +27,7 @@ from tuner._worker.options import LOADER_WORKERS
 # Preparing for less time than this matters to no job that could be timed by its steps.
 _NOTICEABLE_SECONDS = 0.5
 # A confirmation on whole runs needs time for about this many of them.
-_WHOLE_RUNS = 7
+_WHOLE_RUNS = 8
 # A job that lasts this many of its start-ups loses under a tenth of its gain to them.
 _START_UPS = 12
 _BATCHES_READ_AHEAD = 2
@@ -50,7 +50,6 @@ class ScriptPairing:
         self._interleaves = scenario.interleaves
         self._warnings: tuple[StudyWarning, ...] = ()
         self._confirms_whole: bool | None = None
-        self._reference_first = True
         # A backend that was cut off would go on from its cache next time, and seem quicker than it is.
         self._too_slow: set[str] = set()
 
@@ -121,9 +120,7 @@ class ScriptPairing:
                 raise pairs.TooSlowToPrepare
             if self._interleaves and not is_whole and (pair := self._side_by_side(start, request, patience)):
                 return pair
-            reference_first = self._reference_first or not request.fresh
-            self._reference_first ^= request.fresh
-            return pairs.one_by_one(start, request, patience, is_whole=is_whole, reference_first=reference_first)
+            return pairs.one_by_one(start, request, patience, is_whole=is_whole)
         except pairs.TooSlowToPrepare:
             assert length is not None
             self._too_slow.add(backend.name)
@@ -176,7 +173,7 @@ class ScriptPairing:
         error, warnings = self._gate.judge(trial, reference)
         applied = sample.applied | ({} if error is None else {"error against fp32": f"{error:.2%}"})
         warnings = (*sample.warnings, *warnings, *self._warnings)
-        sample = replace(sample, error=error, applied=applied, warnings=warnings)
+        sample = replace(sample, error=error, applied=applied, warnings=warnings, lateness=request.lateness(times[0]))
         return Measurement(sample, beside, pruned=pair.is_pruned, log=trial.launch.log())
 
     def _pays_after(self, reference: Run, rates: list[float], seconds: float, look: Look, limit: float) -> int | None:

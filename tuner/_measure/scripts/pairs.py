@@ -55,8 +55,7 @@ def _blaming(runs: dict[bool, Run]) -> Iterator[None]:
 
 
 def _await_first_step(run: Run, patience: float) -> None:
-    until = run.launch.started_at + patience
-    if not run.wait(run.is_waiting if run.brief.paced else lambda: bool(run.processes), until):
+    if not run.wait(lambda: bool(run.processes), run.launch.started_at + patience):
         raise TooSlowToPrepare
 
 
@@ -65,12 +64,17 @@ def side_by_side(start: Start, request: Request, objective: StepObjective, patie
     with _blaming(runs):
         reference = runs[True] = start(request.reference, True)
         trial = runs[False] = start(request.plan, True)
-        for run, limit in ((reference, math.inf), (trial, patience)):
-            _await_first_step(run, limit)
+        for run in (reference, trial):
+            run.wait(run.is_waiting)
+            run.launch.look()
+            run.pause()
+        imported = time.monotonic() - trial.launch.started_at
+        for run, limit in ((reference, math.inf), (trial, patience - imported)):
+            if not run.is_concurrent and not run.go(1, time.monotonic() + limit):
+                raise TooSlowToPrepare
             if run.is_concurrent:
                 raise NotPaced
             run.launch.look()
-            run.pause()
             trial.launch.memory_room -= run.launch.memory if run is reference else 0
         stretches, is_pruned = timing.in_turns([trial, reference], request, objective)
         for run in (trial, reference):
@@ -78,10 +82,10 @@ def side_by_side(start: Start, request: Request, objective: StepObjective, patie
     return Pair([trial, reference], stretches, is_pruned)
 
 
-def one_by_one(start: Start, request: Request, patience: float, *, is_whole: bool, reference_first: bool) -> Pair:
+def one_by_one(start: Start, request: Request, patience: float, *, is_whole: bool) -> Pair:
     runs: dict[bool, Run] = {}
     stretches: dict[bool, Stretch] = {}
-    for is_reference in (reference_first, not reference_first):
+    for is_reference in (request.reference_first, not request.reference_first):
         only: dict[bool, Run] = {}
         with _blaming(only):
             run = runs[is_reference] = only[is_reference] = start(

@@ -150,12 +150,14 @@ class Run:
         waiting = {process.instance for process in self.processes.values() if process.is_waiting}
         return len(waiting | self.launch.exits.keys()) == len(self.launch.instances) or self.is_concurrent
 
-    def go(self, steps: int) -> None:
+    def go(self, steps: int, until: float = math.inf) -> bool:
+        """False if they were not made by `until`."""
         for process in self.processes.values():
             process.is_waiting = False
         self.order(Go(steps))
-        self.wait(self.is_waiting, look=False)
+        in_time = self.wait(self.is_waiting, until, look=not self.laps())
         self.pause()
+        return in_time
 
     def order(self, order: Message) -> None:
         self._channels.send(order)

@@ -30,6 +30,7 @@ class CommandRunner:
         self._seconds: float | None = None
         self._lines = 0
         self._unit: str | None = None
+        self._labels: list[str] = []
 
     def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
         job = self._job
@@ -93,6 +94,10 @@ class CommandRunner:
             found = output.last_match()
             if found is None:
                 raise Failed(Cause.METRIC, f"its output has no match for the metric {self._job.metric}")
+            self._labels, label = self._labels or list(output.labels), list(output.labels)[-1]
+            if label in self._labels[:-1] and self._labels[-1] not in output.labels:
+                detail = f"the metric matched its {label!r} line, and not the {self._labels[-1]!r} line as before"
+                raise Failed(Cause.METRIC, detail)
             values.append(read_metric(found, self._job.decimal_mark))
             self._unit = unit_of(found) if self._unit is None else self._unit
             if unit_of(found) != self._unit:

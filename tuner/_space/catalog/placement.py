@@ -69,6 +69,7 @@ SETTINGS = (
             isinstance(value, int) and value > len(context.hardware.cpus),
             f"only {len(context.hardware.cpus)} CPUs are usable",
         ),
+        futile=lambda value, context: when(len(context.hardware.cpus) == 1, "there is one CPU"),
         check=lambda value, proof: differs(proof.compute_threads, value),
     ),
     Setting("pinned", "Hold each process to its own CPUs", switch, default=False, needs=_LAUNCHER),

@@ -18,7 +18,9 @@ _LOSSY: dict[str, tuple[Value, ...]] = {"dtype": ("bf16",)}
 
 def first_guesses(space: Space) -> Iterator[Settings | None]:
     """With bf16 and without, since the best fp32 settings are always reported."""
-    searched = {axis.name: set(axis.values) - set(axis.ruled_out) for axis in space.searched if space.setting(axis.name)}
+    searched = {
+        axis.name: set(axis.values) - set(axis.ruled_out) for axis in space.searched if space.setting(axis.name)
+    }
     for wanted in (_EXACT | _LOSSY, _EXACT):
         choice = {
             name: value

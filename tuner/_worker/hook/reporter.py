@@ -66,7 +66,7 @@ class Reporter:
         self._laps: list[Lap] = []
         self._is_child = multiprocessing.parent_process() is not None
         self._is_concurrent = self._is_child or "TORCHELASTIC_RUN_ID" in os.environ
-        self._steps, self._allowed, self._lap_steps, self._lap_samples = 0, 1, 0, 0
+        self._steps, self._allowed, self._lap_steps, self._lap_samples = 0, 0, 0, 0
         self._lap_began = self._step_began = self._sent_at = self._overhead = self._setup_seconds = 0.0
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
@@ -83,6 +83,12 @@ class Reporter:
             self._overhead += seconds
             if not self._is_concurrent:
                 self._lap_began, self._step_began = self._lap_began + seconds, self._step_began + seconds
+
+    def begin(self) -> None:
+        """Waits before the first call, so that the two sides do not prepare their models on the same CPUs at once."""
+        if self._brief.paced and not self._is_concurrent and threading.current_thread() is threading.main_thread():
+            with self._lock, self.aside():
+                self._talk()
 
     def step(self, step: Step) -> None:
         if self._brief.samples_per_step:

@@ -67,7 +67,9 @@ class Trial(Listener):
         return next((GaveUp(Cause.ACCURACY.value, each.wrong_answer) for each in CONTEXTS if each.wrong_answer), None)
 
     def before_call(self, model: Any, call: Call) -> None:
-        self.first_call_at = self.first_call_at or time.time()
+        if not self.first_call_at:
+            self.first_call_at = time.time()
+            self._own().begin()
 
     def report(self, step_trace: str | None = None) -> Report:
         workers = max((count for _, count in loaders.STARTED), default=None)

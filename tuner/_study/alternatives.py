@@ -1,0 +1,39 @@
+"""What a winner is shown beside: the best exact settings, and ipexrun's recipe."""
+
+import contextlib
+
+from tuner._results.result import Confirmed, Interval, Trial, is_fp32
+from tuner._space.narrow import recipe
+from tuner._space.space import Space, key_of
+from tuner._study.confirm import NotConfirmed, compare
+from tuner._study.experiment import Experiment
+from tuner._study.thresholds import FEWEST_PAIRS
+
+
+def best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial]) -> Confirmed | None:
+    """For a winner of reduced precision, the alternative."""
+    if is_fp32(winner.settings):
+        return None
+    best = min((trial for trial in trials[1:] if is_fp32(trial.settings)), key=lambda trial: trial.score, default=None)
+    if best is None or best.sample is None:
+        return None
+    if best.score >= 0 or not space.changes(best.settings):
+        return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
+    experiment.observer.step("measuring the best fp32 settings")
+    with contextlib.suppress(NotConfirmed):
+        if experiment.has_time_for(FEWEST_PAIRS):
+            return compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
+    return None
+
+
+def over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial]) -> Interval | None:
+    settings = recipe(space)
+    ran = [key_of(trial.settings) for trial in trials if trial.sample]
+    if settings is None or key_of(settings) not in ran or not experiment.has_time_for(FEWEST_PAIRS):
+        return None
+    experiment.observer.step("comparing with ipexrun's recipe")
+    with contextlib.suppress(NotConfirmed):
+        return compare(
+            experiment, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)
+        ).speedup
+    return None

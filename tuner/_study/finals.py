@@ -1,0 +1,181 @@
+"""From the trials to an answer: faster, no gain or inconclusive, each with its reason."""
+
+import math
+from dataclasses import replace
+
+from tuner._core.warnings import WarningKind
+from tuner._results.result import Confirmed, Effect, Result, Trial
+from tuner._space.space import Space, key_of
+from tuner._space.values import Settings, changes
+from tuner._storage.store import Store
+from tuner._study.ablation import Ablation
+from tuner._study.alternatives import best_fp32, over_recipe
+from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
+from tuner._study.experiment import Experiment
+from tuner._study.finalists import finalists
+from tuner._study.noise import Noise
+from tuner._study.race import race
+from tuner._study.thresholds import LEAST_GAIN, MOST_PAIRS, expected_launches
+
+# A leader that is ahead by less than this may be luck, so it is confirmed before time goes to its single settings.
+_CLEAR_LEAD = 0.06
+# No luck of the race's reference explains a leader that is this far behind.
+_HOPELESS = 0.3
+# A time to allow is rounded up to whole minutes from this many seconds on.
+_MINUTES_FROM = 120
+
+
+class Finals:
+    def __init__(
+        self, experiment: Experiment, space: Space, store: Store, trials: list[Trial], began: float, wanted: int
+    ) -> None:
+        """`wanted` is the number of trials that the search would have made in unlimited time."""
+        self._experiment, self._space, self._store, self._trials = experiment, space, store, trials
+        self._began, self._wanted, self._noise = began, wanted, Noise()
+        self._confirmed: list[Confirmed] = []
+
+    def run(self, result: Result) -> Result:
+        experiment = self._experiment
+        try:
+            result = self._decide(result)
+        except _Stopped as stopped:
+            result = stopped.result
+        if result.conclusive and not result.winner and self._wanted > len(self._trials):
+            result = self._out_of_time(result, "the search found no gain before --timeout ended it")
+        crashed = [settings for settings, _ in experiment.crashes]
+        for settings, failure in experiment.crashes if result.winner else ():
+            text = f"{self._named(settings)} failed in the finals and was left out: {failure.detail}."
+            result = result.warned(WarningKind.TRIALS_FAILED, text)
+        return replace(result, crashed=tuple({key_of(each): each for each in (*result.crashed, *crashed)}.values()))
+
+    def _decide(self, result: Result) -> Result:
+        experiment, space = self._experiment, self._space
+        crashed = set(map(key_of, result.crashed))
+        entered = finalists(space, [trial for trial in self._trials if key_of(trial.settings) not in crashed])
+        leader = race(experiment, space, entered, self._noise)
+        if leader is None:
+            return self._without_leader(result, entered)
+        result = replace(result, candidate=leader.settings, candidate_applied=leader.sample.applied)
+        must_change = experiment.limits.broken_by(result.baseline_sample)
+        if leader.log_ratio > _HOPELESS and leader.raced and not must_change:
+            return replace(result, reason="Even the best settings were much slower than the baseline.")
+        if leader.log_ratio > -_CLEAR_LEAD and not must_change:
+            self._confirm(result, leader.settings)
+        ablation = Ablation(experiment, space, leader, self._noise, crashed)
+        effects = ablation.run()
+        if ablation.out_of_time:
+            text = "--timeout left no time to check that each setting pays."
+            result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
+        return self._with_winner(result, self._confirm(result, ablation.settings), effects)
+
+    def _without_leader(self, result: Result, entered: list[Trial]) -> Result:
+        others = [trial for trial in self._trials[1:] if trial.sample]
+        if not others and self._wanted > len(self._trials):
+            return self._out_of_time(result, "--timeout left time only for the baseline")
+        if not others:
+            step = "See why the other trials failed, below." if self._trials[1:] else "Try more trials or values."
+            return replace(result, conclusive=False, reason=f"Nothing but the baseline ran. {step}")
+        best = entered[0] if entered else min(others, key=lambda trial: (trial.score, trial.log_ratio))
+        assert best.sample is not None
+        result = replace(result, candidate=best.settings, candidate_applied=best.sample.applied)
+        setback = self._experiment.setbacks.get(key_of(best.settings))
+        if setback and setback.is_passing:
+            reason = f"The best settings could not be measured again, since {setback.detail}. Run the command again."
+            return replace(result, conclusive=False, is_final=False, reason=reason)
+        if setback:
+            return replace(result, reason=f"When the best settings ran again, {setback.detail}.")
+        if broken := result.limits.broken_by(best.sample):
+            return replace(result, reason=f"No other settings kept to the limits: the fastest had {broken}.")
+        return replace(result, reason="The best settings crashed in an earlier run of this study.")
+
+    def _confirm(self, result: Result, settings: Settings) -> Confirmed:
+        """Raises `_Stopped` unless the settings are worth exporting."""
+        experiment, space = self._experiment, self._space
+        measured = next((each for each in self._confirmed if key_of(each.settings) == key_of(settings)), None)
+        result = replace(result, candidate=settings)
+        if measured is None:
+            experiment.observer.step("confirming on fresh processes")
+            experiment.watch_the_host_anew()
+            try:
+                measured = confirm(experiment, space.plan(settings), space.baseline_plan)
+            except NotConfirmed as reason:
+                raise _Stopped(self._unconfirmed(result, reason)) from None
+            self._confirmed.append(measured)
+        result = replace(
+            result,
+            baseline_sample=measured.reference,
+            candidate_speedup=measured.speedup,
+            candidate_applied=measured.sample.applied,
+        )
+        if broken := experiment.limits.not_shown_by(measured.sample):
+            raise _Stopped(replace(result, reason=f"In confirmation the best settings had {broken}."))
+        if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):
+            raise _Stopped(self._without_gain(result, measured))
+        return measured
+
+    def _unconfirmed(self, result: Result, reason: NotConfirmed) -> Result:
+        if reason.measurement is None:
+            return self._out_of_time(result, "--timeout ran out before the best settings were confirmed")
+        if reason.measurement.log:
+            self._store.write_log("confirmation", reason.measurement.log)
+        text = f"The best settings could not be confirmed, since {reason}."
+        if reason.is_the_settings_fault:
+            return replace(result.warned(WarningKind.NOT_CONFIRMED, text), reason=text)
+        return replace(result, conclusive=False, is_final=False, reason=f"{text} Run the command again.")
+
+    def _without_gain(self, result: Result, measured: Confirmed) -> Result:
+        if measured.own_stalls:
+            stalls = f"{measured.own_stalls} of {measured.pairs + measured.set_aside} fresh runs"
+            return replace(result, reason=f"The best settings stalled in {stalls}, far more often than the baseline.")
+        if is_decided(measured) and measured.speedup.estimate < LEAST_GAIN:
+            return replace(result, reason=f"On fresh runs the best settings gained under {LEAST_GAIN - 1:.0%}.")
+        if measured.pairs + measured.set_aside < MOST_PAIRS:
+            return self._out_of_time(result, "--timeout ran out while the gain was still within the noise")
+        reason = (
+            f"The runs differ too much: {measured.pairs} fresh pairs neither show a gain nor rule one out. "
+            "Try again on a quieter host, under a new --study name."
+        )
+        return replace(result, conclusive=False, reason=reason)
+
+    def _out_of_time(self, result: Result, what: str) -> Result:
+        experiment = self._experiment
+        needed = math.ceil(
+            (expected_launches(self._wanted) - len(self._trials))
+            * experiment.launch_seconds
+            / experiment.measurer.slots
+        )
+        allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
+        used = experiment.clock() - self._began
+        reason = f"After {used:.0f} s, {what}. The same command resumes the study; allow it --timeout {allow}."
+        return replace(result, conclusive=False, is_final=False, reason=reason)
+
+    def _with_winner(self, result: Result, winner: Confirmed, effects: tuple[Effect, ...]) -> Result:
+        experiment, space = self._experiment, self._space
+        counting = winner.sample.counting
+        # The confirmation measured just this setting, and better than any one comparison could.
+        whole = (counting and counting.step_speedup) or winner.speedup.estimate
+        is_alone = len(effects) == 1
+        effects = tuple(
+            replace(e, gain=whole, reason="") if is_alone or not (e.gain or e.reason) else e for e in effects
+        )
+        for_limits = None if is_gain(winner) else experiment.limits.broken_by(winner.reference)
+        if for_limits:
+            effects = tuple(replace(each, gain=None, reason="needed to run within the limits") for each in effects)
+        result = replace(result, winner=winner, plan=space.plan(winner.settings), baseline_sample=winner.reference)
+        result = replace(result, effects=effects, for_limits=for_limits, candidate_applied=winner.sample.applied)
+        return replace(
+            result,
+            candidate=None,
+            best_fp32=best_fp32(experiment, space, winner, self._trials),
+            over_recipe=over_recipe(experiment, space, winner, self._trials),
+        )
+
+    def _named(self, settings: Settings) -> str:
+        return changes(settings, self._space.baseline)
+
+
+class _Stopped(Exception):
+    """The finals have their answer, and it exports nothing new."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
