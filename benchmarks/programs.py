@@ -73,7 +73,7 @@ PROGRAMS = {
     ),
     "mnist": Program(
         "mnist/main.py",
-        "--epochs 2 --log-interval 100 --save-model",
+        "--epochs 1 --log-interval 50 --save-model",
         r"Loss: (\S+)",
         ({r"(    optimizer = )": rf"    {BF16}; model.{NHWC}\n\1"},),
     ),
@@ -119,7 +119,7 @@ def prepare(program, examples, folder):
         labels = digits.target[rows].astype(np.uint8).tobytes()
         (raw / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(rows)) + labels)
     (folder / "speech").mkdir()
-    for index, line in enumerate([line for line in lines if re.fullmatch(r"[A-Z][a-z ,]{55,}", line)][:24]):
+    for index, line in enumerate([line for line in lines if re.fullmatch(r"[A-Z][a-z ,]{55,}", line)][:16]):
         subprocess.run(["espeak-ng", "-s", "140", "-w", folder / f"speech/{index:02}.wav", line], check=True)
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 NAME = "distilbert/distilbert-base-uncased"
 set_seed(0)
 with open("train.txt") as file:
-    lines = [line.strip() for line in file if len(line) > 50][:320]
+    lines = [line.strip() for line in file if len(line) > 50][:256]
 texts = [f"why {line}?" if index % 2 else line for index, line in enumerate(lines)]
 encoded = AutoTokenizer.from_pretrained(NAME)(texts, padding="max_length", truncation=True, max_length=48)
 rows = [
