@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import math
 import os
+import re
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,15 +13,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import CPUS, METRIC, knob_study, tune, tune_json, write
+from tests.helpers import CPUS, METRIC, knob_study, lines_of, start, tune, tune_json, wait_until, write
+from tests.machines import EVERYTHING, amx_xeon
 from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
-from tuner._core.failures import Cause, Failed
+from tuner._core.failures import Cause, Failed, Failure
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.verify import Recorded, verify
 from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
 from tuner._report.wording import findings, headline
 from tuner._results.result import Interval, Limits
+from tuner._space.narrow import narrow, recipe
+from tuner._space.setting import Context
+from tuner._space.spec import built_in_space
 from tuner._study.confirm import confirm
 from tuner._study.experiment import Experiment
 
@@ -98,6 +104,32 @@ def test_a_crash_in_the_finals_is_the_reason_and_is_never_forgotten(crash):
     for result in (first, second):
         assert result.plan.settings != {"FAST": 1, "B": 0} and result.crashed == ({"FAST": 1, "B": 0},)
     assert "it went wrong" in headline(first) + str(first.warnings)
+
+
+@pytest.mark.quick
+def test_a_crash_beside_the_recipe_still_counts():
+    space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
+
+    class CrashesLate(SimulatedMeasurer):
+        def measure(self, request):
+            if request.reference.settings == recipe(space):
+                return Measurement(failure=Failure(Cause.CRASH, "it went wrong"))
+            return super().measure(request)
+
+    result, _ = simulate(space, CrashesLate(Machine(lambda s: 0.5 if s["dtype"] == "bf16" else 1, noise=0.002)), 4)
+    assert result.verdict == "no_gain" and "it went wrong" in result.reason
+
+
+def test_after_ctrl_c_the_best_so_far_can_be_confirmed():
+    study = knob_study('[ $(wc -l < runs) != 7 ] || sleep 60; echo >> runs; echo "cost: $((10 - $1))"', list(range(9)))
+    write("runs", "")
+    controller = start(*study)
+    wait_until(lambda: len(lines_of("runs")) == 7)
+    controller.send_signal(signal.SIGINT)
+    trials = re.search(r"repeat the command with --trials (\d)", controller.communicate()[1])[1]
+    write("runs", "\n" * 8)
+    result = tune_json("--trials", trials, *study)
+    assert result["verdict"] == "faster" and sum(result["trials"].values()) == int(trials)
 
 
 @pytest.mark.quick

@@ -120,11 +120,13 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
             result = run_study(
                 experiment, space, store, host, total=options.trials, seed=options.seed, sampler=options.sampler
             )
-        except BaseException:
+        except BaseException as error:
             experiment.measurer.close()
             database.patient = False
             with contextlib.suppress(TuneError):
                 store.clear_running()
+                if isinstance(error, KeyboardInterrupt) and 1 < (done := len(store.trials())) < options.trials:
+                    notice(f"To have the best settings so far confirmed, repeat the command with --trials {done}.")
             raise
         env_file, trials = _export(result), store.trials()
         dashboard.publish(store, result, trials, env_file)

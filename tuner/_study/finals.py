@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from tuner._core.failures import PASSING
 from tuner._core.warnings import WarningKind
 from tuner._results.result import Confirmed, Effect, Result, Trial
 from tuner._space.space import Space, key_of
@@ -15,10 +16,8 @@ from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
 from tuner._study.noise import Noise
 from tuner._study.race import race
-from tuner._study.thresholds import LEAST_GAIN, MOST_PAIRS, expected_launches
+from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS, expected_launches
 
-# A leader that is ahead by less than this may be luck, so it is confirmed before time goes to its single settings.
-_CLEAR_LEAD = 0.06
 # No luck of the race's reference explains a leader that is this far behind.
 _HOPELESS = 0.3
 # A time to allow is rounded up to whole minutes from this many seconds on.
@@ -41,7 +40,9 @@ class Finals:
         except _Stopped as stopped:
             result = stopped.result
         if result.conclusive and not result.winner and self._wanted > len(self._trials):
-            result = self._out_of_time(result, "the search found no gain before --timeout ended it")
+            so_far = result.reason
+            result = self._out_of_time(result, "--timeout had ended the search without a gain")
+            result = replace(result, reason=f"{result.reason} {so_far}")
         crashed = [settings for settings, _ in experiment.crashes]
         for settings, failure in experiment.crashes if result.winner else ():
             text = f"{self._named(settings)} failed in the finals and was left out: {failure.detail}."
@@ -50,7 +51,8 @@ class Finals:
 
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
-        crashed = set(map(key_of, result.crashed))
+        failed = [trial.settings for trial in self._trials if trial.failure and trial.failure.cause not in PASSING]
+        crashed = set(map(key_of, (*result.crashed, *failed)))
         entered = finalists(space, [trial for trial in self._trials if key_of(trial.settings) not in crashed])
         leader = race(experiment, space, entered, self._noise)
         if leader is None:
@@ -59,7 +61,7 @@ class Finals:
         must_change = experiment.limits.broken_by(result.baseline_sample)
         if leader.log_ratio > _HOPELESS and leader.raced and not must_change:
             return replace(result, reason="Even the best settings were much slower than the baseline.")
-        if leader.log_ratio > -_CLEAR_LEAD and not must_change:
+        if leader.log_ratio > -CLEAR_LEAD and not must_change:
             self._confirm(result, leader.settings)
         ablation = Ablation(experiment, space, leader, self._noise, crashed)
         effects = ablation.run()
@@ -161,13 +163,23 @@ class Finals:
         for_limits = None if is_gain(winner) else experiment.limits.broken_by(winner.reference)
         if for_limits:
             effects = tuple(replace(each, gain=None, reason="needed to run within the limits") for each in effects)
-        result = replace(result, winner=winner, plan=space.plan(winner.settings), baseline_sample=winner.reference)
-        result = replace(result, effects=effects, for_limits=for_limits, candidate_applied=winner.sample.applied)
+        fp32 = best_fp32(experiment, space, winner, self._trials)
+        recipe = over_recipe(experiment, space, winner, self._trials)
+        for settings, failure in experiment.crashes:
+            if key_of(settings) == key_of(winner.settings):
+                reason = f"The best settings failed in a later run: {failure.detail}."
+                return replace(result, candidate=settings, reason=reason)
         return replace(
             result,
+            winner=winner,
+            plan=space.plan(winner.settings),
+            baseline_sample=winner.reference,
+            effects=effects,
+            for_limits=for_limits,
             candidate=None,
-            best_fp32=best_fp32(experiment, space, winner, self._trials),
-            over_recipe=over_recipe(experiment, space, winner, self._trials),
+            candidate_applied=winner.sample.applied,
+            best_fp32=fp32,
+            over_recipe=recipe,
         )
 
     def _named(self, settings: Settings) -> str:

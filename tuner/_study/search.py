@@ -22,7 +22,7 @@ from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.thresholds import FINALS_LAUNCHES, RESERVED_LAUNCHES, TIE
+from tuner._study.thresholds import CLEAR_LEAD, FINALS_LAUNCHES, RESERVED_LAUNCHES
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.1
@@ -30,6 +30,7 @@ _CLEARLY_WORSE = 1.1
 _FINALS_SHARE = 0.6
 # One thread waits for each Dask worker.
 _MOST_WORKERS = 1024
+_RECIPE_AFTER = 2
 _TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
 
 _Outcome = tuple[Measurement, float]
@@ -95,7 +96,7 @@ class Search:
             if self._spare_time() < experiment.launch_seconds:
                 self.out_of_time = True
                 return None
-            if self._recipe and key_of(self._recipe) not in map(key_of, self._started()) and self._wants_more():
+            if self._recipe and self._is_the_recipes_turn() and self._wants_more():
                 return _Asked(store.add_trial(), self._recipe)
             trial = store.ask()
             try:
@@ -105,6 +106,12 @@ class Search:
                 store.discard_trial(trial.number, f"{Cause.UNFIT}: {reason}")
                 experiment.observer.notice(f"Enqueued trial {trial.number} cannot run: {reason}")
         return None
+
+    def _is_the_recipes_turn(self) -> bool:
+        started = self._started()
+        # For a program it holds only the host's settings, so a short study gains more from the usual advice.
+        place = min(_RECIPE_AFTER, self._total - 1) if self._space.context.hooked else 0
+        return key_of(self._recipe or {}) not in map(key_of, started) and len(started) >= place
 
     def _started(self) -> list[Settings]:
         return [*(trial.settings for trial in self.trials), *(asked.settings for asked in self._running.values())]
@@ -129,11 +136,11 @@ class Search:
         return settings
 
     def _spare_time(self) -> float:
-        """Until something beats the baseline, the finals need no more than one confirmation."""
+        """Until something is clearly ahead, the finals need no more than one confirmation."""
         experiment = self._experiment
         if len(self.trials) < 2:
             return experiment.time_left
-        launches = FINALS_LAUNCHES if any(trial.score < -TIE for trial in self.trials[1:]) else RESERVED_LAUNCHES
+        launches = FINALS_LAUNCHES if any(trial.score < -CLEAR_LEAD for trial in self.trials[1:]) else RESERVED_LAUNCHES
         return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:

@@ -6,6 +6,8 @@ LEAST_GAIN = 1.03
 LEAST_LOW = 1.01
 # Settings this close count as equal, and those that use fewer cores win.
 TIE = 0.01
+# A smaller lead may be luck, so no time goes to its single settings before it is confirmed.
+CLEAR_LEAD = 0.06
 # Fresh pairs in a confirmation: with fewer, Student's interval widens quickly.
 PAIRS = 6
 # An undecided confirmation goes on, six pairs at a time, up to this many.

@@ -202,14 +202,12 @@ class ScriptPairing:
         if length is None or self._job.objective != "throughput":
             return costs
         samples = length.steps * _samples_a_step(pair.runs[1])
+        # The machine's speed has changed since the job's length was taken, so only the steps' ratio is used.
         fixed = length.seconds - length.stepping_seconds if for_whole_job else 0.0
-        extra = [
-            seconds - _uncached_seconds(run) * for_whole_job
-            for seconds, run in zip(preparations, pair.runs, strict=True)
-        ]
         return [
-            cost + (fixed + more) / samples / run.replicas
-            for cost, more, run in zip(costs, extra, pair.runs, strict=True)
+            length.stepping_seconds * cost / costs[1] / samples
+            + (fixed + seconds - _uncached_seconds(run) * for_whole_job) / samples / run.replicas
+            for cost, seconds, run in zip(costs, preparations, pair.runs, strict=True)
         ]
 
 

@@ -18,6 +18,10 @@ from tuner._backends.support.twin import REGISTRIES, own_modules, twin_of
 _BY_REFERENCE = (torch.Tensor, Module, type, types.FunctionType, types.ModuleType)
 
 
+class _Noted:
+    """Stands in a pickle for what was only noted."""
+
+
 class _Pickled:
     """Pickle reaches into any container or object. Tensors, modules and code are only noted."""
 
@@ -26,11 +30,12 @@ class _Pickled:
         file = io.BytesIO()
 
         class Pickler(pickle.Pickler):
-            def persistent_id(_, part: Any) -> int | None:
-                if not isinstance(part, _BY_REFERENCE):
-                    return None
+            # Unlike `persistent_id`, this is not called for each word of a tokenizer's vocabulary.
+            def reducer_override(_, part: Any) -> Any:
+                if part is _Noted or not isinstance(part, _BY_REFERENCE):
+                    return NotImplemented
                 self.noted.append(part)
-                return len(self.noted) - 1
+                return _Noted, (len(self.noted) - 1,)
 
         # A generator pickles a new tensor each time.
         Pickler(file).dump(bytes(value.get_state()) if isinstance(value, torch.Generator) else value)
@@ -39,8 +44,9 @@ class _Pickled:
 
     def load(self, replace: Callable[[Any], Any]) -> Any:
         class Unpickler(pickle.Unpickler):
-            def persistent_load(_, index: int) -> Any:
-                return replace(self.noted[index])
+            def find_class(_, module: str, name: str) -> Any:
+                found = super().find_class(module, name)
+                return (lambda index: replace(self.noted[index])) if found is _Noted else found
 
         return Unpickler(io.BytesIO(self.data)).load()
 

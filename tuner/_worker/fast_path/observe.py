@@ -52,6 +52,10 @@ class Observation:
         dtypes = {*layers, *(dtype for operator in observed.operators for dtype in operator.dtypes)}
         seconds = sum(context.prepare_seconds for context in contexts)
         prepared = sorted(part for context in contexts for part in context.prepared)
+        first_seconds = seconds
+        # The other backends keep nothing on disk, so every start costs them the same.
+        if seconds and (backend.compiles or backend.own_runtime):
+            first_seconds = cache.slowest(cache.key(prepared, torch.get_num_threads()), seconds)
         whole = sum(context.all_seconds for context in contexts)
         return FastPath(
             backend=backend.name if (runners or backend.name == "eager") and backend.recognise(observed) else "eager",
@@ -63,9 +67,7 @@ class Observation:
             share=min(1.0, sum(context.fast_seconds for context in contexts) / whole) if whole else None,
             int8_share=layers.count("int8") / len(layers) if "int8" in layers else None,
             prepare_seconds=seconds,
-            first_prepare_seconds=cache.slowest(cache.key(prepared, torch.get_num_threads()), seconds)
-            if seconds
-            else 0,
+            first_prepare_seconds=first_seconds,
             tolerance=max(context.tolerance for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
         )
