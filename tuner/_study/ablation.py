@@ -122,7 +122,8 @@ class Ablation:
             loss, error = statistics.fmean(usual(losses)), self._noise.deviation / math.sqrt(len(usual(losses)))
             if loss > max(_WORTHWHILE, 3 * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
                 return loss, True
-            if loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:
+            # One process can be as far off on the other side too, and a setting that is dropped is lost for good.
+            if len(losses) > (bar is None) and loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:
                 return loss, False
             if len(losses) == _MOST_REPEATS:
                 return loss, loss > (bar or max(_WORTHWHILE, 1.5 * error))

@@ -30,7 +30,7 @@ class Finals:
     ) -> None:
         """`wanted` is the number of trials that the search would have made in unlimited time."""
         self._experiment, self._space, self._store, self._trials = experiment, space, store, trials
-        self._began, self._wanted, self._noise = began, wanted, Noise()
+        self._began, self._wanted, self._noise = began, wanted, Noise([trials[0].log_ratio or 0])
         self._confirmed: list[Confirmed] = []
 
     def run(self, result: Result) -> Result:

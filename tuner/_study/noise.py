@@ -2,8 +2,9 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
-from tuner._core.statistics import disagree, usual
+from tuner._core.statistics import SURPRISE, disagree, usual
 
 # Typical of fresh processes on a shared machine. It counts as one observation.
 _PRIOR = 0.03
@@ -12,8 +13,10 @@ _FLOOR = 0.01
 
 
 class Noise:
-    def __init__(self) -> None:
+    def __init__(self, nulls: Sequence[float] = ()) -> None:
+        """`nulls` are measurements whose true value is zero, such as the baseline's beside itself."""
         self._series: list[list[float]] = []
+        self._nulls = [_PRIOR, *(value for value in nulls if abs(value) < SURPRISE)]
 
     def series(self) -> list[float]:
         """A list for the repeated log ratios of one comparison."""
@@ -24,4 +27,5 @@ class Noise:
     def deviation(self) -> float:
         repeated = [usual(values) for values in self._series if len(values) > 1 and not disagree(values)]
         squares = sum(statistics.variance(values) * (len(values) - 1) for values in repeated)
-        return max(_FLOOR, math.sqrt((_PRIOR**2 + squares) / (1 + sum(len(values) - 1 for values in repeated))))
+        count = len(self._nulls) + sum(len(values) - 1 for values in repeated)
+        return max(_FLOOR, math.sqrt((squares + sum(value**2 for value in self._nulls)) / count))
