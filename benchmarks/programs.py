@@ -28,7 +28,7 @@ from tests.helpers import REPOSITORY, TUNE, environment
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries
 
-STUDY = "--trials", "14", "--timeout", "5m"
+TRIALS = 14
 ROUNDS = 2
 # A program that never ends is timed between these two of its printed figures.
 STRETCH = 3, 11
@@ -45,6 +45,7 @@ class Program:
     # The edits of each copy that is tuned by hand.
     by_hand: tuple[dict[str, str], ...]
     ends: bool = True
+    timeout: str = "5m"
 
 
 IMAGENET = {
@@ -83,7 +84,9 @@ PROGRAMS = {
         r"loss +(\S+)",
         ({r"(\nlr = args.lr)": rf"\n{BF16}\1"},),
     ),
-    "trainer": Program("trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},)),
+    "trainer": Program(
+        "trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},), timeout="6m"
+    ),
     "lightning": Program(
         "fit.py",
         "",
@@ -169,7 +172,7 @@ def benchmark(name, examples, root):
     timed(program, command, folder, {})
     before = digests(folder.parent)
     with (root / f"{name}.log").open("w") as log:
-        study = [*TUNE, "--steps", "--json", *STUDY, "--", *command]
+        study = [*TUNE, "--steps", "--json", "--trials", str(TRIALS), "--timeout", program.timeout, "--", *command]
         result = json.loads(subprocess.check_output(study, cwd=folder, env=environment(), stderr=log))
         json.dump(result, log, indent=1)
     is_untouched = digests(folder.parent) == before

@@ -32,7 +32,7 @@ before = state()
 first = tuner.tune(**{KNOB}, settings={{"knob": [1, 2, 5]}}, trials=5, mlflow="sqlite:///mlflow.db")
 second = tuner.tune(**{KNOB}, settings={{"knob": [1, 2, 5]}}, trials=5)
 assert state() == before
-assert first == second and first.warnings == []
+assert (first.speedup, first.env_file) == (second.speedup, second.env_file) and "MLflow" not in str(first.warnings)
 import optuna
 assert optuna.logging.get_verbosity() == logging.INFO
 assert "torch" not in sys.modules

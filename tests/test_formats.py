@@ -79,7 +79,8 @@ def test_a_finished_study_resumes_without_measuring():
     write("pause", "0")
     result = tune_json("--study", "finished", "--trials", 12, *adopt())
     assert result["speedup"]["estimate"] == pytest.approx(2.25) and not lines_of("runs")
-    assert result["warnings"] == ["1 trial(s) failed (crash). Trial 1: it exited with code 3."]
+    stored, marked = result["warnings"]
+    assert stored == "1 trial(s) failed (crash). Trial 1: it exited with code 3." and "the stored result" in marked
 
 
 @pytest.mark.parametrize("sampler", ["tune", "tpe"])

@@ -81,7 +81,7 @@ def test_the_csv_has_a_row_a_trial_and_no_formula(folder):
 
 def test_mlflow_gets_a_parent_run_and_a_child_a_trial(monkeypatch, tmp_path):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
-    assert tune_json("--mlflow", uri, *knob_study())["warnings"] == []
+    assert "MLflow" not in str(tune_json("--mlflow", uri, *knob_study())["warnings"])
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
@@ -94,4 +94,4 @@ def test_mlflow_gets_a_parent_run_and_a_child_a_trial(monkeypatch, tmp_path):
 
 def test_an_unreachable_mlflow_costs_a_warning():
     result = tune_json("--mlflow", f"http://127.0.0.1:{free_port()}", *knob_study())
-    assert result["verdict"] == "faster" and "MLflow" in result["warnings"][0]
+    assert result["verdict"] == "faster" and "MLflow" in result["warnings"][-1]

@@ -12,8 +12,8 @@ _Found = Iterator[tuple[WarningKind, str]]
 
 
 def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> list[StudyWarning]:
-    found = [*_about_the_host(result), *_about_the_space(result, space), *_about_trials(trials), *_about_limits(result)]
-    found += [*_about_the_winner(result), *_about_exact_settings(result, space, trials)]
+    found = [*_about_the_space(result, space), *_about_trials(trials), *_about_limits(result)]
+    found += [*_about_the_winner(result), *_about_exact_settings(result, space, trials), *_about_the_host(result)]
     return [StudyWarning(*each) for each in dict.fromkeys(found)]
 
 
