@@ -88,6 +88,18 @@ model = Embedder(*model).eval()"""
     assert 1e-4 < measure(infers(setup, call), "dtype=bf16").sample.error < 0.05
 
 
+@pytest.mark.parametrize(("change", "is_fast"), [("self.notes['kind'] or 1", True), ("self.notes['kind'] + 1", False)])
+def test_a_model_that_sets_itself_up_once_takes_the_fast_path_afterwards(change, is_fast):
+    setup = f"""class Noting(nn.Sequential):
+    def forward(self, x):
+        self.notes["kind"] = {change}
+        return super().forward(x)
+model = Noting(*model).eval()
+model.notes = dict(kind=0)"""
+    measurement = measure(infers(setup), "dtype=bf16")
+    assert applied(measurement)["dtype"] == "bf16" if is_fast else "its own attributes" in measurement.failure.detail
+
+
 def test_workers_that_change_the_inputs_fail_the_trial():
     setup = """class Noisy(torch.utils.data.TensorDataset):
     def __getitem__(self, index):

@@ -73,7 +73,7 @@ class Finals:
     def _without_leader(self, result: Result, entered: list[Trial]) -> Result:
         others = [trial for trial in self._trials[1:] if trial.sample]
         if not others and self._wanted > len(self._trials):
-            return self._out_of_time(result, "--timeout left time only for the baseline")
+            return self._out_of_time(result, "--timeout ran out, and only the baseline had been measured")
         if not others:
             step = "See why the other trials failed, below." if self._trials[1:] else "Try more trials or values."
             return replace(result, conclusive=False, reason=f"Nothing but the baseline ran. {step}")

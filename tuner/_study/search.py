@@ -138,7 +138,7 @@ class Search:
     def _spare_time(self) -> float:
         """Until something is clearly ahead, the finals need no more than one confirmation."""
         experiment = self._experiment
-        if len(self.trials) < 2:
+        if not any(trial.sample for trial in self.trials[1:]):
             return experiment.time_left
         launches = FINALS_LAUNCHES if any(trial.score < -CLEAR_LEAD for trial in self.trials[1:]) else RESERVED_LAUNCHES
         return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)

@@ -38,6 +38,10 @@ class CannotCopy(Refusal):
     """A copy of the model would not behave as the model does."""
 
 
+class SetsItselfUp(CannotCopy):
+    """It changes itself in this call, and would not in the next."""
+
+
 @dataclass(frozen=True)
 class _Outcome:
     outputs: list[Any]
@@ -78,7 +82,10 @@ class Check:
         with self._noting_nested_encoders():
             self._expected = self._run(self._reference, given)
         if watch.changed() or attributes.changed():
-            raise CannotCopy("it changes its own attributes or weights as it runs")
+            watch, attributes = Watch(self._reference, weights=not live), Attributes(self._reference)
+            self._run(self._reference, call.copied())
+            refusal = CannotCopy if watch.changed() or attributes.changed() else SetsItselfUp
+            raise refusal("it changes its own attributes or weights as it runs")
         if not all(now.equal(then) or then.isnan().any() for now, then in before if now.shape == then.shape):
             raise CannotCopy("it writes to its input tensors")
         for leaf in filter(is_opaque, self._expected.outputs):

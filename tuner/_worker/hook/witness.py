@@ -37,7 +37,10 @@ class Witness(Listener):
             guard = vars(without_wrappers(model)[0]).get(GUARD_ATTRIBUTE)
             if isinstance(guard, Guard):
                 # The check runs the original too, so it must be over first.
+                postponed = guard.postponed
                 guard.route(*call)
+                if guard.postponed > postponed:
+                    return
             self._start(key, model)
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
