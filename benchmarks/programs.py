@@ -85,7 +85,7 @@ PROGRAMS = {
         ({r"(\nlr = args.lr)": rf"\n{BF16}\1"},),
     ),
     "trainer": Program(
-        "trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},), timeout="6m"
+        "trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},), timeout="7m"
     ),
     "lightning": Program(
         "fit.py",

@@ -38,8 +38,8 @@ class CannotCopy(Refusal):
     """A copy of the model would not behave as the model does."""
 
 
-class SetsItselfUp(CannotCopy):
-    """It changes itself in this call, and would not in the next."""
+class ChangesItself(CannotCopy):
+    """It did in this call, and may not in the next."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,7 @@ class Check:
         with self._noting_nested_encoders():
             self._expected = self._run(self._reference, given)
         if watch.changed() or attributes.changed():
-            watch, attributes = Watch(self._reference, weights=not live), Attributes(self._reference)
-            self._run(self._reference, call.copied())
-            refusal = CannotCopy if watch.changed() or attributes.changed() else SetsItselfUp
-            raise refusal("it changes its own attributes or weights as it runs")
+            raise ChangesItself("it changes its own attributes or weights as it runs")
         if not all(now.equal(then) or then.isnan().any() for now, then in before if now.shape == then.shape):
             raise CannotCopy("it writes to its input tensors")
         for leaf in filter(is_opaque, self._expected.outputs):

@@ -17,7 +17,7 @@ from tuner._backends.interface import OutOfScope, Refusal, Runner
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call, is_opaque
 from tuner._worker.fast_path.builder import Builder
-from tuner._worker.fast_path.check import CannotCopy, SetsItselfUp, WrongAnswer
+from tuner._worker.fast_path.check import CannotCopy, ChangesItself, WrongAnswer
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.kinds import is_supported, kind_of
 from tuner._worker.fast_path.watch import GUARD_ATTRIBUTE, has_hooks
@@ -32,8 +32,8 @@ _MOST_SIGNATURES = 64
 _MOST_PREPARATIONS = 8
 # After this many, it is the kind of call that cannot be checked, not one bad input.
 _MOST_FAILED_CHECKS = 3
-# A model that is still setting itself up after this many checks does so for each new input.
-_MOST_POSTPONED = 6
+# A model that still changes itself after this many checks is not just setting itself up.
+_MOST_POSTPONED = 3
 _is_compiling = torch.compiler.is_compiling
 _is_tracing = torch._C._get_tracing_state
 _is_transformed = torch._C._are_functorch_transforms_active
@@ -139,7 +139,7 @@ class Guard:
             runner = routes.builder.runner_for(call)
         except CannotCopy as refusal:
             # Hugging Face's classifiers note their kind of loss at the first call. A gated model cannot wait for that.
-            if isinstance(refusal, SetsItselfUp) and context.root() is None and self.postponed < _MOST_POSTPONED:
+            if isinstance(refusal, ChangesItself) and context.root() is None and self.postponed < _MOST_POSTPONED:
                 self.postponed += 1
                 return None
             self._turn_off(str(refusal), try_parts=True)
