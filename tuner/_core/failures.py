@@ -42,6 +42,11 @@ class Failure:
     detail: str
     in_reference: bool = False
 
+    @property
+    def is_passing(self) -> bool:
+        """Whether it says nothing about the settings that were measured."""
+        return self.in_reference or self.cause in PASSING
+
 
 class Failed(Exception):
     """Carries a failure from where it is seen up to the measurer."""

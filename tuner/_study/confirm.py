@@ -1,6 +1,5 @@
 """Measures one set of settings against a reference on fresh pairs. Only these runs give a reported gain."""
 
-from tuner._core.failures import PASSING
 from tuner._measure.interface import Measurement
 from tuner._results.result import Confirmed
 from tuner._space.plan import LaunchPlan
@@ -35,7 +34,7 @@ class NotConfirmed(Exception):
     @property
     def is_the_settings_fault(self) -> bool:
         failure = self.measurement and self.measurement.failure
-        return bool(failure and not failure.in_reference and failure.cause not in PASSING)
+        return bool(failure and not failure.is_passing)
 
 
 def is_gain(measured: Confirmed) -> bool:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuner._core.errors import InputError, TuneError
-from tuner._core.failures import PASSING, Cause, Failure
+from tuner._core.failures import Cause, Failure
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._measure.interface import Measurement, Measurer, Request
 from tuner._measure.job import Job
@@ -99,10 +99,9 @@ class Experiment:
         self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
         settings, failure = request.plan.settings, measurement.failure
         if self.pair_log and failure:
-            is_passing = failure.in_reference or failure.cause in PASSING
             who = "the baseline" if failure.in_reference else "they"
-            self.setbacks[key_of(settings)] = Setback(f"{who} failed: {failure.detail}", is_passing)
-            self.crashes += [] if is_passing else [(settings, failure)]
+            self.setbacks[key_of(settings)] = Setback(f"{who} failed: {failure.detail}", failure.is_passing)
+            self.crashes += [] if failure.is_passing else [(settings, failure)]
         elif self.pair_log and measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
@@ -131,7 +130,7 @@ class Experiment:
                 break
             if measurement.failure.cause is Cause.INPUT:
                 raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
-            is_bad_luck = measurement.failure.in_reference or (self.pair_log and measurement.failure.cause in PASSING)
+            is_bad_luck = measurement.failure.in_reference or (self.pair_log and measurement.failure.is_passing)
             if not is_bad_luck or attempt or not self.durations or self.time_left <= 0:
                 break
         return measurement

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from tuner._core.failures import PASSING
 from tuner._core.warnings import WarningKind
 from tuner._results.result import Confirmed, Effect, Result, Trial
 from tuner._space.space import Space, key_of
@@ -51,7 +50,7 @@ class Finals:
 
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
-        failed = [trial.settings for trial in self._trials if trial.failure and trial.failure.cause not in PASSING]
+        failed = [trial.settings for trial in self._trials if trial.failure and not trial.failure.is_passing]
         crashed = set(map(key_of, (*result.crashed, *failed)))
         entered = finalists(space, [trial for trial in self._trials if key_of(trial.settings) not in crashed])
         leader = race(experiment, space, entered, self._noise)

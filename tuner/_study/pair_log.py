@@ -6,7 +6,6 @@ The finals ask the same questions as long as they get the same answers, so repla
 import threading
 from dataclasses import replace
 
-from tuner._core.failures import PASSING
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Pair
 from tuner._space.space import key_of
@@ -36,7 +35,7 @@ class PairLog:
 
     def add(self, request: Request, measurement: Measurement, seconds: float) -> None:
         failure = measurement.failure
-        if failure and (failure.in_reference or failure.cause in PASSING):
+        if failure and failure.is_passing:
             return
         plans = request.plan.settings, request.reference.settings
         with self._lock:
