@@ -6,7 +6,7 @@ STOCK := .venv-stock
 .PHONY: run test test-quick test-slow test-numa lint
 
 run: .venv/.run
-	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 6 --timeout 4m30s
+	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 4 --timeout 2m50s
 	@printf '\nThat was a short study. The full one, on ResNet-50:\n  $(BIN)/tune --target train --trials 50\n'
 
 test: .venv/.test $(STOCK)/.ready

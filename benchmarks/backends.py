@@ -32,10 +32,10 @@ PEERS = {
 class Contender:
     def __init__(self, name, way, launcher, folder):
         self.name, self.folder, self.turns = name, Path(tempfile.mkdtemp(dir=folder)), []
-        command = [*launcher, str(REPOSITORY / "benchmarks/contender.py"), way, SPEC, self.folder]
+        command = [*launcher, str(REPOSITORY / "benchmarks/contender.py"), way, self.folder]
         self.errors = Path(f"{self.folder}.log")
         with self.errors.open("w") as errors:
-            env = environment({"PYTHONPATH": str(REPOSITORY), "PYTHONSAFEPATH": "1"})
+            env = environment({"PYTHONPATH": str(REPOSITORY), "PYTHONSAFEPATH": "1", "WORKLOAD": SPEC})
             self.process = subprocess.Popen(command, env=env, stdout=errors, stderr=errors)
 
     def moments(self):

@@ -17,7 +17,8 @@ from tuner._core.imports import hidden
 from tuner._core.messages import decode
 from tuner._worker import workloads
 
-way, spec, folder = sys.argv[1], decode(sys.argv[2]), sys.argv[3]
+# ipexrun hands its arguments to a shell, unquoted.
+way, folder, spec = sys.argv[1], sys.argv[2], decode(os.environ["WORKLOAD"])
 os.environ.setdefault("TUNE_BATCH_SIZE", "4")
 workload = workloads.load(spec)()
 model, calls = workload.model, [Call.of(inputs) for inputs, _ in workload.batches]

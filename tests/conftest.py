@@ -1,3 +1,5 @@
+import os
+import shutil
 import signal
 
 import pytest
@@ -5,6 +7,24 @@ import pytest
 pytest.register_assert_rewrite("tests.helpers")
 # A shell that starts the tests in the background has them, and so their children, ignore Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _with_a_cache_of_its_own(cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_winners(cache):
+    shutil.rmtree(cache / "tune/winners", ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from tuner._space.space import key_of
 from tuner._space.spec import Entry, SpaceSpec
 from tuner._storage.store import Store
 from tuner._study.experiment import Experiment
+from tuner._study.observer import Observer
 from tuner._study.phases import run_study
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -34,13 +35,15 @@ class Machine:
         self.random = random.Random(seed)
         self.phase = self.random.uniform(0, math.tau)
 
+    def slowness(self):
+        return 1 + self.drift * math.sin(self.phase + math.tau * self.now / 100)
+
     def run(self, settings):
         self.now += 1
-        drift = 1 + self.drift * math.sin(self.phase + math.tau * self.now / 100)
         stall = 3 if self.stalls and self.random.random() < self.stalls else 1
         cold = 1 if key_of(settings) in self.warm else self.cold
         self.warm.add(key_of(settings))
-        return self.cost(settings) * drift * stall * cold * math.exp(self.random.gauss(0, self.noise))
+        return self.cost(settings) * self.slowness() * stall * cold * math.exp(self.random.gauss(0, self.noise))
 
 
 class SimulatedMeasurer:
@@ -71,9 +74,13 @@ def space_of(variables, baseline=None):
     return narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
 
 
-def simulate(space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB, sampler="tune"):
+def simulate(
+    space, measurer, trials, seed=0, limits=None, timeout=math.inf, store=None, job=JOB, sampler="tune", observer=None
+):
     store = store or Store(optuna.storages.InMemoryStorage(), "simulated", None)
     store.begin(job, {}, 0)
-    experiment = Experiment(job, measurer, limits or Limits(), deadline=timeout, clock=lambda: measurer.machine.now)
+    experiment = Experiment(
+        job, measurer, limits or Limits(), observer or Observer(), timeout, clock=lambda: measurer.machine.now
+    )
     host = Host("simulated", space.context.hardware, space.context.software)
     return run_study(experiment, space, store, host, total=trials, seed=seed, sampler=sampler), store

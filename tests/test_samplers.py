@@ -121,7 +121,7 @@ def test_a_short_study_tries_every_backend_and_the_table_says_why_others_were_no
             raise Failed(Cause.ACCURACY, "it was wrong")
         return 0.5 if settings["backend"] == "traced" else 1
 
-    result, _ = simulate(large_space("dtype=fp32"), SimulatedMeasurer(Machine(cost)), 10)
+    result, _ = simulate(large_space("dtype=fp32"), SimulatedMeasurer(Machine(cost)), 13)
     rows = {row.backend: row for row in result.backends}
     assert result.backends[0].backend == "traced" and rows["traced"].speedup == pytest.approx(2, rel=0.15)
     assert rows["packed"].refused == "it was wrong" and "[openvino] extra" in rows["openvino"].refused

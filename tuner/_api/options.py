@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tuner._api.values import DEFAULT_STORAGE, DEFAULT_TRIALS
+from tuner._api.values import DEFAULT_STORAGE
 from tuner._measure.work_options import WorkOptions
 
 
 @dataclass(frozen=True)
 class StudyOptions(WorkOptions):
-    trials: int = DEFAULT_TRIALS
+    trials: int | None = None
     timeout: float | None = None
     max_p99: float | None = None
     max_memory: float | None = None

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tuner._api.process_state import environment_restored, logged_to_stderr
-from tuner._api.values import DEFAULT_TRIALS
 from tuner._core.errors import require_linux
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ def tune(
     python: str | PathLike[str] | None = None,
     trial_timeout: float | str | None = None,
     wait: bool = False,
-    trials: int = DEFAULT_TRIALS,
+    trials: int | None = None,
     timeout: float | str | None = None,
     max_p99: float | str | None = None,
     max_memory: int | str | None = None,

@@ -116,6 +116,8 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
         store.begin(job, identity_of(job, host, space, experiment.limits), time.time())
         for line in _announcements(job, space):
             notice(line)
+        for left_out in space.left_out:
+            experiment.observer.detail(str(left_out))
         try:
             result = run_study(
                 experiment, space, store, host, total=options.trials, seed=options.seed, sampler=options.sampler
@@ -125,7 +127,9 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
             database.patient = False
             with contextlib.suppress(TuneError):
                 store.clear_running()
-                if isinstance(error, KeyboardInterrupt) and 1 < (done := len(store.trials())) < options.trials:
+                if isinstance(error, KeyboardInterrupt) and 1 < (done := len(store.trials())) < (
+                    options.trials or math.inf
+                ):
                     notice(f"To have the best settings so far confirmed, repeat the command with --trials {done}.")
             raise
         env_file, trials = _export(result), store.trials()
@@ -138,7 +142,6 @@ def _announcements(job: Job, space: Space) -> Iterator[str]:
     yield f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
     if announcement := scenario.announcement():
         yield announcement
-    yield from map(str, space.left_out)
     if INHERITED in space.axes:
         names = ", ".join(name for name in job.inherited if name not in space.axes)
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."

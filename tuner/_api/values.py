@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from tuner._core.errors import InputError
 
 DEFAULT_STORAGE = "sqlite:///studies/tune.db"
-DEFAULT_TRIALS = 50
 TARGETS = ("train", "infer")
 DECIMAL_MARKS = ("point", "comma")
 COUNT_BY = ("optimizer", "backward", "call", "forward", "run")

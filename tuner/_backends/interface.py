@@ -98,3 +98,4 @@ class Backend:
     chooses_memory_format: bool = False
     # It has kernels and threads of its own, which OpenMP's and oneDNN's variables do not reach.
     own_runtime: bool = False
+    needs_system_malloc: bool = False

@@ -124,4 +124,6 @@ BACKEND = Backend(
     packages=("openvino", "nncf"),
     chooses_memory_format=True,
     own_runtime=True,
+    # With another malloc preloaded, its CPU plug-in frees memory to the wrong one and aborts.
+    needs_system_malloc=True,
 )

@@ -10,15 +10,15 @@ from tuner._measure.scenarios import scenario_of
 from tuner._report.summary import table
 from tuner._space.space import Space
 from tuner._space.values import describe, render
-from tuner._study.thresholds import expected_launches
+from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches
 
 # Rough: start-up and turns for ResNet-50 on a server core of the last years. Nothing is run to refine it.
 _LAUNCH_SECONDS = {"train": 14, "infer": 11}
 
 
-def show_space(job: Job, space: Space, trials: int, *, as_json: bool) -> None:
+def show_space(job: Job, space: Space, trials: int | None, *, as_json: bool) -> None:
     combinations = math.prod(len(axis.values) for axis in space.axes.values())
-    launches = expected_launches(min(trials, combinations + 1))
+    launches = expected_launches(min(trials or DEFAULT_TRIALS, combinations + 1))
     seconds = launches * _LAUNCH_SECONDS[job.target or "train"] if scenario_of(job).has_steps else None
     if as_json:
         show_json(

@@ -23,8 +23,7 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
     "--trials",
     type=click.IntRange(min=1),
     metavar="N",
-    default=values.DEFAULT_TRIALS,
-    help="Distinct settings in all. Default: 50.",
+    help="Distinct settings in all. Default: until more are unlikely to pay, and at most 50.",
 )
 @click.option("--timeout", type=options.DURATION, help="Limit for the whole study, confirmation included.")
 @click.option("--max-p99", type=options.LATENCY, help="A p99 step latency that the winner must meet.")

@@ -5,22 +5,34 @@ from collections.abc import Collection
 _CORE = {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
 _BF16 = _CORE | {"avx512_vnni", "avx512_bf16"}
 
+_AMX = _BF16 | {"amx_tile", "amx_int8", "amx_bf16"}
+
 # The order is partial: AVX2_VNNI is not below AVX512_CORE.
 LEVELS = {
     "SSE41": {"sse4_1"},
     "AVX": {"avx"},
     "AVX2": {"avx2"},
     "AVX2_VNNI": {"avx2", "avx_vnni"},
+    "AVX2_VNNI_2": {"avx2", "avx_vnni", "avx_ne_convert"},
     "AVX512_CORE": _CORE,
     "AVX512_CORE_VNNI": _CORE | {"avx512_vnni"},
     "AVX512_CORE_BF16": _BF16,
     "AVX512_CORE_FP16": _BF16 | {"avx512_fp16", "avx_vnni"},
-    "AVX512_CORE_AMX": _BF16 | {"amx_tile", "amx_int8", "amx_bf16"},
+    "AVX512_CORE_AMX": _AMX,
+    "AVX512_CORE_AMX_FP16": _AMX | {"amx_fp16"},
     "ADVANCED_SIMD": {"asimd"},
+}
+
+# oneDNN's other names for the same levels.
+ALIASES = {
+    "AVX10_1_512": "AVX512_CORE_FP16",
+    "AVX10_1_512_AMX": "AVX512_CORE_AMX",
+    "AVX10_1_512_AMX_FP16": "AVX512_CORE_AMX_FP16",
 }
 
 # oneDNN names its level in prose that changes between versions. The first row whose words all occur decides.
 _PROSE = (
+    (("amx", "bfloat16, float16 and 8-bit"), "AVX512_CORE_AMX_FP16"),
     (("amx",), "AVX512_CORE_AMX"),
     (("avx10",), "AVX512_CORE_FP16"),
     (("avx 10",), "AVX512_CORE_FP16"),
@@ -28,6 +40,7 @@ _PROSE = (
     (("avx-512", "bfloat16"), "AVX512_CORE_BF16"),
     (("avx-512", "boost"), "AVX512_CORE_VNNI"),
     (("avx-512",), "AVX512_CORE"),
+    (("avx2", "bfloat16"), "AVX2_VNNI_2"),
     (("avx2", "boost"), "AVX2_VNNI"),
     (("avx2",), "AVX2"),
     (("avx",), "AVX"),
@@ -46,9 +59,13 @@ def level_in(prose: str) -> str | None:
 
 
 def runs_dtype(level: str, dtype: str) -> bool:
-    """Whether oneDNN has kernels for the dtype at this x86 level. bf16 is emulated below AVX512_CORE_BF16."""
+    """Whether oneDNN has kernels for the dtype at this x86 level."""
     if dtype == "bf16":
-        return level.startswith("AVX512")
+        return level.startswith("AVX512") or level == "AVX2_VNNI_2"
     if dtype == "fp16":
-        return level in ("AVX512_CORE_FP16", "AVX512_CORE_AMX")
+        return level in ("AVX2_VNNI_2", "AVX512_CORE_FP16", "AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16")
     return True
+
+
+def emulates_bf16(level: str) -> bool:
+    return level in ("AVX512_CORE", "AVX512_CORE_VNNI")

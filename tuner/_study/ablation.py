@@ -22,6 +22,7 @@ _ONE_PROCESS = 0.03
 # That the winner gains this much by losing a setting more likely means that its run stalled.
 _UNLIKELY_GAIN = 0.1
 _THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
+_LAYOUT = (THREADS, "pinned", "smt", "numa_bind")
 _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
 
 
@@ -32,7 +33,7 @@ class Ablation:
         self, experiment: Experiment, space: Space, winner: Finalist, noise: Noise, crashed: set[SettingsKey]
     ) -> None:
         self._crashed = crashed
-        self._referee, self._space, self._winner, self._noise = experiment, space, winner, noise
+        self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
         self._loss = 0.0
         self.settings = winner.settings
@@ -40,6 +41,7 @@ class Ablation:
 
     def run(self) -> tuple[Effect, ...]:
         space = self._space
+        self._put_back_minor_ones()
         # Minor settings first: once they are gone, a major one is seldom needed only to carry them.
         order = sorted(space.axes, key=lambda name: space.axes[name].major)
         # A second pass finds what was implied by a setting that has gone since.
@@ -54,6 +56,20 @@ class Ablation:
 
     def _effect(self, name: str, gain: float | None = None, reason: str = "comes with the layout") -> Effect:
         return Effect(name, self.settings.get(name), self._space.baseline.get(name), gain, "" if gain else reason)
+
+    def _put_back_minor_ones(self) -> None:
+        """Most of them do nothing, which one comparison can show for all."""
+        space = self._space
+        minor = {
+            name: space.baseline.get(name)
+            for name in space.changes(self.settings)
+            if name in space.axes and not space.axes[name].major and name not in _LAYOUT
+        }
+        simpler = space.try_resolve(self.settings | minor) if len(minor) > 1 else None
+        if simpler and space.changes(simpler):
+            loss, pays = self._compare(simpler, f"checking that {', '.join(minor)} pay")
+            if not pays:
+                self.settings, self._loss = simpler, max(0, loss)
 
     def _put_back(self, name: str) -> None:
         space = self._space
@@ -104,7 +120,7 @@ class Ablation:
 
         With `bar`, a loss above it is enough. Without, the loss must also stand out from the noise.
         """
-        experiment, losses = self._referee, self._noise.series()
+        experiment, losses = self._experiment, self._noise.series()
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
         if key_of(simpler) in self._crashed | {key_of(settings) for settings, _ in experiment.crashes}:
             return math.inf, True

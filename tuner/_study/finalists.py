@@ -11,11 +11,16 @@ from tuner._space.space import Space
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 
-# A quarter of the trials race, within these bounds: one alone may be luck, and each costs launches.
+# A share of the trials race, within these bounds: one alone may be luck, and each costs launches.
+_TRIALS_A_FINALIST = 4
 _FEWEST = 2
-_MOST = 6
+_MOST = 5
 # A model that is new takes a few fits to settle.
 _FITS = 4
+
+
+def how_many_race(trials: int) -> int:
+    return max(_FEWEST, min(_MOST, trials // _TRIALS_A_FINALIST))
 
 
 def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
@@ -35,4 +40,4 @@ def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
                 modelled = [each.number for each in model.rank(history)]
     in_turn = itertools.zip_longest(measured, filter(eligible.__contains__, modelled))
     numbers = dict.fromkeys(number for pair in in_turn for number in pair if number is not None)
-    return [eligible[number] for number in numbers][: max(_FEWEST, min(_MOST, len(trials) // 4))]
+    return [eligible[number] for number in numbers][: how_many_race(len(trials))]

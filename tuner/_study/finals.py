@@ -10,15 +10,17 @@ from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
 from tuner._study.alternatives import best_fp32, over_recipe
+from tuner._study.budget import finals_launches
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
 from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
 from tuner._study.noise import Noise
 from tuner._study.race import race
-from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS, expected_launches
+from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS
 
 # No luck of the race's reference explains a leader that is this far behind.
 _HOPELESS = 0.3
+_LEAST_LAUNCHES = 12
 # A time to allow is rounded up to whole minutes from this many seconds on.
 _MINUTES_FROM = 120
 
@@ -140,11 +142,9 @@ class Finals:
 
     def _out_of_time(self, result: Result, what: str) -> Result:
         experiment = self._experiment
-        needed = math.ceil(
-            (expected_launches(self._wanted) - len(self._trials))
-            * experiment.launch_seconds
-            / experiment.measurer.slots
-        )
+        launches = self._wanted - len(self._trials) + finals_launches(self._space, self._trials, self._wanted)
+        # A later trial may yet take the lead, and then needs finals of its own.
+        needed = math.ceil(max(launches, _LEAST_LAUNCHES) * experiment.launch_seconds / experiment.measurer.slots)
         allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
         used = experiment.clock() - self._began
         reason = f"After {used:.0f} s, {what}. The same command resumes the study; allow it --timeout {allow}."

@@ -13,12 +13,12 @@ class Observer:
 
     baseline: Settings
 
-    def begin(self, baseline: Settings, done: int, total: int, seconds_left: float) -> None:
+    def begin(self, baseline: Settings, done: int, total: int) -> None:
         self.baseline = baseline
         if done:
             self.notice(f"Resuming after {done} trials.")
 
-    def trial(self, trial: Trial, best: float) -> None:
+    def trial(self, trial: Trial, best: float, total: int, seconds_left: float) -> None:
         self.notice(f"trial {trial.number}, {self.outcome(trial)}; best so far {best:.2f}x")
 
     def step(self, description: str) -> None:
@@ -27,7 +27,13 @@ class Observer:
     def notice(self, text: str) -> None:
         _log.info("%s", text)
 
+    def detail(self, text: str) -> None:
+        """For --verbose."""
+        _log.debug("%s", text)
+
     def outcome(self, trial: Trial) -> str:
         outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x"
         outcome += " (stopped early)" * (trial.state == "pruned") + " (over a limit)" * (not trial.within_limits)
+        if trial.is_baseline and trial.speedup:
+            return f"your program as it is (the baseline): two timings differ by {abs(trial.speedup - 1):.0%}"
         return f"{changes(trial.settings, self.baseline)}: {outcome}"

@@ -12,6 +12,7 @@ from tuner._results.result import Result
 from tuner._space.space import Space, key_of
 from tuner._space.values import changes
 from tuner._storage.store import Store
+from tuner._storage.winners import Winners
 from tuner._study.backend_table import backend_table
 from tuner._study.experiment import Experiment
 from tuner._study.finals import Finals
@@ -19,6 +20,7 @@ from tuner._study.pair_log import PairLog
 from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.choice import sampler_for
 from tuner._study.search import Search
+from tuner._study.thresholds import DEFAULT_TRIALS
 from tuner._study.warnings import warnings_about
 
 
@@ -28,13 +30,22 @@ def run_study(
     store: Store,
     host: Host,
     *,
-    total: int,
+    total: int | None,
     seed: int,
     sampler: str | BaseSampler = "tune",
 ) -> Result:
-    began = experiment.clock()
-    search = Search(experiment, space, store, lambda s: sampler_for(sampler, Candidates(s, seed), total, seed), total)
+    """Without `total`, the search ends when more trials are unlikely to pay."""
+    began, most = experiment.clock(), total or DEFAULT_TRIALS
+    search = Search(
+        experiment,
+        space,
+        store,
+        lambda narrowed: sampler_for(sampler, Candidates(narrowed, seed), most, seed),
+        most,
+        stops_by_itself=total is None,
+    )
     search.run()
+    wanted = search.wanted if search.out_of_time else len(search.trials)
     trials, stored = search.trials, store.result()
     counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
     # Confirming the same trials again and again would in the end find a gain by chance.
@@ -47,16 +58,18 @@ def run_study(
     result = replace(result, backends=backend_table(space, trials), crashed=stored.crashed if stored else ())
     if search.out_of_time:
         result = result.warned(
-            WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {total} trials."
+            WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {wanted} trials."
         )
     experiment.pair_log = PairLog(store, len(trials))
-    result = Finals(experiment, space, store, trials, began, total if search.out_of_time else len(trials)).run(result)
+    result = Finals(experiment, space, store, trials, began, wanted).run(result)
     seconds = Counter({"search": searched - began, "finals": experiment.clock() - searched}) + experiment.phases
     result = replace(result, seconds=dict(seconds), finished_at=time.time(), host_busy=experiment.host_was_busy)
     if stored and _still_stands(stored, result):
         result = _standing(stored, result)
     result = replace(result, warnings=(*result.warnings, *warnings_about(result, space, trials)))
     store.save_result(result)
+    if store.folder:
+        Winners(space, trials[0]).add(result)
     return result
 
 

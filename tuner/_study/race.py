@@ -14,7 +14,7 @@ from tuner._study.experiment import Experiment
 from tuner._study.noise import Noise
 from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
-# Halving six finalists takes this many rounds.
+# Halving the finalists takes this many rounds.
 _ROUNDS = 3
 # A search figure that beats the raced ones by more than this was a freak, not noise.
 _MOST_LUCK = 0.1

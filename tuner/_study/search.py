@@ -12,17 +12,19 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import Cause
+from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
+from tuner._storage.winners import Winners
+from tuner._study.budget import finals_launches, seconds_left, trials_until_settled
 from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.thresholds import CLEAR_LEAD, FINALS_LAUNCHES, RESERVED_LAUNCHES
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.1
@@ -50,7 +52,11 @@ class Search:
         store: Store,
         sampler_for: Callable[[Space], SpaceSampler],
         total: int,
+        *,
+        stops_by_itself: bool,
     ) -> None:
+        self._stops_by_itself = stops_by_itself
+        self._earlier_winners: list[Settings] = []
         self._experiment, self._store, self._sampler_for, self._total = experiment, store, sampler_for, total
         self._space, self._recipe = space, recipe(space)
         self._running: dict[Future[_Outcome], _Asked] = {}
@@ -60,11 +66,18 @@ class Search:
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
 
+    @property
+    def wanted(self) -> int:
+        """The number of trials at which the search ends, as things stand."""
+        return (
+            min(self._total, trials_until_settled(self._space, self.trials)) if self._stops_by_itself else self._total
+        )
+
     def run(self) -> None:
-        experiment, total = self._experiment, self._total
+        experiment = self._experiment
         if (everything := self._sampler.candidates.everything) is not None:
-            total = min(total, len(distinct([self._space.baseline, self._recipe, *everything])))
-        experiment.observer.begin(self._space.baseline, len(self.trials), total, experiment.time_left)
+            self._total = min(self._total, len(distinct([self._space.baseline, self._recipe, *everything])))
+        experiment.observer.begin(self._space.baseline, len(self.trials), self.wanted)
         experiment.durations += [trial.seconds for trial in self.trials if trial.sample]
         pool = ThreadPoolExecutor(_MOST_WORKERS)
         try:
@@ -84,8 +97,10 @@ class Search:
         if self.trials and (sample := self.trials[0].sample) and sample.survey:
             narrowed = self._space.after(sample.survey)
             for out in narrowed.left_out[len(self._space.left_out) :]:
-                self._experiment.observer.notice(str(out))
+                self._experiment.observer.detail(str(out))
             self._store.study.sampler = self._sampler = self._sampler_for(narrowed)
+        if self.trials and self._store.folder:
+            self._earlier_winners = Winners(self._sampler.space, self.trials[0]).in_this_space()
 
     def _next(self) -> _Asked | None:
         store, experiment = self._store, self._experiment
@@ -96,6 +111,8 @@ class Search:
             if self._spare_time() < experiment.launch_seconds:
                 self.out_of_time = True
                 return None
+            if self._wants_more() and (earlier := distinct(self._earlier_winners, set(map(key_of, self._started())))):
+                return _Asked(store.add_trial(), earlier[0])
             if self._recipe and self._is_the_recipes_turn() and self._wants_more():
                 return _Asked(store.add_trial(), self._recipe)
             trial = store.ask()
@@ -118,7 +135,7 @@ class Search:
 
     def _wants_more(self) -> bool:
         started = self._started()
-        if len(started) >= self._total or self._sampler.is_done:
+        if len(started) >= self.wanted or self._sampler.is_done:
             return False
         tried = set(map(key_of, started))
         if self._recipe and key_of(self._recipe) not in tried:
@@ -136,11 +153,10 @@ class Search:
         return settings
 
     def _spare_time(self) -> float:
-        """Until something is clearly ahead, the finals need no more than one confirmation."""
         experiment = self._experiment
         if not any(trial.sample for trial in self.trials[1:]):
             return experiment.time_left
-        launches = FINALS_LAUNCHES if any(trial.score < -CLEAR_LEAD for trial in self.trials[1:]) else RESERVED_LAUNCHES
+        launches = finals_launches(self._space, self.trials, len(self.trials))
         return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
@@ -163,8 +179,20 @@ class Search:
             self._running[pool.submit(self._timed, request)] = asked
 
     def _timed(self, request: Request) -> _Outcome:
-        began = self._experiment.clock()
-        return self._experiment.measure(request), self._experiment.clock() - began
+        experiment, began = self._experiment, self._experiment.clock()
+        measurement = experiment.measure(request)
+        if self._is_doubtful(request.plan.settings, measurement):
+            again = experiment.measure(request)
+            measurement = min(measurement, again, key=lambda each: each.log_ratio)
+        return measurement, experiment.clock() - began
+
+    def _is_doubtful(self, settings: Settings, measurement: Measurement) -> bool:
+        """One stalled process must not condemn a value that no other trial has had. Whole runs see to that earlier."""
+        known = {pair for trial in self.trials for pair in key_of(trial.settings)}
+        is_surprise = SURPRISE < measurement.log_ratio < math.inf and self._spare_time() > 0
+        return (
+            bool(self.trials) and self._experiment.scenario.has_steps and is_surprise and not key_of(settings) <= known
+        )
 
     def _finish(self, asked: _Asked, outcome: Callable[[], _Outcome]) -> None:
         experiment, number = self._experiment, asked.trial.number
@@ -195,7 +223,9 @@ class Search:
         )
         self.trials.append(trial)
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
-        experiment.observer.trial(trial, math.exp(-min([0, *(each.score for each in self.trials[1:])])))
+        best = math.exp(-min([0, *(each.score for each in self.trials[1:])]))
+        left = seconds_left(self._space, self.trials, self.wanted) / experiment.measurer.slots
+        experiment.observer.trial(trial, best, self.wanted, max(0, min(left, experiment.time_left)))
         if trial.is_baseline:
             self._narrow()
 

@@ -1,5 +1,7 @@
 """The thresholds that several phases share. Differences are logarithms of ratios, so 0.01 is about 1%."""
 
+# Without --trials, a search that keeps finding gains ends here.
+DEFAULT_TRIALS = 50
 # A smaller gain is not worth a change to production, however sure it is.
 LEAST_GAIN = 1.03
 # The interval must start above this, so that a bias too small to see cannot make a gain.
@@ -20,10 +22,10 @@ FEWEST_CONFIRMING_PAIRS = 4
 # The race and the ablation stop while there is still time for this many launches, which the confirmation needs.
 RESERVED_LAUNCHES = 7
 # About how many measurements the race, the ablation and the confirmation take in a full study.
-FINALS_LAUNCHES = 40
+_FINALS_LAUNCHES = 35
 # A short study has fewer finalists and fewer settings to put back.
 _FINALS_PER_TRIAL = 2.5
 
 
 def expected_launches(trials: int) -> int:
-    return trials + min(FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))
+    return trials + min(_FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))

@@ -1,7 +1,7 @@
 """The allocator and huge pages."""
 
 from tuner._host.libraries import LIBRARIES
-from tuner._space.catalog.model import outside_torch
+from tuner._space.catalog.model import backend_in, outside_torch
 from tuner._space.setting import Setting, differs, when
 from tuner._space.values import Value, one_of, switch
 
@@ -23,6 +23,10 @@ SETTINGS = (
             f"it is not installed ({LIBRARIES[str(value)].install})"
             if value in LIBRARIES and value not in context.software.libraries
             else None
+        ),
+        conflict=lambda settings: when(
+            settings["allocator"] in LIBRARIES and backend_in(settings).needs_system_malloc,
+            f"{backend_in(settings).name} aborts beside a preloaded allocator",
         ),
         check=lambda value, proof: differs(proof.allocator, value),
         major=True,

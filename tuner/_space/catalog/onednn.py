@@ -1,9 +1,11 @@
 """oneDNN's variables."""
 
-from tuner._host.isa import LEVELS
+from tuner._host.isa import ALIASES, LEVELS
 from tuner._space.catalog.model import outside_torch
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Value, count, one_of
+
+_ALIASES = {name.lower(): level for name, level in ALIASES.items()}
 
 
 def _levels(context: Context) -> list[Value]:
@@ -24,7 +26,7 @@ SETTINGS = (
     Setting(
         "isa",
         "The highest instruction set that oneDNN may use",
-        one_of(*LEVELS, sse4_1="SSE41", avx512="AVX512_CORE", amx="AVX512_CORE_AMX"),
+        one_of(*LEVELS, sse4_1="SSE41", avx512="AVX512_CORE", amx="AVX512_CORE_AMX", **_ALIASES),
         variable="ONEDNN_MAX_CPU_ISA",
         auto=_levels,
         implied=_highest_level,
@@ -49,7 +51,8 @@ SETTINGS = (
             outside_torch(settings)
             or when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
             or when(
-                settings.get("isa") not in (None, "AVX512_CORE_AMX", "ADVANCED_SIMD"), "the ISA is capped below AMX"
+                settings.get("isa") not in (None, "AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16", "ADVANCED_SIMD"),
+                "the ISA is capped below AMX",
             )
         ),
     ),

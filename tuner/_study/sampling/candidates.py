@@ -56,7 +56,7 @@ class Candidates:
 
     def any_neighbour(self, settings: Settings) -> Settings | None:
         axis = self.random.choice(self.space.searched)
-        return self._listed(self.space.vary(settings, axis.name, self._draw(axis)))
+        return self.listed(self.space.vary(settings, axis.name, self._draw(axis)))
 
     def drawn(self) -> Settings | None:
         return self.resolved({axis.name: self._draw(axis) for axis in self.space.searched})
@@ -73,8 +73,7 @@ class Candidates:
         for row in range(count):
             choice = {name: column[row] for name, column in columns.items()}
             settings = self.resolved(choice)
-            mendable = [axis for axis in major if axis.name != "backend"] or major
-            for axis in self.random.choices(mendable, k=_MENDING_DRAWS) if major else ():
+            for axis in self.random.choices(major, k=_MENDING_DRAWS) if major else ():
                 if settings is None:
                     choice[axis.name] = self._draw(axis)
                     settings = self.resolved(choice)
@@ -84,9 +83,9 @@ class Candidates:
         return self.random.sample(items, len(items))
 
     def _find_neighbour(self, origin: tuple[tuple[str, Value], ...], name: str, value: Value) -> Settings | None:
-        return self._listed(self.space.vary(dict(origin), name, value))
+        return self.listed(self.space.vary(dict(origin), name, value))
 
-    def _listed(self, settings: Settings | None) -> Settings | None:
+    def listed(self, settings: Settings | None) -> Settings | None:
         """The recipe may hold values that the user has ruled out; its neighbours must not inherit them."""
         if settings is None:
             return None

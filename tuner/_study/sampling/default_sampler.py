@@ -1,6 +1,6 @@
-"""Our own sampler: a spread of seeds first, then a Gaussian process's best guesses, last the leader's neighbours."""
+"""Our own sampler: the usual advice first, then a Gaussian process's best guesses, last the leader's neighbours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from optuna import Study
@@ -8,11 +8,13 @@ from optuna.trial import FrozenTrial
 
 from tuner._results.result import is_fp32
 from tuner._space.narrow import recipe
+from tuner._space.space import key_of
 from tuner._space.values import Settings
 from tuner._study.sampling.candidates import Candidates, distinct
-from tuner._study.sampling.first_guesses import first_guesses
+from tuner._study.sampling.first_guesses import NEXT_GUESSES, first_guesses
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
+from tuner._study.sampling.known_slow import KnownSlow
 from tuner._study.sampling.space_sampler import SpaceSampler
 
 # A third of the trials are seeds, within these bounds: enough to fit a model, and no more than it needs.
@@ -27,51 +29,49 @@ _RANDOM_CANDIDATES = 150
 _NEIGHBOUR_SHARE = 0.15
 # The best fp32 settings are always reported, so one trial in this many goes to them while a reduced dtype leads.
 _FP32_EVERY = 6
-# By this share of the trials the leader's layout has settled, and half of the rest may go to other backends on it.
-_BACKENDS_FROM = 0.5
 
 
 class DefaultSampler(SpaceSampler):
     def __init__(self, candidates: Candidates, total: int) -> None:
         super().__init__(candidates)
-        self._total = total
-        self._model = GaussianProcess(self.space)
-        # No model can guess how an untried backend does, so each gets a seed.
-        backends = self.space.axes["backend"].values if "backend" in self.space.axes else ()
-        spread = candidates.spread(max(_FEWEST_SEEDS, len(backends), min(_MOST_SEEDS, total // 3)))
-        self._firsts = distinct([self.space.baseline, recipe(self.space)])
-        self._seeds = distinct([*self._firsts, *first_guesses(self.space), *spread])
+        space, self._total, self._model = self.space, total, GaussianProcess(self.space)
+        self._guesses = distinct([space.baseline, recipe(space), *first_guesses(space)])
+        # Nobody has advice on the user's own settings.
+        is_unknown = any(axis.kind != "settings" or axis.name == "batch_size" for axis in space.searched)
+        count = max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3))
+        self._spread = distinct(candidates.spread(count)) if is_unknown else []
 
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
         history = History.of(study)
-        tried = history.tried
+        tried, is_slow = history.tried, KnownSlow(self.space, history.finished)
+
+        def open_among(candidates: Iterable[Settings | None]) -> list[Settings]:
+            return [settings for settings in distinct(candidates, tried) if not is_slow(settings)]
+
         # A study that is resumed with more trials is past its seeds, though it would now draw others.
-        if len(tried) < len(self._seeds) and (seeds := distinct(self._seeds[len(self._firsts) :], tried)):
+        spread = self._spread if len(tried) < len(self._guesses) + len(self._spread) else []
+        if seeds := open_among([*self._guesses, *spread, *self._next_guesses(history, is_slow)]):
             return seeds[0]
         ranked = self._model.rank(history)
-        if len(tried) % _FP32_EVERY == 0 and (alternatives := distinct(self._fp32_candidates(ranked), tried)):
+        if len(tried) % _FP32_EVERY == 0 and (alternatives := open_among(self._fp32_candidates(ranked))):
             return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
-        found = self._other_backends(ranked, history)
-        if found:
-            return found[int(np.argmax(self._model.predict(found)[1]))]
+        found = []
         if ranked and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
-            found = distinct(self.candidates.neighbours(ranked[0].settings), tried)
-        found = found or distinct(self._around(ranked[:_LEADERS]), tried)
+            found = open_among(self.candidates.neighbours(ranked[0].settings))
+        found = found or open_among(self._around(ranked[:_LEADERS]))
         # Nearly all of a space that is too large to list has been tried.
         found = found or distinct(self.candidates.untried(history.settings, tried))
         return found[int(np.argmax(self._model.predict(found)[1]))] if found else None
 
-    def _other_backends(self, ranked: Sequence[Observation], history: History) -> list[Settings]:
-        """The leader under each backend that has run only among other major settings, and was judged by them."""
-        if not ranked or "backend" not in self.space.axes or len(history.tried) < _BACKENDS_FROM * self._total:
-            return []
-        leader = ranked[0].settings
-        alike = [s for s in history.settings if all(s.get(name) == leader.get(name) for name in ("dtype", "isa"))]
-        judged = {s.get("backend") for s in alike if self.space.instances(s) == self.space.instances(leader)}
-        ran = {each.settings.get("backend") for each in ranked}
-        others = [s for s in self.candidates.neighbours(leader) if s.get("backend") in ran - judged]
-        others = distinct(others, history.tried)
-        return others if 2 * len(others) <= self._total - len(history.tried) else []
+    def _next_guesses(self, history: History, is_slow: KnownSlow) -> Iterator[Settings]:
+        """Each step starts from the best of the steps before it, so that its own guesses differ in one thing."""
+        scores = {key_of(each.settings): each.score for each in history.finished}
+        earlier = distinct([*self._guesses[1:], *self._spread]) or [self.space.start]
+        for step in NEXT_GUESSES:
+            leader = min(earlier, key=lambda settings: (is_slow(settings), scores.get(key_of(settings), np.inf)))
+            guesses = distinct(map(self.candidates.listed, step(self.space, leader)))
+            yield from guesses
+            earlier += guesses
 
     def _around(self, leaders: Sequence[Observation]) -> Iterator[Settings | None]:
         candidates = self.candidates

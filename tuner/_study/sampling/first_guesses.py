@@ -1,31 +1,75 @@
-"""What an engineer would try first. A short study may have time for little else."""
+"""What an engineer would try first, each step on top of the best so far. A short study has time for little else."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from tuner._space.space import Space
-from tuner._space.values import Settings, Value
+from tuner._space.catalog.model import backend_in
+from tuner._space.space import INSTANCES, Space
+from tuner._space.values import Settings, Value, as_number
 
 # Each is the first of its values that is still searched. None of them takes long to prepare.
-_EXACT: dict[str, tuple[Value, ...]] = {
+_Wanted = dict[str, tuple[Value, ...]]
+_EXACT: _Wanted = {
     "backend": ("packed",),
     "channels_last": (True,),
     "fused_optimizer": (True,),
     "flush_denormal": (True,),
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
-_LOSSY: dict[str, tuple[Value, ...]] = {"dtype": ("bf16",)}
+_LOSSY: _Wanted = {"dtype": ("bf16",)}
+_LOCAL_MEMORY: _Wanted = {"numa_bind": (True,)}
+_HOST: _Wanted = {"openmp": ("intel",), "kmp_affinity": ("compact",), "huge_pages": (True,)}
+# Of the instance counts, this many are tried before the model of the search takes over.
+_LAYOUTS = 3
+
+
+def _choice(space: Space, wanted: _Wanted) -> Settings:
+    searched = {
+        axis.name: set(axis.values) - set(axis.ruled_out) for axis in space.searched if space.setting(axis.name)
+    }
+    return {
+        name: value for name, values in wanted.items() for value in reversed(values) if value in searched.get(name, ())
+    }
+
+
+def _listed(space: Space, name: str) -> list[Value]:
+    return [value for axis in space.searched if axis.name == name and space.setting(name) for value in axis.values]
 
 
 def first_guesses(space: Space) -> Iterator[Settings | None]:
     """With bf16 and without, since the best fp32 settings are always reported."""
-    searched = {
-        axis.name: set(axis.values) - set(axis.ruled_out) for axis in space.searched if space.setting(axis.name)
-    }
     for wanted in (_EXACT | _LOSSY, _EXACT):
-        choice = {
-            name: value
-            for name, values in wanted.items()
-            for value in reversed(values)
-            if value in searched.get(name, ())
-        }
+        choice = _choice(space, wanted)
         yield space.try_resolve(space.start | choice) if choice else None
+
+
+def _layouts(space: Space, leader: Settings) -> Iterator[Settings | None]:
+    counts = sorted(filter(None, _listed(space, INSTANCES)), key=lambda count: as_number(count) or 0)
+    for part in range(_LAYOUTS) if counts else ():
+        varied = space.vary(leader, INSTANCES, counts[(2 * part + 1) * len(counts) // (2 * _LAYOUTS)])
+        yield varied and space.try_resolve(varied | _choice(space, _LOCAL_MEMORY))
+
+
+def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
+    """No model can guess how an untried backend does. Those that are likely to win, and quick to prepare, go first."""
+
+    def place(name: Value) -> tuple[bool, ...]:
+        backend = backend_in({"backend": name})
+        lacks_dtype = leader.get("dtype", "fp32") not in backend.dtypes
+        return lacks_dtype, backend.compiles, not backend.own_runtime, not backend.needs_ipex, not backend.captures
+
+    advised = leader | _choice(space, {name: _EXACT[name] for name in ("channels_last", "fused_optimizer")})
+    for name in sorted(_listed(space, "backend"), key=place):
+        backend, choice = backend_in({"backend": name}), advised | {"backend": name}
+        if choice.get("dtype", "fp32") not in backend.dtypes:
+            choice |= _choice(space, {"dtype": ("fp32",)})
+        if backend.needs_system_malloc:
+            choice |= _choice(space, {"allocator": ("glibc_tuned", "system")})
+        if name != leader.get("backend"):
+            yield space.try_resolve(choice)
+
+
+def _host(space: Space, leader: Settings) -> Iterator[Settings | None]:
+    yield space.try_resolve(leader | _choice(space, _HOST))
+
+
+NEXT_GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (_layouts, _backends, _host)

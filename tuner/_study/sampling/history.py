@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import optuna
 from optuna.study import StudyDirection
 
+from tuner._core.failures import Cause
 from tuner._space.space import SettingsKey, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import INTERRUPTED
+
+_REFUSALS = (f"{Cause.ACCURACY}:", f"{Cause.PREPARATION}:", f"{Cause.MISMATCH}: asked for backend=")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Observation:
     settings: Settings
     # The logarithm of the cost; infinite for a failure or a broken limit.
     score: float
+    # Its backend or dtype failed in a way that no other setting would mend.
+    is_refused: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,9 @@ class History:
                 continue
             if trial.state.is_finished():
                 score = sign * math.log(trial.value) if trial.value and attrs.get("within_limits") else math.inf
-                history.finished.append(Observation(trial.number, attrs["settings"], score))
+                # Other DataLoader workers can fail the gate too.
+                is_refused = str(attrs.get("failure")).startswith(_REFUSALS) and "workers" not in attrs["failure"]
+                history.finished.append(Observation(trial.number, attrs["settings"], score, is_refused))
             else:
                 history.running.append(attrs["settings"])
         return history

@@ -1,0 +1,63 @@
+"""Simulated processes under the code that times real steps: its turns, stopping rule and resident reference."""
+
+import math
+from itertools import accumulate
+from types import SimpleNamespace
+
+from tests.machines import EVERYTHING, machine
+from tuner._host.host import Host
+from tuner._measure.job import Job
+from tuner._measure.pairing.interleaved import Interleaved
+from tuner._measure.scenarios import scenario_of
+from tuner._worker.protocol import Ran
+
+STEPS_JOB = Job("workload", "python", "/", "infer", "mlp", "mlp")
+STEP_SECONDS = 0.02
+
+
+class SimulatedSession:
+    """A process keeps the speed that it starts with: its own noise, a stall, a cold cache. Each turn adds more."""
+
+    owes_reply = can_be_sliced = False
+
+    def __init__(self, simulated, plan):
+        self.machine, self.plan, self.ready, self.phases = simulated, plan, [], {}
+        self.step_seconds = self._own = STEP_SECONDS * simulated.run(plan.settings) / simulated.slowness()
+        self.launch = SimpleNamespace(
+            memory=0, is_open=True, started_at=0, instances=[], look=lambda: None, log=lambda: ""
+        )
+
+    def start(self, patience):
+        self.ready = [SimpleNamespace(samples=1, training=False)]
+
+    def warm_up(self, patience):
+        pass
+
+    def take_turn(self, turns, seconds, patience):
+        simulated = self.machine
+        step = self._own * simulated.slowness() * math.exp(simulated.random.gauss(0, simulated.noise))
+        steps = math.ceil(seconds / step)
+        ends = list(accumulate([step] * steps, initial=simulated.now))
+        simulated.now = ends[-1]
+        return turns.add([Ran(steps, list(zip(ends, range(steps + 1), strict=True)), [step] * steps)], lockstep=False)
+
+    def prove(self, patience, survey):
+        work = SimpleNamespace(accuracy_error=None, generation=None, unit="sample")
+        return SimpleNamespace(summary=dict, reaches_onednn=None, work=work, fast_path=None, survey=None), ()
+
+    def profile(self, patience):
+        return {}
+
+    def close(self):
+        pass
+
+
+class SimulatedSteps(Interleaved):
+    slots = 1
+
+    def __init__(self, simulated):
+        super().__init__(scenario_of(STEPS_JOB), Host("simulated", machine([[2]]), EVERYTHING), math.inf)
+        self.machine, self.measure = simulated, self.interleave
+
+    def _open(self, plan, deadline):
+        return SimulatedSession(self.machine, plan)

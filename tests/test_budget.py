@@ -1,0 +1,101 @@
+"""No trial goes to what is already known, and a study knows how much it has left. All simulated."""
+
+from pathlib import Path
+
+import optuna
+import pytest
+
+from tests.machines import AVX2, EVERYTHING, amx_xeon, machine
+from tests.simulated_steps import STEPS_JOB, SimulatedSteps
+from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tuner._core.failures import Cause, Failed
+from tuner._measure.job import Job
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.spec import built_in_space
+from tuner._storage.store import Store
+from tuner._study.observer import Observer
+
+pytestmark = pytest.mark.quick
+SKYLAKE = machine([[4]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
+
+
+def tried(hardware, cost, trials=40, **options):
+    space = narrow(built_in_space("infer"), Context(hardware, EVERYTHING), {})
+    return simulate(space, SimulatedMeasurer(Machine(cost)), trials, **options)[1].trials()
+
+
+def test_emulated_bf16_gets_one_trial():
+    trials = tried(SKYLAKE, lambda settings: 1.15 if settings["dtype"] == "bf16" else 1)
+    assert sum(trial.settings["dtype"] == "bf16" for trial in trials) == 1
+
+
+def test_a_backend_that_the_gate_refused_is_not_tried_again_in_that_dtype():
+    def cost(settings):
+        if settings["backend"] == "traced":
+            raise Failed(Cause.ACCURACY, "its outputs moved")
+        return 1
+
+    refused = [trial.settings["dtype"] for trial in tried(amx_xeon(), cost) if trial.failure]
+    assert refused and len(refused) == len(set(refused))
+
+
+def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():
+    early = tried(amx_xeon(), lambda settings: 1, 16)[7:13]
+    assert len({trial.settings["backend"] for trial in early}) == 6
+    assert len({trial.settings.get("instances_per_socket") for trial in early}) == 1
+
+
+def test_without_trials_a_flat_search_ends_early_and_stays_ended():
+    space = narrow(built_in_space("infer"), Context(SKYLAKE, EVERYTHING), {})
+    measurer = SimulatedMeasurer(Machine(lambda s: 0.5 if s["backend"] == "packed" else 1, noise=0.005))
+    result, store = simulate(space, measurer, None)
+    spent = measurer.machine.now
+    assert result.verdict == "faster" and len(store.trials()) < 30
+    simulate(space, measurer, None, store=store)
+    assert measurer.machine.now == spent
+
+
+def test_without_trials_a_search_that_keeps_gaining_goes_on():
+    first_seen = {}
+    measurer = SimulatedMeasurer(Machine(lambda s: 0.9 ** first_seen.setdefault(s["A"], len(first_seen)), noise=0))
+    assert len(simulate(space_of({"A": range(99)}), measurer, None)[1].trials()) == 50
+
+
+def test_a_later_study_tries_the_earlier_winner_first_and_confirms_afresh():
+    def study(name, gain):
+        def cost(settings):
+            return 1 / gain if settings["backend"] == "traced" else 1
+
+        space = narrow(built_in_space("infer"), Context(SKYLAKE, EVERYTHING), {})
+        store = Store(optuna.storages.InMemoryStorage(), name, Path(name))
+        job = Job("wall", "python", "/", command=(name,))
+        return simulate(
+            space, SimulatedMeasurer(Machine(cost, noise=0.005)), 15 if name == "a" else 2, store=store, job=job
+        )[0]
+
+    assert study("a", 2).plan.settings["backend"] == "traced"
+    later = study("b", 1.5)
+    assert later.plan.settings["backend"] == "traced" and later.speedup.estimate == pytest.approx(1.5, rel=0.03)
+    assert study("c", 1).verdict == "no_gain"
+
+
+def test_the_time_left_is_about_right_from_the_first_trials():
+    simulated, ends = Machine(lambda s: 0.5 if s["dtype"] == "bf16" else 1, noise=0.01), []
+
+    class Forecasts(Observer):
+        def trial(self, trial, best, total, seconds_left):
+            ends.append((simulated.now, seconds_left))
+
+    space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
+    simulate(space, SimulatedMeasurer(simulated), 50, observer=Forecasts())
+    assert all(left == pytest.approx(simulated.now - then, rel=0.25) for then, left in ends[4:25])
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "no_gain"), (1.3, "faster")])
+def test_steps_under_stalls_and_cold_caches_get_the_true_verdict(gain, verdict):
+    def answer(seed):
+        simulated = Machine(lambda s: 1 / gain if s["A"] == 1 else 1, seed, drift=0.1, stalls=0.05, cold=2)
+        return simulate(space_of({"A": range(4)}, {"A": 0}), SimulatedSteps(simulated), 4, job=STEPS_JOB)[0].verdict
+
+    assert [answer(seed) for seed in range(10)].count(verdict) >= (10 if gain == 1 else 9)

@@ -1,0 +1,47 @@
+"""How much work a study has left, and when more trials are unlikely to pay."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from tuner._results.result import Trial, is_fp32
+from tuner._space.narrow import recipe
+from tuner._space.space import Space
+from tuner._study.finalists import how_many_race
+from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS, RESERVED_LAUNCHES
+
+# A fresh pair starts its reference too, so it takes about as long as this many trials.
+_FRESH_PAIR = 1.4
+# Each finalist runs about this often, and so does each setting that is put back.
+_REPEATS = 1.6
+# The minor settings go back together, so the ablation seldom looks at more than this many.
+_MOST_PUT_BACK = 5
+# The search has settled after this many trials without a gain, and two more for each doubling of the cores.
+_PATIENCE = 10
+# The first trials are seeds, which say little about what the search can still find.
+_SEEDS = 10
+
+
+def finals_launches(space: Space, trials: Sequence[Trial], total: int) -> float:
+    """As a multiple of one trial's time. Until something is clearly ahead, that is little more than a confirmation."""
+    leader = min(trials[1:], key=lambda trial: trial.score, default=None)
+    if leader is None or leader.score >= -CLEAR_LEAD:
+        return RESERVED_LAUNCHES
+    repeated = how_many_race(total) + min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
+    pairs = PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
+    return _REPEATS * repeated + _FRESH_PAIR * pairs
+
+
+def seconds_left(space: Space, trials: Sequence[Trial], total: int) -> float:
+    """By the median, since the baseline and a first compilation take far longer than what follows."""
+    typical = statistics.median(trial.seconds for trial in trials[1:] or trials)
+    return typical * (max(0, total - len(trials)) + finals_launches(space, trials, total))
+
+
+def trials_until_settled(space: Space, trials: Sequence[Trial]) -> int:
+    """The number of trials at which the search ends by itself, unless one gains before then."""
+    best, latest_gain = 0.0, 0
+    for count, trial in enumerate(trials[1:], 2):
+        if trial.score < best - math.log(LEAST_GAIN):
+            best, latest_gain = trial.score, count
+    return max(_SEEDS, latest_gain) + _PATIENCE + 2 * int(math.log2(len(space.context.hardware.cores)))

@@ -1,0 +1,66 @@
+"""Tells which settings are not worth a trial, since earlier ones have shown their backend or dtype to lose."""
+
+import math
+from collections.abc import Sequence
+
+from tuner._host.isa import emulates_bf16
+from tuner._results.result import is_fp32
+from tuner._space.catalog.model import backend_in
+from tuner._space.space import Space
+from tuner._space.values import Settings
+from tuner._study.sampling.history import Observation
+
+# No setting of the host's makes up for a model that is this much slower on the same cores.
+_FAR_BEHIND = math.log(1.25)
+# One run may have stalled, so it takes two, unless the result was to be expected or a second is costly.
+_RUNS_TO_BELIEVE = 2
+
+
+def _model_of(settings: Settings) -> tuple[object, ...]:
+    return settings.get("backend"), settings.get("dtype"), settings.get("onednn_fpmath")
+
+
+class KnownSlow:
+    def __init__(self, space: Space, finished: Sequence[Observation]) -> None:
+        self._space, self._finished = space, finished
+        levels = space.context.hardware.isa_levels
+        self._emulates = bool(levels) and emulates_bf16(levels[-1])
+        runs: dict[tuple[object, ...], list[Observation]] = {}
+        for each in finished if space.setting("backend") and space.setting("dtype") else ():
+            runs.setdefault(_model_of(each.settings), []).append(each)
+        self._lost = {model for model, own in runs.items() if self._has_lost(own)}
+        in_bf16 = [each for own in runs.values() for each in own if each.settings.get("dtype") == "bf16"]
+        self._bf16_lost = self._emulates and self._are_behind(in_bf16, 1, 0)
+
+    def __call__(self, settings: Settings) -> bool:
+        is_bf16, cap = settings.get("dtype") == "bf16", settings.get("isa")
+        # A cap would make oneDNN emulate what the CPU has.
+        is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
+        return is_hobbled or (is_bf16 and self._bf16_lost) or _model_of(settings) in self._lost
+
+    def _has_lost(self, own: list[Observation]) -> bool:
+        if all(each.is_refused for each in own):
+            return True
+        is_costly = backend_in(own[0].settings).compiles
+        return self._are_behind(own, 1 if is_costly else _RUNS_TO_BELIEVE, _FAR_BEHIND)
+
+    def _are_behind(self, own: list[Observation], runs: int, margin: float) -> bool:
+        gaps = [
+            each.score - min(rivals) for each in own if each.score < math.inf and (rivals := self._rivals(each, own))
+        ]
+        return len(gaps) >= runs and min(gaps) > margin
+
+    def _rivals(self, one: Observation, own: list[Observation]) -> list[float]:
+        """Other models on the same cores. fp32 competes only with fp32, since the best of it is always reported."""
+        return [
+            other.score
+            for other in self._finished
+            if other not in own
+            and other.score < math.inf
+            and self._host_of(other.settings) == self._host_of(one.settings)
+            and (is_fp32(other.settings) or not is_fp32(one.settings))
+        ]
+
+    def _host_of(self, settings: Settings) -> tuple[object, ...]:
+        counts = self._space.instances(settings), self._space.cores(settings)
+        return *counts, settings.get("isa"), settings.get("batch_size")
