@@ -1,4 +1,4 @@
-"""A study's recommendation, as deployed, beside each peer driven by hand: inference in fp32, or training.
+"""A recommendation, as deployed, beside each peer driven by hand: inference in fp32, training or generation.
 
 Every contender stays alive and is stopped while another runs, in shuffled rounds, so that drift cancels. Each further
 ENV_FILE=PYTHON is deployed too, as on an interpreter with another torch.
@@ -26,13 +26,15 @@ ROUNDS, TURN_SECONDS, WARM_BATCHES = 40, 0.25, 12
 PEERS = {
     "infer": ["openvino-latency", "openvino-throughput", "onnxruntime", "inductor", "ipexrun"],
     "train": ["by-hand-eager", "by-hand-compiled"],
+    "generate": ["by-hand-bf16", "by-hand-compiled", "by-hand-bf16-compiled"],
 }
 
 
 class Contender:
     def __init__(self, name, way, launcher, folder):
         self.name, self.folder, self.turns = name, Path(tempfile.mkdtemp(dir=folder)), []
-        command = [*launcher, str(REPOSITORY / "benchmarks/contender.py"), way, self.folder]
+        script = "generating_contender.py" if job["target"] == "generate" else "contender.py"
+        command = [*launcher, str(REPOSITORY / "benchmarks" / script), way, self.folder]
         self.errors = Path(f"{self.folder}.log")
         with self.errors.open("w") as errors:
             env = environment({"PYTHONPATH": str(REPOSITORY), "PYTHONSAFEPATH": "1", "WORKLOAD": SPEC})
@@ -103,4 +105,4 @@ with tempfile.TemporaryDirectory() as scratch:
 best = max(rates[name] for name in PEERS[job["target"]])
 print(f"{job['name']} {job['target']} on {detect().describe()}")
 for name, rate in rates.items():
-    print(f"{name}: {rate / rates['stock']:.2f}x stock, {rate / best:.3f}x the fastest peer")
+    print(f"{name}: {rate / rates['stock']:.2f}x stock, {rate / best:.3f}x the fastest peer, {rate:.3g}/s")

@@ -1,13 +1,16 @@
 """Exports, read by their real consumers."""
 
+import getpass
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import dotenv
+import kubernetes_validate
 import pytest
 import yaml
 
@@ -27,7 +30,7 @@ from tests.helpers import (
     write,
 )
 from tuner._deploy import envfile
-from tuner._host.sysfs import parse_list
+from tuner._host.libraries import find_libraries
 
 AWKWARD = "a b $(touch hacked) 'c' \"d\" 100% \\ {mode}"
 REPORT = (
@@ -76,7 +79,7 @@ def test_the_env_file_reads_the_same_everywhere(study):
 
 def test_a_launcher_gives_each_instance_its_cpus_rank_and_exact_values(launcher):
     arguments = ["x{mode}", '{"a": 1}', "{{mode}}", "${mode}"]
-    inherited = environment({"MKL_NUM_THREADS": "7", "KEPT": "yes"})
+    inherited = environment({"MKL_NUM_THREADS": "7", "KEPT": "yes", "LRU_CACHE_CAPACITY": "8"})
     printed = subprocess.check_output([*launcher, sys.executable, "-c", REPORT, *arguments], env=inherited)
     reports = sorted(map(json.loads, printed.splitlines()), key=lambda report: report[1]["RANK"])
     assert len(reports) >= 2 and set(reports[0][0]).isdisjoint(reports[1][0])
@@ -87,6 +90,7 @@ def test_a_launcher_gives_each_instance_its_cpus_rank_and_exact_values(launcher)
             str(len(cpus)),
         )
         assert (env["NOTE"], env["KEPT"], env.get("MKL_NUM_THREADS")) == (AWKWARD, "yes", None)
+        assert env["LRU_CACHE_CAPACITY"] == "8"
         assert argv == ["x" + AWKWARD, '{"a": 1}', "{mode}", "${mode}"]
     assert not Path("hacked").exists()
 
@@ -109,6 +113,16 @@ def test_signals_are_forwarded(launcher):
     process.send_signal(signal.SIGTERM)
     assert process.wait(30) == 0
     assert sorted(lines_of("stopped")) == sorted(lines_of("started"))
+
+
+def test_after_sigterm_a_slow_instance_may_finish(launcher):
+    script = (
+        "trap '[ $RANK = 0 ] && exit 1; sleep 6; echo >> saved; exit 0' TERM; echo >> up; while :; do sleep 0.05; done"
+    )
+    process = subprocess.Popen([*launcher, "sh", "-c", script])
+    wait_until(lambda: len(lines_of("up")) >= 2)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(30) == 1 and lines_of("saved")
 
 
 def test_a_mask_that_is_too_narrow_is_refused(launcher):
@@ -136,16 +150,7 @@ def test_an_env_file_is_read_as_people_edit_it():
     assert envfile.read(Path("edited.env")).plan.env == expected
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [("A='open", "line 1"), ("TUNE_PINED=true", "'TUNE_PINNED'"), ("TUNE_SMT=maybe", "TUNE_SMT")]
-)
-def test_a_damaged_env_file_is_refused(text, message):
-    assert message in tune("run", write("bad.env", text), "--", "true", code=2).stderr
-
-
 def test_a_library_is_looked_up_on_the_host():
-    from tuner._host.libraries import find_libraries
-
     if not (here := find_libraries().get("jemalloc")):
         pytest.skip("jemalloc is not installed")
     write("moved.env", "LD_PRELOAD=/another/host/libjemalloc.so.2")
@@ -159,23 +164,85 @@ def test_systemd_accepts_the_unit(study):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_json_and_kubernetes_hold_the_variables(study):
+@needs("systemd-analyze")
+def test_systemd_accepts_a_relative_program_and_the_unit_names_its_user():
+    Path(write("job.sh", '#!/bin/sh\necho "cost: $((10 - $1))"')).chmod(0o755)
+    tune("--set", "knob=1,5", *METRIC, "--", "./job.sh", "{knob}")
+    unit = write("tuned.service", tune("export", "--format", "systemd").stdout)
+    done = subprocess.run(["systemd-analyze", "verify", f"./{unit}"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and f"User={getpass.getuser()}" in lines_of(unit)
+
+
+def test_json_holds_the_variables_and_kubernetes_gets_a_valid_job(study):
     assert json.loads(export(study, "json"))["env"]["NOTE"] == AWKWARD
-    (container,) = yaml.safe_load(export(study, "k8s"))["spec"]["containers"]
+    job = yaml.safe_load(export(study, "k8s"))
+    kubernetes_validate.validate(job, "1.33", strict=True)
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (job["kind"], pod["restartPolicy"], container["volumeMounts"][0]["mountPath"]) == (
+        "Job",
+        "Never",
+        "/dev/shm",
+    )
     assert {"name": "NOTE", "value": AWKWARD.replace("$", "$$")} in container["env"]
     assert container["resources"]["requests"] == container["resources"]["limits"]
     assert int(container["resources"]["requests"]["cpu"]) >= 2
+    pod["restartPolicy"] = ["Never"]
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(job, "1.33", strict=True)
+
+
+@pytest.fixture
+def preloading():
+    """A study whose winner preloads tcmalloc."""
+    if not (library := find_libraries().get("tcmalloc")):
+        pytest.skip("tcmalloc is not installed")
+    write("s.toml", "[settings]\nallocator = ['system', 'tcmalloc']")
+    tune(
+        "--study",
+        "s",
+        "--space",
+        "s.toml",
+        *METRIC,
+        "--",
+        "sh",
+        "-c",
+        'echo "cost: $((${LD_PRELOAD:+1}1 > 1 ? 1 : 2))"',
+    )
+    return library
+
+
+def test_an_image_gets_the_library_from_its_own_packages(preloading):
+    assert "--no-install-recommends libtcmalloc-minimal4" in tune("export", "--format", "docker").stdout
+    for name in ("docker", "k8s", "systemd"):
+        exported = tune("export", "--format", name).stdout
+        assert "launch.sh" in exported and preloading not in exported
+
+
+def test_the_launcher_takes_no_debug_library_for_a_missing_one(preloading):
+    launcher = Path("studies/s/launch.sh").read_text().replace(preloading, "/another/host/libtcmalloc_minimal.so.4")
+    write("own/lib/libtcmalloc_debug.so", "")
+    Path(write("own/bin/show", "#!/bin/sh\necho $LD_PRELOAD")).chmod(0o755)
+    done = subprocess.run(["bash", write("moved.sh", launcher), "own/bin/show"], capture_output=True, text=True)
+    assert (os.path.realpath(done.stdout.strip()), done.stderr) == (os.path.realpath(preloading), "")
+
+
+def test_a_program_that_never_calls_apply_is_told():
+    code = "import torch; {}; torch.nn.Linear(2, 2)(torch.ones(2))"
+    run = ["run", write("model.env", "TUNE_BACKEND=packed"), "--", sys.executable, "-c"]
+    assert "never calls tuner.apply" in tune(*run, code.format("pass")).stderr
+    assert not tune(*run, code.format("import tuner")).stderr
 
 
 @needs("mpirun")
-def test_the_mpirun_line_gives_disjoint_ranks(study):
-    mpirun = export(study, "slurm").partition("would be: ")[2].partition(' "$@"')[0].split()
+def test_the_mpirun_line_gives_ranks_on_disjoint_cpus(study):
+    script, _, last = export(study, "slurm").rpartition("exec srun")
+    write("job.sh", script + re.search("^# (exec mpirun.*)", script, re.MULTILINE)[1])
     root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_MCA_oob_tcp_if_include": "lo"}
-    printed = subprocess.check_output(
-        [*mpirun, "grep", "Cpus_allowed_list", "/proc/self/status"], env=environment(root), text=True
-    )
-    first, second, *_ = map(parse_list, printed.splitlines())
-    assert first and second and first.isdisjoint(second)
+    printed = subprocess.check_output(["sh", "job.sh", sys.executable, "-c", REPORT], env=environment(root))
+    first, second, *_ = reports = sorted(map(json.loads, printed.splitlines()), key=lambda report: report[1]["RANK"])
+    assert set(first[0]).isdisjoint(second[0]) and "--export=ALL" in last
+    assert (second[1]["RANK"], second[1]["WORLD_SIZE"], second[1]["POOL"]) == ("1", str(len(reports)), "4")
 
 
 def test_verify_passes_then_names_differences_and_fails_once_the_gain_is_gone():

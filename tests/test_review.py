@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -47,18 +48,47 @@ def test_the_report_opens_offline_and_keeps_text_as_text(folder):
         text = page.inner_text("body")
         assert page.evaluate("window.hacked") is None
     assert "Faster: 2.00x" in text and HOSTILE in text and "<b>oops</b>" in text
-    assert not problems
+    assert not problems and "Its settings: mode=crash" in text and "studies/sh-metric/logs/" in text
+
+
+@needs("chromium")
+def test_the_reports_first_screen_says_what_to_run_at_any_width_in_either_theme(folder):
+    tune("report", "-o", "report.html", cwd=folder)
+    red = "([part, name]) => getComputedStyle(document.querySelector(part))[name].match(/[0-9]+/)[0] * 1"
+    with browser_page() as page:
+        for width, theme in itertools.product([390, 1060, 1400], ["light", "dark"]):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.emulate_media(color_scheme=theme)
+            page.goto((folder / "report.html").as_uri())
+            page.wait_for_selector("#progress .xtick text")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.inner_text("#deploy").startswith("tune run studies/sh-metric/best.env -- sh -c")
+            costs = page.locator("#costs").bounding_box()
+            assert costs["y"] + costs["height"] <= 800
+            background = page.evaluate(red, ["body", "backgroundColor"])
+            ink = page.evaluate(red, ["#progress .xtick text", "fill"])
+            assert (background < 50 and ink > 200) if theme == "dark" else (background > 200 and ink < 50)
+
+
+def test_the_terminal_leads_with_the_verdict_and_keeps_the_rest_for_verbose():
+    study = [*METRIC, "--set", "knob=1,5", "--trials", 4, "--", "sh", "-c", "echo cost: $((10 - {knob}))"]
+    plain, verbose = tune(*study), tune("--verbose", *study)
+    assert plain.stdout.split()[0] == "Faster:" and "tune run studies/sh-metric/best.env -- sh -c" in plain.stdout
+    for text in ("Left out", "seen in the running process"):
+        assert text in verbose.stdout + verbose.stderr and text not in plain.stdout + plain.stderr
 
 
 @needs("chromium")
 def test_the_dashboard_shows_the_note_figures_and_artifacts(folder):
-    server = start("dashboard", "--port", 0, cwd=folder)
+    server = start("dashboard", "--port", 0, "--storage", f"sqlite:///{folder}/studies/tune.db")
     try:
         address = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
         with browser_page() as page:
             study = page.request.get(f"{address}/api/studies/1").json()
             (artifact,) = study["artifacts"]
             assert "TUNE_FORMAT=1" in page.request.get(f"{address}/artifacts/1/{artifact['artifact_id']}").text()
+            page.goto(f"{address}/dashboard/studies/1")
+            page.get_by_text("READ THE NOTE TAB FIRST").first.wait_for()
             page.goto(f"{address}/dashboard/studies/1/note")
             page.get_by_text("Trust this note.").first.wait_for()
             assert HOSTILE in page.inner_text("body") and page.evaluate("window.hacked") is None
@@ -90,6 +120,8 @@ def test_mlflow_gets_a_parent_run_and_a_child_a_trial(monkeypatch, tmp_path):
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     assert parent.data.metrics["speedup"] == pytest.approx(1.8)
     assert sorted(run.data.params["knob"] for run in runs if run is not parent) == ["1", "2", "5"]
+    client.delete_experiment(parent.info.experiment_id)
+    assert "experiment 'tune' was deleted" in tune_json("--mlflow", uri, *knob_study())["warnings"][-1]
 
 
 def test_an_unreachable_mlflow_costs_a_warning():

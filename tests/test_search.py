@@ -129,12 +129,12 @@ def test_the_recorded_core_sweep_is_a_plateau():
     assert 10 <= first + 1 <= 12 and last + 1 >= 20
 
 
-def test_the_front_is_free_of_drift():
+def test_the_front_holds_what_was_measured():
     def trial(number, throughput, p99, baseline_cost):
         return Trial(number, {}, "complete", 0, Sample(1, throughput, p99=p99), baseline_cost)
 
-    lucky = trial(2, 150, 0.6, 0.5)
-    assert [t.number for t in pareto_front([trial(0, 100, 1, 1), trial(1, 200, 3, 1), lucky])] == [0, 1]
+    front = pareto_front([trial(0, 100, 1, 1), trial(1, 200, 3, 2), trial(2, 150, 0.6, 0.5)])
+    assert [(each.number, each.sample.p99) for each in front] == [(2, 0.6), (1, 3)]
 
 
 def test_a_sharp_optimum_is_no_plateau():

@@ -77,7 +77,9 @@ def test_sbatch_starts_ranks_on_disjoint_cpus(slurm):
         "echo cost: $((9 - 4 * (TUNE_INSTANCES > 1)))",
     )
     tune("export", "--format", "slurm", "-o", "job.sh")
-    report = 'echo "$RANK $(grep Cpus_allowed_list /proc/self/status | cut -f2)" >> seen'
-    subprocess.run(["sbatch", "--wait", "job.sh", "sh", "-c", report], check=True, timeout=90)
-    masks = {rank: parse_list(cpus) for rank, cpus in map(str.split, lines_of("seen"))}
+    report = 'echo "$RANK $OMP_NUM_THREADS $(grep Cpus_allowed_list /proc/self/status | cut -f2)" >> seen'
+    subprocess.run(
+        ["sbatch", "--wait", "--export=PATH,SLURM_CONF", "job.sh", "sh", "-c", report], check=True, timeout=90
+    )
+    masks = {rank: parse_list(cpus) for rank, _threads, cpus in map(str.split, lines_of("seen"))}
     assert masks["0"].isdisjoint(masks["1"]) and masks["0"] | masks["1"] <= set(CPUS)

@@ -16,6 +16,7 @@ _QUANTITIES = {
     "timeout": values.DURATION,
     "trial_timeout": values.DURATION,
     "max_p99": values.LATENCY,
+    "max_first_token": values.LATENCY,
     "max_memory": values.SIZE,
 }
 _CHOICES = {
@@ -37,7 +38,7 @@ def study_options(keywords: Mapping[str, Any]) -> StudyOptions:
         problem = error.errors()[0]
         name = "settings" if problem["loc"][0] == "assignments" else problem["loc"][0]
         raise InputError(f"{name}: {problem['msg']}.") from None
-    for name in ("trials", *_QUANTITIES):
+    for name in ("trials", "prompt_tokens", "new_tokens", *_QUANTITIES):
         if (amount := getattr(options, name)) is not None and not amount > 0:
             raise InputError(f"{name} must be above 0, not {amount}.")
     if not (options.tolerance or 0) >= 0:
@@ -52,6 +53,8 @@ def _converted(name: str, value: Any) -> Any:
         if isinstance(value, str):
             raise InputError("command is a list of arguments, such as ['python', 'train.py']: no shell is involved.")
         return tuple(map(str, value))
+    if name == "header" and isinstance(value, str | Mapping):
+        return (value,) if isinstance(value, str) else tuple(f"{key}: {text}" for key, text in value.items())
     if name == "samples_per_step":
         return str(value)
     if name == "settings":

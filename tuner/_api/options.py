@@ -12,6 +12,7 @@ class StudyOptions(WorkOptions):
     trials: int | None = None
     timeout: float | None = None
     max_p99: float | None = None
+    max_first_token: float | None = None
     max_memory: float | None = None
     study: str | None = None
     storage: str = DEFAULT_STORAGE

@@ -79,6 +79,13 @@ def tune(
     mlflow: str | None = None,
     seed: int = 0,
     sampler: str | optuna.samplers.BaseSampler = "tune",
+    serve: str | None = None,
+    requests: str | PathLike[str] | None = None,
+    header: str | Sequence[str] | Mapping[str, str] | None = None,
+    prompts: str | PathLike[str] | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    max_first_token: float | str | None = None,
     verbose: bool = False,
 ) -> Result:
     """Find the fastest way to run the work on these CPUs, and confirm the gain. The same call resumes a study.

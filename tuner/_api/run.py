@@ -27,7 +27,7 @@ from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits, Result, Trial
 from tuner._space.space import INHERITED, Space
-from tuner._storage.files import study_folder, write_atomically
+from tuner._storage.files import refuse_database_as_name, study_folder, write_atomically
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
 
@@ -63,8 +63,12 @@ class Setup:
 def set_up(options: StudyOptions, observer: Observer, sysroot: Path | None = None) -> Iterator[Setup]:
     job, spec = read_work(options, runs_here=not options.scheduler, limits_latency=options.max_p99 is not None)
     job = replace(job, watches_memory=bool(options.max_memory))
+    if options.target != "generate":
+        options.refuse(("max_first_token",), "needs --target generate")
     scenario = scenario_of(job)
     name = options.study or scenario.default_name()
+    if options.study and not study_folder(name).is_dir():
+        refuse_database_as_name(name)
     if options.mlflow and not importlib.util.find_spec("mlflow"):
         raise InputError("--mlflow needs MLflow.\nInstall the [mlflow] extra.")
     cluster = ClusterMeasurer(options.scheduler, job, name, observer.notice) if options.scheduler else None
@@ -86,7 +90,9 @@ def run(options: StudyOptions, observer: Observer) -> Finished:
                 began += time.monotonic() - waiting
             measurer = setup.cluster or stack.enter_context(contextlib.closing(LocalMeasurer(setup.job, setup.host)))
             stack.enter_context(libraries_quiet())
-            limits = Limits(options.max_p99, int(options.max_memory) if options.max_memory else None)
+            limits = Limits(
+                options.max_p99, int(options.max_memory) if options.max_memory else None, options.max_first_token
+            )
             deadline = began + (options.timeout or math.inf) - _WRAP_UP_SECONDS
             finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, deadline))
         except BrokenPipeError:
@@ -166,5 +172,5 @@ def _log_to_mlflow(uri: str | None, finished: Finished) -> Iterator[StudyWarning
         # Each of MLflow's stores fails in its own way, and none is worth losing the result for.
         except Exception as error:
             cause = re.sub(r"://\S*@", "://", str(error).partition("\n")[0])[:200]
-            text = f"MLflow could not be reached, so the study was not logged there: {cause}"
+            text = f"The study could not be logged to MLflow: {cause}"
             yield StudyWarning(WarningKind.NOT_LOGGED, text)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tuner._core.errors import InputError
 
 DEFAULT_STORAGE = "sqlite:///studies/tune.db"
-TARGETS = ("train", "infer")
+TARGETS = ("train", "infer", "generate")
 DECIMAL_MARKS = ("point", "comma")
 COUNT_BY = ("optimizer", "backward", "call", "forward", "run")
 SAMPLERS = ("tune", "tpe", "gp", "random")

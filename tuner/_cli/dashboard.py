@@ -29,14 +29,12 @@ def command(storage: str, port: int) -> None:
     """Serve optuna-dashboard on loopback. From another machine, use: ssh -L 8080:127.0.0.1:8080 HOST"""
     import optuna_dashboard
 
-    from tuner._report.dashboard import artifact_store
+    from tuner._report.dashboard import AllArtifacts
     from tuner._storage.database import Database
     from tuner._storage.store import Store
 
-    database, artifacts = Database(storage, create=False), None
-    # A read-only folder still has studies to show.
-    with contextlib.suppress(OSError):
-        artifacts = artifact_store()
+    database = Database(storage, create=False)
+    artifacts = AllArtifacts.of(database)
     # Rename would drop the records of a study in format 1.
     with contextlib.suppress(TuneError):
         Store.migrate_all(database)

@@ -19,7 +19,7 @@ _LAUNCH_SECONDS = {"train": 14, "infer": 11}
 def show_space(job: Job, space: Space, trials: int | None, *, as_json: bool) -> None:
     combinations = math.prod(len(axis.values) for axis in space.axes.values())
     launches = expected_launches(min(trials or DEFAULT_TRIALS, combinations + 1))
-    seconds = launches * _LAUNCH_SECONDS[job.target or "train"] if scenario_of(job).has_steps else None
+    seconds = launches * _LAUNCH_SECONDS[job.target] if job.kind == "vision" and job.target else None
     if as_json:
         show_json(
             {
@@ -39,7 +39,7 @@ def show_space(job: Job, space: Space, trials: int | None, *, as_json: bool) -> 
     estimate = (
         f"roughly {math.ceil(seconds / 60)} minutes for a model of ResNet-50's size"
         if seconds
-        else f"{2 * launches} runs of the command"
+        else f"which start your work about {2 * launches} times. How long that takes shows once the study runs"
     )
     show(
         [
@@ -49,6 +49,6 @@ def show_space(job: Job, space: Space, trials: int | None, *, as_json: bool) -> 
             table(["left out", "values", "why"], left_out) if left_out else Text("Nothing is left out."),
             Text(),
             Text(f"Baseline: {describe(space.baseline) or 'as it is'}"),
-            Text(f"Time estimate: about {launches} measurements with the confirmation, {estimate}."),
+            Text(f"At most about {launches} measurements with the confirmation, {estimate}."),
         ]
     )

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shlex
 import signal
 import sys
 from typing import NoReturn
@@ -13,7 +14,7 @@ from tuner._core.errors import InputError, TuneError, from_os_error, require_lin
 COMMANDS = {
     "hardware": "What was detected, with advice",
     "plan": "The launch that settings lead to",
-    "export": "Print a study's recommendation, in one of six formats",
+    "export": "Print a study's recommendation, as an env file, a launcher or a manifest",
     "run": "Run a command under an exported env file",
     "verify": "Check that an env file still applies and still pays",
     "compare": "Measure named settings side by side",
@@ -21,6 +22,7 @@ COMMANDS = {
     "report": "Write a study as HTML or CSV",
     "dashboard": "Review the studies in optuna-dashboard",
 }
+_TAKE_A_COMMAND = ("study", "run", "verify", "compare", "sweep")
 _INTERRUPTED = 130
 
 
@@ -35,11 +37,24 @@ def _dispatch(arguments: list[str]) -> int:
     # What follows -- is the user's, and must never be read as our options.
     split = arguments.index("--") if "--" in arguments else len(arguments)
     own, theirs = arguments[:split], tuple(arguments[split + 1 :])
-    if theirs and name not in ("study", "run", "verify", "compare", "sweep"):
+    if theirs and name not in _TAKE_A_COMMAND:
         raise InputError(f"{program} takes no command after --.")
     command: click.Command = importlib.import_module(f"tuner._cli.{name}").command
     own = ["--help"] if name == "study" and not arguments else own
-    return int(command.main(own, program, standalone_mode=False, obj=theirs, help_option_names=["-h", "--help"]) or 0)
+    try:
+        code = command.main(own, program, standalone_mode=False, obj=theirs, help_option_names=["-h", "--help"])
+    except click.UsageError:
+        if name in _TAKE_A_COMMAND and not theirs:
+            _refuse_stray_words(command, own)
+        raise
+    return int(code or 0)
+
+
+def _refuse_stray_words(command: click.Command, own: list[str]) -> None:
+    lenient = {"resilient_parsing": True, "ignore_unknown_options": True, "allow_extra_args": True}
+    with command.make_context(None, list(own), **lenient) as context:  # type: ignore[arg-type]
+        if context.args and not context.args[0].startswith("-"):
+            raise InputError(f"put -- before the command to run, as in: ... -- {shlex.join(context.args)}")
 
 
 def _fail(message: str, code: int) -> NoReturn:
@@ -48,6 +63,8 @@ def _fail(message: str, code: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Python has None for a stream that the caller closed.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     if sys.argv[1:2] != ["run"]:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

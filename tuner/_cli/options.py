@@ -60,6 +60,9 @@ storage = click.option(
 )
 stored_study = click.option("--study", metavar="NAME", help="Default: the latest study.")
 python = click.option("--python", metavar="PATH", help="The interpreter that runs the trials.")
+header = click.option(
+    "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with each request. Its value is never stored."
+)
 wait = click.option("--wait", is_flag=True, help="If another study holds these CPUs, wait for it.")
 verbose = click.option(
     "-v",
@@ -67,11 +70,11 @@ verbose = click.option(
     is_flag=True,
     expose_value=False,
     callback=_log_verbosely,
-    help="Log each launch and measurement, with what it was seen to run with.",
+    help="Show what was left out, each launch, and what it was seen to run with.",
 )
 
 _WORK = (
-    click.option("--target", type=OneOf(values.TARGETS), help="Tune training or inference."),
+    click.option("--target", type=OneOf(values.TARGETS), help="Tune training, inference or text generation."),
     click.option(
         "--workload",
         metavar="NAME",
@@ -85,6 +88,19 @@ _WORK = (
     click.option("--steps", is_flag=True, help="COMMAND is an unedited PyTorch program: tune its models too."),
     click.option("--count-by", type=OneOf(values.COUNT_BY), help="What one step of it is. Default: found by watching."),
     click.option("--samples-per-step", metavar="N", help="A number, or a {name} of COMMAND. Default: the batch."),
+    click.option("--serve", metavar="URL", help="COMMAND is a server, and requests go here. {port} is a free port."),
+    click.option(
+        "--requests",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="JSON Lines of bodies to POST. Default: GET.",
+    ),
+    header,
+    click.option(
+        "--prompts", type=click.Path(path_type=Path), metavar="FILE", help="For generation: one prompt on each line."
+    ),
+    click.option("--prompt-tokens", type=click.IntRange(min=1), metavar="N", help="Of made-up prompts. Default: 32."),
+    click.option("--new-tokens", type=click.IntRange(min=1), metavar="N", help="To generate for each. Default: 32."),
     click.option("--in-place", is_flag=True, help="Let its trials write to the real files."),
     click.option("--metric", metavar="REGEX", help="The objective is group 1 of the last match in COMMAND's output."),
     click.option("--maximize", is_flag=True, help="A higher metric is better."),

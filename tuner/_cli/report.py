@@ -35,5 +35,5 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
     else:
         from tuner._report.page import render_page
 
-        write_atomically(output, render_page(store.finished_result(), store.trials()))
+        write_atomically(output, render_page(store.finished_result(), store.trials(), store.log_path))
     click.echo(f"Wrote {output}.")

@@ -1,6 +1,7 @@
 """`tune`: the options of a study. The work is imported late, so that --help is quick."""
 
 import contextlib
+import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
     help="Distinct settings in all. Default: until more are unlikely to pay, and at most 50.",
 )
 @click.option("--timeout", type=options.DURATION, help="Limit for the whole study, confirmation included.")
-@click.option("--max-p99", type=options.LATENCY, help="A p99 step latency that the winner must meet.")
+@click.option("--max-p99", type=options.LATENCY, help="A p99 latency of steps or requests to keep within.")
+@click.option("--max-first-token", type=options.LATENCY, help="A time to the first token to keep within.")
 @click.option("--max-memory", type=options.SIZE, help="Memory, over all instances, that the winner must meet.")
 @click.option("--study", metavar="NAME", help="Default: a name from the workload. Repeating a command resumes it.")
 @options.storage
@@ -46,6 +48,7 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
     \b
     tune --target train --trials 50
     tune --steps -- python train.py --epochs 90
+    tune --serve 'http://127.0.0.1:{port}/' --max-p99 200ms -- uvicorn app:app --port '{port}'
     tune --metric 'images/s: (\\S+)' --maximize -- ./benchmark
     """
     from tuner._api.options import StudyOptions
@@ -67,5 +70,6 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
     if as_json:
         show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
     else:
+        verbose = logging.getLogger("tuner").isEnabledFor(logging.DEBUG)
         storage = "" if chosen.storage == values.DEFAULT_STORAGE else f" --storage {shlex.quote(finished.storage)}"
-        show(summary.screen(finished.result, finished.trials, finished.env_file, storage))
+        show(summary.screen(finished.result, finished.trials, finished.env_file, storage, verbose=verbose))

@@ -1,6 +1,7 @@
 """`tune verify`."""
 
 import contextlib
+import logging
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,21 +16,26 @@ from tuner._host.cpu_lock import CpuLock
 from tuner._host.host import differences
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
+from tuner._report.serving import rate_held
+from tuner._space.values import describe
 from tuner._study.experiment import Experiment
 
 
 @click.command()
 @click.argument("file", type=Path, metavar="FILE [-- COMMAND...]")
 @options.python
+@options.header
 @options.wait
 @options.verbose
 @options.as_json
 @click.pass_obj
-def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool, as_json: bool) -> int:
+def command(
+    argv: tuple[str, ...], /, file: Path, python: str | None, header: tuple[str, ...], wait: bool, as_json: bool
+) -> int:
     """Check that FILE still applies and still pays on this host. It runs the workload that FILE names, or COMMAND."""
     say = notice if as_json else click.echo
     deployment = envfile.read(file)
-    recorded = recorded_in(deployment, argv, python)
+    recorded = recorded_in(deployment, argv, python, header)
     job = recorded.job
     scenario = scenario_of(job)
     interpreter = f", with {job.python}" if scenario.prepares_model else ""
@@ -47,7 +53,9 @@ def command(argv: tuple[str, ...], /, file: Path, python: str | None, wait: bool
     if experiment.host_was_busy:
         say(f"warning: {HOST_BUSY}")
     speedup, applied = outcome.measured.speedup, outcome.measured.sample.applied
-    say(f"Seen applied: {'; '.join(f'{name} {value}' for name, value in applied.items())}.")
+    logging.getLogger(__name__).debug("seen in the running process: %s", describe(applied))
+    if scenario.serves:
+        say(rate_held("Under the file, the server", outcome.measured.sample, recorded.limits))
     say(f"Recorded: {recorded.speedup}. Now: {speedup}.")
     say(f"Failed: {outcome.problem}. Tune again on this host." if outcome.problem else "Verified.")
     if as_json:

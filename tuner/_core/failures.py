@@ -23,6 +23,7 @@ class Cause(str, Enum):
     NO_STEPS = "no_steps"
     OPENMP = "openmp"
     PREPARATION = "preparation"
+    REFUSED = "refused"
     SLOW = "slow"
     START = "start"
     TIMEOUT = "timeout"

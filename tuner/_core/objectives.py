@@ -46,6 +46,7 @@ STEP_OBJECTIVES = {
     "p50": StepObjective("ms p50 latency", _milliseconds, cost=lambda times: times.percentile(50)),
     "p99": StepObjective("ms p99 latency", _milliseconds, cost=lambda times: times.percentile(99), is_tail=True),
 }
+REQUEST_RATE = Objective("requests/s", lambda cost: 1 / cost, maximize=True)
 WALL_TIME = Objective("s wall time", float, doubtful_gain=3.0)
 LOW_METRIC = Objective("metric", float)
 HIGH_METRIC = Objective("metric", lambda cost: 1 / cost, maximize=True)

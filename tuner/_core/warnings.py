@@ -16,6 +16,7 @@ class WarningKind(str, Enum):
     DATA_PARALLEL = "data_parallel"
     DOUBTFUL_GAIN = "doubtful_gain"
     FELL_BACK = "fell_back"
+    GENERATOR_BOUND = "generator_bound"
     HOST_BUSY = "host_busy"
     LIMIT_BROKEN = "limit_broken"
     MEMORY_UNBOUND = "memory_unbound"

@@ -2,13 +2,18 @@
 
 import textwrap
 from dataclasses import asdict, replace
+from urllib.parse import urlsplit
 
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
 from tuner._measure.job import Job
+from tuner._measure.servers.address import PORT
 from tuner._results.result import Result, is_fp32
 from tuner._space.catalog import CATALOG
+from tuner._space.catalog.openmp import BINDING
+from tuner._space.layout import place
+from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED
 from tuner._space.values import render
@@ -16,12 +21,20 @@ from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE
 
 _LAUNCHER = "tune run"
 _HOOK = "the hook"
+_USUAL_PORT = 8000
+# A trial sees only the first steps, and a whole job may need more.
+_MEMORY_HEADROOM = 1.5
+_LEAST_MEGABYTES = 256
 BATCH = "TUNE_BATCH_SIZE"
 
 
 def deployment_of(result: Result) -> Deployment:
     host, defaults = result.host, asdict(Job("wall", "", ""))
-    job = {name: value for name, value in asdict(result.job).items() if name == "mode" or value != defaults[name]}
+    job = {
+        name: value
+        for name, value in asdict(result.job.for_storing()).items()
+        if name == "mode" or value != defaults[name]
+    }
     baseline = {name: value for name, value in asdict(result.baseline).items() if value != asdict(LaunchPlan())[name]}
     record = {
         "study": result.study,
@@ -32,10 +45,10 @@ def deployment_of(result: Result) -> Deployment:
         "host": host.identity(),
         "settings": result.plan.settings,
         "limits": {name: value for name, value in asdict(result.limits).items() if value is not None},
-        "job": {name: value for name, value in job.items() if name != "source"},
+        "job": job,
         "baseline": {name: value for name, value in baseline.items() if name != "settings"},
     }
-    batch = (result.winner.sample if result.winner else result.baseline_sample).batch
+    batch = result.sample.batch
     notes: tuple[str, ...] = (
         f"Study {result.study}: {textwrap.shorten(result.scenario.describe(), 100, placeholder=' ...')}"
         + (f", batch {batch}" if batch else ""),
@@ -56,7 +69,10 @@ def deployment_of(result: Result) -> Deployment:
         env[TOLERANCE] = str(fast.tolerance)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.study)) if result.plan.hooked else None
-    return Deployment(replace(result.plan, env=env), libraries, record, notes, hook)
+    layout = result.plan.layout
+    if layout.instances_per_socket:
+        layout = replace(layout, instances=len(place(layout, host.hardware)))
+    return Deployment(replace(result.plan, env=env, layout=layout), libraries, record, notes, hook)
 
 
 def _verdict(result: Result) -> str:
@@ -76,9 +92,27 @@ def needs(result: Result, name: str) -> str | None:
     return CATALOG[name].needs if name in CATALOG else None
 
 
-def launcher_purpose(plan: LaunchPlan) -> str:
-    purposes = ["to start and pin the instances"] * plan.layout.pinned + ["to bring the hook"] * plan.hooked
-    return " and ".join(purposes)
+def port_of(result: Result) -> int:
+    return urlsplit(str(result.job.serve).replace(PORT, str(_USUAL_PORT))).port or _USUAL_PORT
+
+
+def command_of(result: Result) -> list[str]:
+    """With its placeholders, which a launcher fills. A server gets a port of its own."""
+    words = result.job.command or ("python", "your_script.py")
+    return [word.replace(PORT, str(_USUAL_PORT)) if result.job.serve else word for word in words]
+
+
+def through_launcher(result: Result, launcher: str) -> list[str]:
+    """The command, behind launch.sh unless variables alone do all."""
+    plan = result.plan
+    if plan.layout.pinned or plan.hooked or plan.preload or plan.changes_model or plan.env.keys() & BINDING:
+        return ["/bin/sh", launcher, *command_of(result)]
+    return fill(command_of(result), plan.placeholders)
+
+
+def memory_request(result: Result) -> int:
+    """In MB."""
+    return max(_LEAST_MEGABYTES, int(result.sample.memory * _MEMORY_HEADROOM) >> 20)
 
 
 def requirements(result: Result) -> list[str]:

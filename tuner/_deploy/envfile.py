@@ -11,18 +11,20 @@ from typing import Any
 
 from tuner._core.errors import InputError, unknown
 from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._deploy.env_lines import Lines, parse
 from tuner._host.libraries import kind_of
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
-from tuner._space.text import is_text, read_text
+from tuner._space.text import read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
-from tuner._worker.options import HOOK, TOLERANCE
+from tuner._worker.options import HOOK, SHARE_PORT, TOLERANCE
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"
 _INSTANCES = "TUNE_INSTANCES_PER_SOCKET"
+_IN_ALL = "TUNE_INSTANCES_IN_ALL"
 _LAYOUT_SWITCHES = {
     "TUNE_PINNED": "pinned",
     "TUNE_SMT": "smt",
@@ -30,11 +32,10 @@ _LAYOUT_SWITCHES = {
     "TUNE_NUMA_BIND": "bind_memory",
 }
 _PLAN_SWITCHES = {"TUNE_CLEAR_INHERITED": "clears_inherited", "TUNE_DATA_PARALLEL": "data_parallel"}
-_MODEL_SETTINGS = {s.variable: s for s in CATALOG.values() if s.variable and s.variable.startswith("TUNE_")}
-_LINE = re.compile(
-    r"""(?:export\s+)?(?P<name>[A-Za-z_]\w*)\s*=(?:\s*'(?P<single>[^']*)'|\s*"(?P<double>(?:[^"\\]|\\.)*)"|(?!\s*['"])(?P<bare>.*?))"""
-    r"(?:\s+#.*)?"
-)
+_PARSERS = {s.variable: s.parse for s in CATALOG.values() if s.variable and s.variable.startswith("TUNE_")}
+_PARSERS[SHARE_PORT] = switch
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_ISA = "ONEDNN_MAX_CPU_ISA"
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,18 @@ class Deployment:
         return overlay(variables_of(self.plan, self.libraries), hook_variables(self.hook) if self.hook else {})
 
     @property
+    def launcher_variables(self) -> dict[str, str]:
+        plan, layout = self.plan, self.plan.layout
+        variables = {_INSTANCES: str(layout.instances_per_socket)} if layout.instances_per_socket else {}
+        if layout.instances != _as_measured(layout.instances_per_socket, self.record):
+            variables[_IN_ALL] = str(layout.instances)
+        variables |= {name: "true" for name, attribute in _LAYOUT_SWITCHES.items() if getattr(layout, attribute)}
+        variables |= {name: "true" for name, attribute in _PLAN_SWITCHES.items() if getattr(plan, attribute)}
+        return variables | {_ARGUMENT + name: value for name, value in plan.placeholders.items()}
+
+    @property
     def unportable(self) -> dict[str, str]:
-        everything = self.variables | launcher_variables(self.plan)
+        everything = self.variables | self.launcher_variables
         return {
             name: value for name, value in everything.items() if not re.fullmatch(r"[\w,.:=/+@%-]*", value, re.ASCII)
         }
@@ -77,17 +88,14 @@ def hook_variables(place: str) -> dict[str, str]:
     return {HOOK: place, "PYTHONPATH": place}
 
 
-def launcher_variables(plan: LaunchPlan) -> dict[str, str]:
-    layout = plan.layout
-    variables = {_INSTANCES: str(layout.instances_per_socket)} if layout.instances_per_socket else {}
-    variables |= {name: "true" for name, attribute in _LAYOUT_SWITCHES.items() if getattr(layout, attribute)}
-    variables |= {name: "true" for name, attribute in _PLAN_SWITCHES.items() if getattr(plan, attribute)}
-    return variables | {_ARGUMENT + name: value for name, value in plan.placeholders.items()}
+def _as_measured(per_socket: int | None, record: dict[str, Any]) -> int | None:
+    sockets = str(record.get("host", {}).get("sockets"))
+    return per_socket * int(sockets) if per_socket and re.fullmatch("[0-9]{1,4}", sockets) else None
 
 
 def write(deployment: Deployment) -> str:
     exact = deployment.unportable
-    variables = {"TUNE_FORMAT": str(FORMAT)} | deployment.variables | launcher_variables(deployment.plan)
+    variables = {"TUNE_FORMAT": str(FORMAT)} | deployment.variables | deployment.launcher_variables
     lines = [*deployment.comments(), *(f"{name}={value}" for name, value in variables.items() if name not in exact)]
     if exact:
         lines += ["# These values cannot be written portably. Only tune run and the sh format apply them:"]
@@ -97,60 +105,65 @@ def write(deployment: Deployment) -> str:
 
 def read(path: Path) -> Deployment:
     try:
-        variables, comments = _parse(read_text(path))
-        return _deployment(comments.get("exact", {}) | variables, comments.get("record", {}))
+        return _deployment(parse(read_text(path)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
 
-def _parse(text: str) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
-    variables, comments = {}, {}
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if comment := re.fullmatch(r"#\s*tune\.(exact|record):(.*)", line):
-            try:
-                comments[comment[1]] = dict(json.loads(comment[2]))
-            except (ValueError, TypeError) as error:
-                raise InputError(f"line {number}, tune.{comment[1]}, is damaged. Export the file again.") from error
-        elif line and not line.startswith("#"):
-            found = _LINE.fullmatch(line)
-            if not found or "\0" in line:
-                raise InputError(f"line {number} is not NAME=value: {line[:80]!r}")
-            if not is_text(found["single"] or found["double"] or found["bare"] or ""):
-                raise InputError(f"line {number} is not UTF-8. Save the file as UTF-8.")
-            quoted = found["single"] if found["double"] is None else re.sub(r'\\([\\"$`])', r"\1", found["double"])
-            variables[found["name"]] = found["bare"].strip() if quoted is None else quoted
-    return variables, comments
+def _check_runtime_variables(lines: Lines) -> None:
+    """The runtimes would pass over a value that they cannot read."""
+    env = lines.variables
+    for name in _THREAD_COUNTS:
+        if not re.fullmatch("[0-9,]*", env.get(name, "")):
+            raise lines.error(name, f"{env[name]!r} is not a whole number.")
+    try:
+        if env.get(_ISA, "").lower() not in ("", "all", "default"):
+            CATALOG["isa"].parse(env[_ISA])
+    except InputError as error:
+        raise lines.error(_ISA, error) from error
+    argument = f"{_ARGUMENT}threads_per_instance"
+    if argument in env and env.get("OMP_NUM_THREADS", env[argument]) != env[argument]:
+        raise lines.error(
+            argument, f"it is {env[argument]}, but OMP_NUM_THREADS is {env['OMP_NUM_THREADS']}. Edit both."
+        )
 
 
-def _deployment(variables: dict[str, Any], record: dict[str, Any]) -> Deployment:
-    env = {name: str(value) for name, value in variables.items()}
+def _deployment(lines: Lines) -> Deployment:
+    env, record = dict(lines.variables), lines.record
 
     def take(name: str, parse: Parser) -> Value:
         try:
             return parse(env.pop(name)) if name in env else None
         except InputError as error:
-            raise InputError(f"{name}: {error}") from error
+            raise lines.error(name, error) from error
 
     if (version := int(take("TUNE_FORMAT", count(1)) or FORMAT)) > FORMAT:
         raise InputError(f"it has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune.")
-    instances = int(take(_INSTANCES, count(1)) or 0) or None
+    _check_runtime_variables(lines)
+    per_socket = int(take(_INSTANCES, count(1)) or 0) or None
+    in_all = int(take(_IN_ALL, count(1)) or 0) or _as_measured(per_socket, record)
     switches = {attribute: bool(take(name, switch)) for name, attribute in _LAYOUT_SWITCHES.items()}
     layout = Layout()
-    if instances or any(switches.values()):
+    if per_socket or in_all or any(switches.values()):
+        if "TUNE_PINNED" in lines.variables and not switches["pinned"]:
+            needs = [name for name, attribute in _LAYOUT_SWITCHES.items() if switches[attribute]]
+            other = next(name for name in (*needs, _INSTANCES, _IN_ALL) if name in lines.variables)
+            raise lines.error("TUNE_PINNED", f"it is false, but {other} needs pinning. Take that line out too.")
         threads = int(take("OMP_NUM_THREADS", count(1)) or 0) or None
         env |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
-        layout = Layout(instances, threads, **switches | {"pinned": True})
+        layout = Layout(per_socket, threads, **switches | {"pinned": True}, instances=in_all)
     flags = {attribute: bool(take(name, switch)) for name, attribute in _PLAN_SWITCHES.items()}
     placeholders = {name.removeprefix(_ARGUMENT): env.pop(name) for name in list(env) if name.startswith(_ARGUMENT)}
     if hook := env.pop(HOOK, None):
         own_path = ":".join(entry for entry in env.pop("PYTHONPATH", "").split(":") if entry not in (hook, ""))
         env |= {"PYTHONPATH": own_path} if own_path else {}
     if TOLERANCE in env and not (as_number(env[TOLERANCE]) or 0) > 0:
-        raise InputError(f"{TOLERANCE}: {env[TOLERANCE]!r} is not a positive number such as 0.05.")
+        raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a positive number such as 0.05.")
     for name in [name for name in env if name.startswith("TUNE_") and name != TOLERANCE]:
-        if name not in _MODEL_SETTINGS:
-            raise unknown("variable", name, [_INSTANCES, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_MODEL_SETTINGS])
-        env[name] = render(take(name, _MODEL_SETTINGS[name].parse))
+        if name not in _PARSERS:
+            known = [_INSTANCES, _IN_ALL, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]
+            raise InputError(f"line {lines.numbers[name]}: {unknown('variable', name, known)}")
+        env[name] = render(take(name, _PARSERS[name]))
     preloads = preloads_in(env)
     libraries = {kind: path for path in preloads if (kind := kind_of(path))}
     env.pop("LD_PRELOAD", None)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
@@ -17,13 +17,16 @@ from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent,
 from tuner._deploy.envfile import Deployment, hook_variables
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries, prefix_of
+from tuner._host.machine import Hardware
 from tuner._space.catalog import CATALOG
-from tuner._space.environment import overlay
+from tuner._space.catalog.openmp import BINDING, SHARED_CPUS
+from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import place
 from tuner._space.placeholders import check_filled, fill
 from tuner._space.plan import Instance, LaunchPlan, instances_of, shared_environment
 from tuner._space.values import render
 from tuner._worker.bootstrap import SITE_FOLDER
+from tuner._worker.options import EXPECTS_APPLY
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 _GRACE_SECONDS = 5.0
@@ -62,11 +65,29 @@ def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], No
         plan = replace(plan, env=overlay(plan.env, hook_variables(SITE_FOLDER)))
         if _ignores_pythonpath(argv):
             warn("the model runs unchanged, since Python's -I, -E and -S keep the hook from starting.")
+    elif plan.changes_model:
+        plan = replace(plan, env=overlay(plan.env, {EXPECTS_APPLY: "true", "PYTHONPATH": SITE_FOLDER}))
+    if hardware.is_shared and (binding := sorted(plan.env.keys() & BINDING)):
+        warn(f"{' '.join(binding)} is left out: {SHARED_CPUS}.")
+        plan = replace(plan, env={name: text for name, text in plan.env.items() if name not in binding})
     instances = instances_of(plan, hardware, libraries_here(deployment, argv[0]))
+    for doubt in _doubts(deployment, hardware, len(instances)):
+        warn(doubt)
     shared = shared_environment(plan, os.environ)
     if len(instances) == 1:
         _become(argv, instances[0], shared, warn)
     return _supervise(argv, instances, shared, warn)
+
+
+def _doubts(deployment: Deployment, hardware: Hardware, instances: int) -> Iterator[str]:
+    """How this launch is not the one that was measured."""
+    if (model := deployment.record.get("host", {}).get("CPU model", hardware.model)) != hardware.model:
+        yield f"these settings were measured on {model}, and this is {hardware.model}."
+    if instances < (measured := deployment.plan.layout.instances or 0):
+        yield f"only {instances} of the {measured} measured instances fit here."
+    for path in preloads_in(deployment.plan.env):
+        if os.sep in path and not os.path.exists(path):
+            yield f"LD_PRELOAD names {path}, which does not exist, so the program runs without it."
 
 
 def _ignores_pythonpath(argv: list[str]) -> bool:

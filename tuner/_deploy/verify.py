@@ -14,12 +14,14 @@ from tuner._deploy.run import libraries_here
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
+from tuner._measure.servers.address import parse_headers
 from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
 from tuner._study.confirm import NotConfirmed, confirm, is_gain
 from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.holding import held
 from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, UNDECIDED_GAIN
 
 # Hosts of one kind differ, so a file passes while it may still give this share of the logarithm of its gain.
@@ -44,7 +46,9 @@ class Verification:
     problem: str | None
 
 
-def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | None) -> Recorded:
+def recorded_in(
+    deployment: Deployment, command: tuple[str, ...], python: str | None, headers: tuple[str, ...]
+) -> Recorded:
     """With paths that this host lacks replaced by its own, and with `command` as the workload if there is one."""
     try:
         recorded = TypeAdapter(Recorded).validate_python(deployment.record)
@@ -53,8 +57,12 @@ def recorded_in(deployment: Deployment, command: tuple[str, ...], python: str | 
             "the file has no whole '# tune.record:' line, which names its workload.\nExport it again."
         ) from error
     job = recorded.job
+    given = set(map(str.lower, parse_headers(headers)))
+    if missing := [name for name in job.headers if name.lower() not in given]:
+        raise InputError(f"the study sent the header {missing[0]}, whose value is never stored. Give it with --header.")
     job = replace(
         job,
+        headers=headers,
         python=python or (job.python if shutil.which(job.python) else sys.executable),
         folder=job.folder if os.path.isdir(job.folder) and not command else os.getcwd(),
     )
@@ -78,7 +86,9 @@ def host_for(deployment: Deployment, host: Host) -> Host:
 def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -> Verification:
     batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
     try:
-        measured = confirm(experiment, replace(deployment.plan, env=batch | deployment.plan.env), recorded.baseline)
+        plan = replace(deployment.plan, env=batch | deployment.plan.env)
+        measured = confirm(experiment, plan, recorded.baseline)
+        measured = replace(measured, sample=held(experiment, plan, measured.sample))
     except NotConfirmed as reason:
         assert reason.measurement and reason.measurement.failure
         failure = reason.measurement.failure

@@ -65,8 +65,10 @@ def _cores(root: Path, usable: set[int], node_of: dict[int, int], efficiency: se
 
 
 def _efficiency_cpus(root: Path, folders: dict[int, Path]) -> set[int]:
-    if atoms := read(root / "sys/devices/cpu_atom/cpus"):
-        return parse_list(atoms)
+    if listed := {
+        cpu for kind in ("atom", "lowpower") for cpu in parse_list(read(root / f"sys/devices/cpu_{kind}/cpus"))
+    }:
+        return listed
     for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
         speeds = {cpu: speed for cpu, folder in folders.items() if (speed := read_int(folder / name))}
         threshold = _SAME_KIND * max(speeds.values(), default=0)

@@ -20,18 +20,26 @@ LEVELS = {
     "AVX512_CORE_FP16": _BF16 | {"avx512_fp16", "avx_vnni"},
     "AVX512_CORE_AMX": _AMX,
     "AVX512_CORE_AMX_FP16": _AMX | {"amx_fp16"},
+    "AVX10_2_512": _BF16 | {"avx512_fp16", "avx10_2"},
+    "AVX10_2_512_AMX_2": _AMX | {"avx10_2", "amx_fp8"},
     "ADVANCED_SIMD": {"asimd"},
 }
 
+# Format 1 did not know these, so they are no part of a host's identity.
+LATER_LEVELS = ("AVX2_VNNI_2", "AVX512_CORE_AMX_FP16", "AVX10_2_512", "AVX10_2_512_AMX_2")
 # oneDNN's other names for the same levels.
 ALIASES = {
     "AVX10_1_512": "AVX512_CORE_FP16",
     "AVX10_1_512_AMX": "AVX512_CORE_AMX",
     "AVX10_1_512_AMX_FP16": "AVX512_CORE_AMX_FP16",
+    "AVX10_2": "AVX10_2_512",
+    "AVX10_2_AMX_2": "AVX10_2_512_AMX_2",
 }
 
 # oneDNN names its level in prose that changes between versions. The first row whose words all occur decides.
 _PROSE = (
+    (("amx", "float8"), "AVX10_2_512_AMX_2"),
+    (("avx10.2",), "AVX10_2_512"),
     (("amx", "bfloat16, float16 and 8-bit"), "AVX512_CORE_AMX_FP16"),
     (("amx",), "AVX512_CORE_AMX"),
     (("avx10",), "AVX512_CORE_FP16"),
@@ -61,9 +69,9 @@ def level_in(prose: str) -> str | None:
 def runs_dtype(level: str, dtype: str) -> bool:
     """Whether oneDNN has kernels for the dtype at this x86 level."""
     if dtype == "bf16":
-        return level.startswith("AVX512") or level == "AVX2_VNNI_2"
+        return level.startswith(("AVX512", "AVX10")) or level == "AVX2_VNNI_2"
     if dtype == "fp16":
-        return level in ("AVX2_VNNI_2", "AVX512_CORE_FP16", "AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16")
+        return level in ("AVX512_CORE_FP16", "AVX512_CORE_AMX", *LATER_LEVELS)
     return True
 
 

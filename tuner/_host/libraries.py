@@ -11,14 +11,19 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Library:
     stems: tuple[str, ...]
-    install: str
+    installer: str
+    package: str
+
+    @property
+    def install(self) -> str:
+        return f"{self.installer} install {self.package}"
 
 
 LIBRARIES = {
-    "iomp": Library(("libiomp5",), "pip install intel-openmp"),
-    "jemalloc": Library(("libjemalloc",), "apt install libjemalloc2"),
-    "tcmalloc": Library(("libtcmalloc_minimal", "libtcmalloc"), "apt install libtcmalloc-minimal4"),
-    "mimalloc": Library(("libmimalloc",), "apt install libmimalloc2.0"),
+    "iomp": Library(("libiomp5",), "pip", "intel-openmp"),
+    "jemalloc": Library(("libjemalloc",), "apt", "libjemalloc2"),
+    "tcmalloc": Library(("libtcmalloc_minimal", "libtcmalloc"), "apt", "libtcmalloc-minimal4"),
+    "mimalloc": Library(("libmimalloc",), "apt", "libmimalloc2.0"),
 }
 
 

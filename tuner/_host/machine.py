@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuner._host.isa import levels_of
+from tuner._host.isa import LATER_LEVELS, levels_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Hardware:
         return len(self.cpus) if self.cpu_quota is None else max(1, min(len(self.cpus), math.floor(self.cpu_quota)))
 
     @property
+    def is_shared(self) -> bool:
+        """Under a quota without a mask, the visible CPUs are every container's, and none of them is ours."""
+        return self.budget < len(self.cpus)
+
+    @property
     def has_smt(self) -> bool:
         return any(len(core.cpus) > 1 for core in self.cores)
 
@@ -58,13 +63,14 @@ class Hardware:
 
     def identity(self) -> dict[str, str]:
         """What must agree for results to carry over. CPU ids are left out: a batch job gets others each time."""
+        levels = [level for level in self.isa_levels if level not in LATER_LEVELS]
         return {
             "CPU model": self.model,
             "sockets": str(self.sockets),
             "physical cores": str(len(self.cores)),
             "CPUs": str(len(self.cpus)),
             "NUMA nodes": str(len({core.node for core in self.cores})),
-            "ISA": self.isa_levels[-1] if self.isa_levels else "unknown",
+            "ISA": levels[-1] if levels else "unknown",
             "CPU quota": "none" if self.cpu_quota is None else f"{self.cpu_quota:g}",
         }
 

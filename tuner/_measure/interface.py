@@ -32,6 +32,8 @@ class Request:
     reference_first: bool = True
     # Count the steps that take longer than this many seconds.
     late_after: float | None = None
+    # Instead of comparing, show that a server holds about this rate.
+    holds: float | None = None
 
     def lateness(self, times: StepTimes) -> tuple[int, int] | None:
         limit = self.late_after
@@ -69,6 +71,20 @@ class Counting:
 
 
 @dataclass(frozen=True)
+class LoadPoint:
+    """One window of load on a server. At the rate 0, each request waited for the one before."""
+
+    rate: float
+    p50: float
+    p99: float
+    late: int
+    requests: int
+    generator_cpus: float
+    # The 99th percentile of how long after their time the requests went out.
+    lag: float
+
+
+@dataclass(frozen=True)
 class Sample:
     """One side of a measurement. Times are in seconds."""
 
@@ -97,6 +113,12 @@ class Sample:
     first_run: float | None = None
     # How many steps were late, and how many were timed.
     lateness: tuple[int, int] | None = None
+    # What `throughput` counts.
+    unit: str = "sample"
+    curve: list[LoadPoint] = field(default_factory=list)
+    # In generation: the median time to the first token, and whether greedy text is the baseline's.
+    first_token: float | None = None
+    same_text: bool | None = None
 
 
 @dataclass(frozen=True)

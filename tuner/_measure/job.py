@@ -1,6 +1,6 @@
 """What is measured, and for which objective."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -35,3 +35,15 @@ class Job:
     watches_memory: bool = False
     # The user's tuning variables, and those that the space lists: the baseline has them on every host.
     inherited: dict[str, str] = field(default_factory=dict)
+    # A server's URL, its file of requests, and the "Name: value" lines that go with each request.
+    serve: str | None = None
+    requests: str | None = None
+    headers: tuple[str, ...] = field(default=(), repr=False)
+    # For generation: a file of prompts or the length of made-up ones, and the length of the output.
+    prompts: str | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+
+    def for_storing(self) -> "Job":
+        """Without the factory's text, and with only the names of the headers, whose values may be secrets."""
+        return replace(self, source=None, headers=tuple(line.partition(":")[0].strip() for line in self.headers))

@@ -26,6 +26,8 @@ class Scenario(ABC):
     has_steps: ClassVar[bool] = False
     # Whether tune builds the model, and so applies and checks its settings.
     prepares_model: ClassVar[bool] = False
+    # Whether the work is a server, whose figure is a rate that it must be seen to hold.
+    serves: ClassVar[bool] = False
     # Seconds that the baseline may take without --trial-timeout.
     baseline_timeout: ClassVar[float] = math.inf
 
@@ -107,6 +109,7 @@ class LoopScenario(SteppedScenario):
 
     # Set in each instance, beside the plan's.
     variables: ClassVar[dict[str, str]]
+    may_pause_a_step: ClassVar[bool] = True
 
     @abstractmethod
     def argv(self, plan: LaunchPlan) -> list[str]: ...

@@ -1,6 +1,6 @@
 """The options that say what to measure, shared by studies, comparisons and sweeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner._core.errors import InputError
@@ -31,6 +31,12 @@ class WorkOptions:
     python: str | None = None
     trial_timeout: float | None = None
     wait: bool = False
+    serve: str | None = None
+    requests: Path | None = None
+    header: tuple[str, ...] = field(default=(), repr=False)
+    prompts: Path | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
 
     def refuse(self, names: tuple[str, ...], reason: str) -> None:
         for name in names:

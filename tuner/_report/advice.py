@@ -35,7 +35,7 @@ def about_the_machine(hardware: Hardware, root: Path) -> Iterator[str]:
             "Transparent huge pages are off. An administrator can write madvise to "
             "/sys/kernel/mm/transparent_hugepage/enabled."
         )
-    if hardware.budget < len(hardware.cpus):
+    if hardware.is_shared:
         yield (
             f"A quota of {hardware.cpu_quota:g} CPUs covers {len(hardware.cpus)} visible "
             "ones. Libraries size their pools to the "

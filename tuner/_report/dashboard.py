@@ -1,31 +1,57 @@
 """Makes optuna-dashboard a full view of a study: its note, figures and artifacts."""
 
+import contextlib
+import io
 import re
 import textwrap
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import optuna
 import optuna_dashboard
 from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upload_artifact
+from optuna.artifacts.exceptions import ArtifactNotFound
 
 from tuner._report import wording
+from tuner._report.deploying import costs, deploy_command
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
-from tuner._storage.files import STUDIES
+from tuner._storage.database import Database
+from tuner._storage.files import STUDIES, study_folder
 from tuner._storage.store import Store
 
 _TRUST = (
     "**Trust this note.** The dashboard's best trial is the luckiest single measurement, may break a limit, and was "
-    "never confirmed. Its importance chart is fitted to the search's uneven sample; the gains above were each measured."
+    "never confirmed. Its importance chart is fitted to the search's uneven sample."
 )
+_ARTIFACTS = STUDIES / ".artifacts"
 
 
 def artifact_store() -> FileSystemArtifactStore:
-    folder = STUDIES / ".artifacts"
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileSystemArtifactStore(folder)
+    _ARTIFACTS.mkdir(parents=True, exist_ok=True)
+    return FileSystemArtifactStore(_ARTIFACTS)
+
+
+class AllArtifacts(FileSystemArtifactStore):
+    """The studies of one database may have been run from several folders, none of them this one."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        present = [folder for folder in folders if folder.is_dir()]
+        super().__init__(present[0] if present else _ARTIFACTS)
+        self._folders = present
+
+    @classmethod
+    def of(cls, database: Database) -> "AllArtifacts":
+        beside = [Path(str(database.storage.engine.url.database)).with_name(_ARTIFACTS.name)] * database.is_file
+        return cls([_ARTIFACTS, *beside, *(folder / _ARTIFACTS for folder in Store.folders_of_all(database))])
+
+    def open_reader(self, artifact_id: str) -> BinaryIO:
+        for folder in self._folders:
+            with contextlib.suppress(ArtifactNotFound):
+                return FileSystemArtifactStore(folder).open_reader(artifact_id)
+        return io.BytesIO(b"This file is in studies/.artifacts on the machine that ran the study.\n")
 
 
 def attach_log(trial: optuna.Trial, log: Path) -> None:
@@ -35,6 +61,7 @@ def attach_log(trial: optuna.Trial, log: Path) -> None:
 
 def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Path) -> None:
     study, text = store.study, note(result)
+    store.point_to_the_note(wording.headline(result))
     earlier = [meta for meta in store.call(lambda: get_all_artifact_meta(study)) if meta.filename == env_file.name]
     # The dashboard's Rename keeps the note, but neither figures nor artifacts.
     if earlier and store.call(lambda: optuna_dashboard.get_note(study)) == text:
@@ -61,6 +88,9 @@ def note(result: Result) -> str:
     parts = [f"## {wording.headline(result)}"]
     if result.effects:
         parts.append(_verbatim(_aligned([wording.EFFECT_HEADER, *wording.effect_rows(result)])))
+    if result.winner:
+        parts.append(_verbatim(deploy_command(result, study_folder(result.study) / "best.env")))
+        parts.append(_verbatim(_aligned(costs(result))))
     if backends := wording.backend_rows(result):
         parts.append(_verbatim(_aligned([wording.BACKEND_HEADER, *backends])))
     remarks = [

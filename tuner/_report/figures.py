@@ -10,7 +10,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 from tuner._measure.interface import Sample
-from tuner._results.front import pareto_front, without_drift
+from tuner._report.wording import unit_of_work
+from tuner._results.front import pareto_front
 from tuner._results.result import Result, Trial
 from tuner._space.values import changes, render
 
@@ -18,12 +19,14 @@ _BLUE = "#2563eb"
 _GREY = "#94a3b8"
 _GREEN = "#15803d"
 _RED = "#dc2626"
+# Characters in a label beside an axis, which leaves a phone room for the bars.
+_AXIS_WIDTH = 20
 Figure = Any
 
 
-def _label(text: str) -> str:
+def _label(text: str, width: int = 60) -> str:
     """Plotly draws a subset of HTML, links included."""
-    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, 60))
+    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, width, break_long_words=False))
 
 
 def _figure(title: str, x: str, y: str, traces: Sequence[Any], **layout: Any) -> Figure:
@@ -35,7 +38,9 @@ def _figure(title: str, x: str, y: str, traces: Sequence[Any], **layout: Any) ->
         yaxis_title=y,
         height=340,
         margin={"l": 60, "r": 20, "t": 70, "b": 50},
-        legend={"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 0},
+        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom", "x": 0},
+        xaxis_automargin=True,
+        yaxis_automargin=True,
     )
     return figure.update_layout(**layout)
 
@@ -51,14 +56,17 @@ def _points(result: Result, trials: Sequence[Trial], x: Any, y: Any, name: str, 
 def _effects(result: Result) -> Figure | None:
     effects = [(effect, effect.gain) for effect in reversed(result.effects) if effect.gain]
     bars = go.Bar(
-        y=[_label(f"{effect.name}={render(effect.value)}") for effect, _ in effects],
+        y=[
+            _label(textwrap.shorten(f"{effect.name} {render(effect.value)}", 50, placeholder="..."), _AXIS_WIDTH)
+            for effect, _ in effects
+        ],
         x=[100 * (gain - 1) for _, gain in effects],
         text=[f"{gain:.2f}x" for _, gain in effects],
         orientation="h",
         marker_color=_GREEN,
     )
-    title = "What each setting gives"
-    return _figure(title, "% faster than with that one setting put back", "", [bars], bargap=0.4) if effects else None
+    title = "What each setting gives (measured, a few runs each)"
+    return _figure(title, "% faster than without it", "", [bars], bargap=0.4) if effects else None
 
 
 def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
@@ -73,7 +81,7 @@ def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
     best = [*itertools.accumulate((math.exp(-trial.score) for trial in trials), max)]
     line = {"shape": "hv", "color": _GREEN}
     traces.append(go.Scatter(x=[t.number for t in trials], y=best, name="best so far", mode="lines", line=line))
-    return _figure("Search progress (single, unconfirmed measurements)", "trial", "speed-up over the baseline", traces)
+    return _figure("Search progress (measured, one run each)", "trial", "speed-up over the baseline", traces)
 
 
 def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
@@ -82,7 +90,7 @@ def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
     }
     trace = go.Scatter(x=[*costs], y=[*costs.values()], mode="lines+markers", marker_color=_GREY)
     return _figure(
-        "The machine's drift: the baseline beside each trial",
+        "The baseline beside each trial (measured)",
         "trial",
         result.scenario.objective.unit,
         [trace],
@@ -91,14 +99,23 @@ def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
 
 
 def _front(result: Result, trials: Sequence[Trial]) -> Figure | None:
-    timed = without_drift(trials)
+    timed = [t for t in trials if t.sample and t.sample.p99 and t.sample.throughput and not t.sample.curve]
     axes = (lambda t: t.sample.p99 * 1000), (lambda t: t.sample.throughput)
     traces = [
         _points(result, timed, *axes, "trials", _GREY),
         _points(result, pareto_front(trials), *axes, "front", _GREEN, mode="lines+markers", line_shape="hv"),
         _points(result, timed[:1], *axes, "baseline", _RED),
     ]
-    return _figure("Throughput and latency", "p99 of a step, ms", "samples/s", traces) if timed else None
+    return (
+        _figure(
+            "Throughput and latency (measured, one run each)",
+            "p99 of a step, ms",
+            f"{unit_of_work(result.sample)}s/s",
+            traces,
+        )
+        if timed
+        else None
+    )
 
 
 def _sides(result: Result) -> list[tuple[str, Sample, str]]:
@@ -106,6 +123,34 @@ def _sides(result: Result) -> list[tuple[str, Sample, str]]:
         ("baseline", result.baseline_sample, _GREY),
         *([("recommended", result.winner.sample, _BLUE)] if result.winner else []),
     ]
+
+
+def _latency(result: Result) -> Figure | None:
+    traces = []
+    for name, sample, colour in _sides(result):
+        for percentile, dash in (("p99", "solid"), ("p50", "dot")) if sample.curve else ():
+            rates, times = [p.rate for p in sample.curve], [1000 * getattr(p, percentile) for p in sample.curve]
+            line = {"color": colour, "dash": dash}
+            traces.append(go.Scatter(x=rates, y=times, name=f"{name} {percentile}", mode="lines+markers", line=line))
+    if traces and (limit := result.limits.p99):
+        ends = [0, max(max(trace.x) for trace in traces)]
+        traces.append(go.Scatter(x=ends, y=[1000 * limit] * 2, name="limit", mode="lines", line_color=_RED))
+    title = "Latency against the rate of requests (measured)"
+    return _figure(title, "requests/s", "ms", traces, yaxis_type="log", height=380) if traces else None
+
+
+def _backends(result: Result) -> Figure | None:
+    rows = [row for row in reversed(result.backends) if row.dtype]
+    chosen = result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32")
+    bars = go.Bar(
+        y=[f"{row.backend} {row.dtype}" for row in rows],
+        x=[row.speedup or 0 for row in rows],
+        text=[f"{row.speedup:.2f}x" if row.speedup else "refused" for row in rows],
+        orientation="h",
+        marker_color=[_GREEN if (row.backend, row.dtype) == chosen else _GREY for row in rows],
+    )
+    title, height = "The backends tried (measured, each one's best run)", max(240, 130 + 26 * len(rows))
+    return _figure(title, "times as fast as the baseline", "", [bars], height=height) if len(rows) > 1 else None
 
 
 def _timeline(result: Result) -> Figure | None:
@@ -116,7 +161,7 @@ def _timeline(result: Result) -> Figure | None:
         rows, starts, lengths = [s[0] for s in steps], [s[1] - origin for s in steps], [s[2] - s[1] for s in steps]
         marker = {"color": colour, "line": {"color": "white", "width": 1}}
         traces += [go.Bar(y=rows, base=starts, x=lengths, orientation="h", marker=marker, name=name)] if steps else []
-    title = "Each instance's steps in a long run (gaps are the other side's turns)"
+    title = "Each instance's steps, in turns (measured)"
     return _figure(title, "seconds", "", traces, barmode="overlay", showlegend=False) if traces else None
 
 
@@ -124,7 +169,10 @@ def _operators(result: Result) -> Figure | None:
     sides = [side for side in reversed(_sides(result)) if side[1].operators]
     names = {name for _, sample, _ in sides for name in sample.operators}
     top = sorted(names, key=lambda name: max(sample.operators.get(name, 0) for _, sample, _ in sides))[-10:]
-    labels = [_label(textwrap.shorten(name, 60, placeholder="...")) for name in top]
+    labels = [
+        _label(f"{rank}. {name.rpartition('::')[2][:_AXIS_WIDTH]}")
+        for rank, name in zip(range(len(top), 0, -1), top, strict=True)
+    ]
     traces = [
         go.Bar(
             y=labels,
@@ -137,7 +185,7 @@ def _operators(result: Result) -> Figure | None:
     ]
     return (
         _figure(
-            "Top operators (profiled outside the timed runs)", "ms per sample in one instance", "", traces, height=400
+            "Top operators (measured under a profiler)", f"ms per {unit_of_work(result.sample)}", "", traces, height=400
         )
         if top
         else None
@@ -146,6 +194,8 @@ def _operators(result: Result) -> Figure | None:
 
 def study_figures(result: Result, trials: Sequence[Trial]) -> dict[str, Figure]:
     figures = {
+        "latency": _latency(result),
+        "backends": _backends(result),
         "effects": _effects(result),
         "progress": _progress(result, trials),
         "drift": _drift(result, trials),

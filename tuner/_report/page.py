@@ -1,35 +1,50 @@
 """The HTML report: one file that opens offline."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tuner._deploy.deployment import deployment_of, requirements
+from tuner._host.sysfs import read
 from tuner._report import wording
+from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
+from tuner._space.values import changes
+from tuner._storage.files import study_folder
+
+# Enough of a failed trial's output to hold a traceback.
+_LOG_LINES = 30
 
 
-def render_page(result: Result, trials: Sequence[Trial]) -> str:
+def render_page(result: Result, trials: Sequence[Trial], log_path: Callable[[int], Path]) -> str:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    failures: dict[str, list[Trial]] = {}
-    for trial in trials:
-        if trial.failure:
-            failures.setdefault(trial.failure.cause, []).append(trial)
+    figures = {}
+    for name, figure in study_figures(result, trials).items():
+        # The page sets each title as text, which wraps.
+        title = figure.layout.title.text
+        figures[name] = title, figure.update_layout(title=None, margin_t=10).to_json()
     return templates.get_template("page.html").render(
         result=result,
         wording=wording,
         trials=trials,
-        variables=deployment_of(result).variables,
-        requirements=requirements(result),
-        failures=failures,
+        command=deploy_command(result, study_folder(result.study) / "best.env"),
+        line=line_to_add(result),
+        costs=costs(result),
+        export=shlex.join(["tune", "export", "--study", result.study, "--format"]),
+        failures=[_failure(result, trial, log_path(trial.number)) for trial in trials if trial.failure],
         core_maps=_core_maps(result),
-        figures={name: figure.to_json() for name, figure in study_figures(result, trials).items()},
+        figures=figures,
         plotly=get_plotlyjs(),
     )
+
+
+def _failure(result: Result, trial: Trial, path: Path) -> dict[str, Any]:
+    log = "\n".join(read(path).splitlines()[-_LOG_LINES:])
+    return {"trial": trial, "settings": changes(trial.settings, result.baseline.settings), "path": path, "log": log}
 
 
 def _core_maps(result: Result) -> dict[str, dict[str, list[dict[str, Any]]]]:

@@ -10,8 +10,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tuner._deploy.deployment import deployment_of, needs
+from tuner._deploy.deployment import deployment_of
+from tuner._measure.interface import Sample
 from tuner._report import wording
+from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._results.front import pareto_front
 from tuner._results.result import Result, Trial
 
@@ -26,38 +28,53 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     return built
 
 
-def screen(result: Result, trials: Sequence[Trial], env_file: Path, storage_flag: str) -> Iterator[RenderableType]:
-    yield Text(f"{result.study}: {result.scenario.describe()}", "bold")
-    yield Text(f"{result.host.hardware.describe()}\n{result.host.software.describe()}")
-    yield Text(f"Trials: {wording.trial_counts(result)}\n")
-    yield Text(wording.headline(result) + "\n", "bold green" if result.verdict == "faster" else "bold yellow")
-    yield table(*wording.comparison(result))
-    if result.effects:
-        yield Text()
+def screen(
+    result: Result, trials: Sequence[Trial], env_file: Path, storage_flag: str, *, verbose: bool
+) -> Iterator[RenderableType]:
+    yield Text(f"\n{wording.headline(result)}", "bold green" if result.verdict == "faster" else "bold yellow")
+    if result.winner:
+        yield Text("\nWhat changed:")
         yield table(wording.EFFECT_HEADER, wording.effect_rows(result))
-    if backends := wording.backend_rows(result):
-        yield Text("\nBackends, each from one unconfirmed trial:")
-        yield table(wording.BACKEND_HEADER, backends)
+        if line := line_to_add(result):
+            yield Text(f"\nAdd this line to your program, after `import tuner`:\n  {line}")
+        yield Text(f"\nTo run with these settings:\n  {deploy_command(result, env_file)}", "bold")
+    if result.warnings:
+        yield Text("\n" + "\n".join(f"warning: {warning}" for warning in result.warnings), "yellow")
     yield Text()
+    yield table(*wording.comparison(result))
+    yield Text()
+    if result.winner:
+        yield from (Text(f"{name}: {figure}.") for name, figure, _ in costs(result) if name in ("Accuracy", "Start-up"))
     yield from map(Text, wording.findings(result))
+    if backends := wording.backend_rows(result):
+        yield Text("\nThe backends that can run the model, each by its best single trial:")
+        yield table(wording.BACKEND_HEADER, backends)
+    if verbose:
+        yield from _details(result, trials)
+    yield Text(f"\n{result.scenario.describe()} on {result.host.hardware.describe()}")
+    study = f"--study {shlex.quote(result.study)}{storage_flag}"
+    yield Text(f"Trials: {wording.trial_counts(result)}. For charts and logs: tune report {study}")
+
+
+def _details(result: Result, trials: Sequence[Trial]) -> Iterator[RenderableType]:
+    if result.candidate_applied:
+        yield Text()
+        yield table(["seen in the running process", ""], wording.proof_rows(result.candidate_applied))
     if not result.baseline_sample.training and len(front := wording.front_rows(result, trials)) > 1:
-        points = ", ".join(f"{rate}/s at {p99} ms" for _, rate, p99, _ in front[:: 1 + len(front) // 5])
-        yield Text(f"Throughput and p99 front, unconfirmed: {points}.")
-    yield from (Text(f"warning: {warning}", "yellow") for warning in result.warnings)
-    study, file = f"--study {shlex.quote(result.study)}{storage_flag}", shlex.quote(str(env_file))
-    steps = [f"tune run {file} -- {shlex.join(result.job.command) or 'python your_script.py'}"] if result.winner else []
-    if any(needs(result, effect.name) == "tuner.apply" for effect in result.effects):
-        line = "model = tuner.apply(model, example)"
-        if result.baseline_sample.training:
-            line = "model, optimizer = tuner.apply(model, example, optimizer=optimizer)"
-        steps.append(f"  with, in the script: {line}")
-    steps += [f"tune export {study}", f"tune report {study}", f"tune dashboard{storage_flag}"]
-    yield Text(f"\nWrote {env_file}. Next:\n" + "\n".join(f"  {step}" for step in steps))
+        yield Text("\nThe trials that no other beat in both throughput and latency:")
+        yield table(wording.front_header(result), front)
+    yield Text(f"\n{result.host.software.describe()}")
+
+
+def _latency(sample: Sample) -> dict[str, float | None]:
+    first_token = {"first_token": sample.first_token} if sample.first_token else {}
+    return {"p50": sample.p50, "p99": sample.p99, **first_token}
 
 
 def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str, Any]:
-    fp32, sample = result.best_fp32, result.winner.sample if result.winner else result.baseline_sample
-    baseline = result.baseline_sample
+    fp32, same, sample, baseline = result.best_fp32, result.best_same_text, result.sample, result.baseline_sample
+    unit = f"{wording.unit_of_work(sample)}s/s"
+    rates = {"baseline": baseline.throughput, "recommended": sample.throughput, "unit": unit}
     return {
         "study": result.study,
         "verdict": result.verdict,
@@ -71,17 +88,11 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "trials": result.trials,
         "warnings": list(map(str, result.warnings)),
         "applied": sample.applied,
-        "throughput": sample.throughput
-        and {
-            "baseline": baseline.throughput,
-            "recommended": sample.throughput,
-            "unit": f"{wording.unit_of_work(sample)}s/s",
-        },
-        "latency": sample.p50
-        and {
-            "baseline": {"p50": baseline.p50, "p99": baseline.p99},
-            "recommended": {"p50": sample.p50, "p99": sample.p99},
-        },
+        "throughput": None if sample.throughput is None else rates,
+        "latency": sample.p50 and {"baseline": _latency(baseline), "recommended": _latency(sample)},
+        "late": sample.lateness and dict(zip(("count", "of"), sample.lateness, strict=True)),
+        "same_text": sample.same_text,
+        "best_same_text": same and {"speedup": asdict(same.speedup), "settings": same.settings},
         "effects": {effect.name: effect.gain for effect in result.effects},
         "backends": [asdict(row) for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from tuner._core.errors import TuneError
 from tuner._results.columns import columns
 from tuner._results.result import Result, Trial
 from tuner._space.values import Settings, render
@@ -29,6 +30,9 @@ def log_to_mlflow(uri: str, result: Result, trials: Sequence[Trial], env_file: P
 
     client = MlflowClient(uri)
     experiment = client.get_experiment_by_name(_EXPERIMENT)
+    if experiment and experiment.lifecycle_stage == "deleted":
+        restore = f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
+        raise TuneError(f"its experiment '{_EXPERIMENT}' was deleted. Bring it back with: {restore}")
     experiment_id = experiment.experiment_id if experiment else client.create_experiment(_EXPERIMENT)
 
     def log_run(name: str, tags: dict[str, str], settings: Settings, figures: dict[str, object]) -> str:

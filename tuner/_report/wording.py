@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 
 from tuner._core.objectives import Objective
 from tuner._core.warnings import HOST_BUSY
-from tuner._deploy.deployment import needs
 from tuner._measure.interface import Sample
 from tuner._report.counting import about_the_job
+from tuner._report.serving import about_the_server, about_the_text
 from tuner._results.front import pareto_front
 from tuner._results.result import Confirmed, Result, Trial
+from tuner._space.catalog import CATALOG
 from tuner._space.values import changes, render
 
 Rows = list[list[str]]
-EFFECT_HEADER = ["setting", "value", "baseline", "gives", "applied by"]
-BACKEND_HEADER = ["backend", "dtype", "best trial", "error", "first start", ""]
-_NOTICEABLE_SECONDS = 0.5
+EFFECT_HEADER = ["setting", "now", "was", "gives", "what it is"]
+BACKEND_HEADER = ["backend", "dtype", "speed", "outputs moved", "to prepare", ""]
+_PLAIN_WORDS = {"thread masks": "CPUs that its threads could use", "isa": "instruction set", "openmp": "OpenMP runtime"}
 
 
 def number(value: float) -> str:
@@ -48,15 +49,18 @@ def _about_the_runs(winner: Confirmed) -> Iterator[str]:
 
 
 def unit_of_work(sample: Sample) -> str:
-    return "step" if sample.counting and not sample.counting.knows_samples else "sample"
+    return "step" if sample.counting and not sample.counting.knows_samples else sample.unit
 
 
 def figures(sample: Sample, objective: Objective) -> dict[str, str]:
     rows = {objective.unit.replace("sample", unit_of_work(sample)): number(objective.in_unit(sample.cost))}
-    if sample.throughput:
+    if sample.throughput is not None:
         rows[f"{unit_of_work(sample)}s/s"] = number(sample.throughput)
     if sample.p50 and sample.p99:
-        rows["ms a step, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
+        what = "request" if sample.curve else "step" if sample.same_text is None else "prompt"
+        rows[f"ms a {what}, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
+    if sample.first_token:
+        rows["ms to the first token"] = number(sample.first_token * 1000)
     if sample.batch:
         rows["global batch" if sample.training else "batch per instance"] = str(sample.batch)
     return rows | {"instances": str(len(sample.instance_cpus)), "peak memory, MB": number(sample.memory >> 20)}
@@ -75,7 +79,7 @@ def effect_rows(result: Result) -> Rows:
             render(effect.value),
             render(effect.instead_of),
             f"{effect.gain:.2f}x" if effect.gain else effect.reason,
-            needs(result, effect.name) or "variable",
+            CATALOG[effect.name].help.partition(";")[0] if effect.name in CATALOG else "",
         ]
         for effect in result.effects
     ]
@@ -99,29 +103,36 @@ def backend_rows(result: Result) -> Rows:
 
 def findings(result: Result) -> list[str]:
     baseline, lines = result.baseline.settings, list(about_the_job(result))
+    lines += [*about_the_server(result), *about_the_text(result)]
     lines += _about_the_runs(result.winner) if result.winner else ()
-    if result.winner and (fast := result.winner.sample.fast_path):
-        if fast.first_prepare_seconds >= _NOTICEABLE_SECONDS and not result.winner.sample.counting:
-            lines.append(
-                f"Preparing the model adds {fast.first_prepare_seconds:.0f} s to the first start, "
-                f"and {fast.prepare_seconds:.0f} s to later ones."
-            )
-        if fast.int8_share:
-            lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
+    if result.winner and (fast := result.winner.sample.fast_path) and fast.int8_share:
+        lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
     if result.over_recipe:
-        lines.append(f"Against ipexrun's recipe: {result.over_recipe}.")
+        lines.append(f"Against the defaults of Intel's launcher, ipexrun: {result.over_recipe}.")
     if result.best_fp32 and not result.best_fp32.pairs:
         lines.append("No trial in fp32 was faster than the baseline.")
     elif result.best_fp32:
-        lines.append(f"Best fp32: {result.best_fp32.speedup}, with {changes(result.best_fp32.settings, baseline)}.")
+        exact = changes(result.best_fp32.settings, baseline)
+        lines.append(f"Best in full precision (fp32): {result.best_fp32.speedup}, with {exact}.")
     if result.candidate is not None:
         measured = f" They measured {result.candidate_speedup}." if result.candidate_speedup else ""
         lines.append(f"The best settings were {changes(result.candidate, baseline)}.{measured}")
-    if result.candidate_applied:
-        lines.append(
-            f"Seen applied: {'; '.join(f'{name} {value}' for name, value in result.candidate_applied.items())}."
-        )
     return lines
+
+
+def basis(result: Result) -> str:
+    """How the headline's gain is known."""
+    counting = result.sample.counting
+    is_worked_out = counting and counting.length and not counting.whole_runs and result.job.objective == "throughput"
+    return "estimated for the whole job, from measured steps" if is_worked_out else "measured"
+
+
+def proof_rows(applied: dict[str, str]) -> Rows:
+    return [[_PLAIN_WORDS.get(name, name), value] for name, value in applied.items()]
+
+
+def front_header(result: Result) -> list[str]:
+    return ["trial", f"{unit_of_work(result.sample)}s/s", "p99, ms", "settings"]
 
 
 def front_rows(result: Result, trials: Sequence[Trial]) -> Rows:

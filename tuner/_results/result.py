@@ -12,6 +12,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
+from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
 from tuner._space.plan import LaunchPlan
@@ -52,24 +53,27 @@ class Limits:
 
     p99: float | None = None
     memory: int | None = None
+    first_token: float | None = None
 
     def broken_by(self, sample: Sample) -> str | None:
         if self.memory is not None and sample.memory > self.memory:
             return f"{sample.memory >> 20} MB of memory, over the limit of {self.memory >> 20} MB"
         if self.p99 is not None and sample.p99 is not None and sample.p99 > self.p99:
             return f"a p99 of {sample.p99 * 1000:.4g} ms, over the limit of {self.p99 * 1000:.4g} ms"
+        if self.first_token is not None and (first := sample.first_token or 0) > self.first_token:
+            return f"a first token after {first * 1000:.4g} ms, over the limit of {self.first_token * 1000:.4g} ms"
         return None
 
     def not_shown_by(self, sample: Sample) -> str | None:
         """For the pooled runs of a confirmation, which must show with 95% confidence that under 1% are late."""
-        from scipy.special import bdtr
-
         if self.p99 is None or sample.lateness is None:
             return self.broken_by(sample)
-        late, steps = sample.lateness
-        if bdtr(late, steps, 0.01) > 0.05:
-            return f"{late} of {steps} steps over {self.p99 * 1000:.4g} ms, which does not show a p99 within that limit"
-        return Limits(memory=self.memory).broken_by(sample)
+        (late, steps), what = sample.lateness, "requests" if sample.curve else "steps"
+        if not shows_p99(late, steps):
+            return (
+                f"{late} of {steps} {what} over {self.p99 * 1000:.4g} ms, which does not show a p99 within that limit"
+            )
+        return replace(self, p99=None).broken_by(sample)
 
 
 @dataclass(frozen=True)
@@ -175,6 +179,8 @@ class Result:
     effects: tuple[Effect, ...] = ()
     over_recipe: Interval | None = None
     best_fp32: Confirmed | None = None
+    # In generation, where the winner's greedy text is not the baseline's.
+    best_same_text: Confirmed | None = None
     backends: tuple[BackendRow, ...] = ()
     warnings: tuple[StudyWarning, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
@@ -200,6 +206,11 @@ class Result:
     @property
     def verdict(self) -> str:
         return "faster" if self.winner and not self.for_limits else "no_gain"
+
+    @property
+    def sample(self) -> Sample:
+        """Of what is exported."""
+        return self.winner.sample if self.winner else self.baseline_sample
 
     @property
     def speedup(self) -> Interval:

@@ -10,6 +10,12 @@ TUNING_PATTERN = (
     "|MKL_(NUM_THREADS|DOMAIN_NUM_THREADS|DYNAMIC|ENABLE_INSTRUCTIONS)"
     "|(OPENBLAS|NUMEXPR|BLIS)_NUM_THREADS|GLIBC_TUNABLES|ATEN_CPU_CAPABILITY|THP_MEM_ALLOC_ENABLE|LRU_CACHE_CAPACITY"
 )
+# People set these to bound a program's memory, so they stay unless a setting replaces them.
+SAFEGUARD_PATTERN = "(ONEDNN|DNNL|MKLDNN)_PRIMITIVE_CACHE_CAPACITY|LRU_CACHE_CAPACITY|MALLOC_ARENA_MAX"
+
+
+def is_cleared(name: str) -> bool:
+    return is_tuning_variable(name) and not re.fullmatch(SAFEGUARD_PATTERN, name)
 
 
 def is_tuning_variable(name: str) -> bool:
@@ -21,7 +27,7 @@ def preloads_in(environment: Mapping[str, str]) -> list[str]:
 
 
 def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    found = {name: value for name, value in sorted(environment.items()) if is_tuning_variable(name)}
+    found = {name: value for name, value in sorted(environment.items()) if is_cleared(name)}
     if libraries := [path for path in preloads_in(environment) if kind_of(path)]:
         found["LD_PRELOAD"] = ":".join(libraries)
     return found
@@ -32,7 +38,7 @@ def without_tuning(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {
         name: value
         for name, value in environment.items()
-        if not is_tuning_variable(name) and not name.startswith("TUNE_") and name != "LD_PRELOAD"
+        if not is_cleared(name) and not name.startswith("TUNE_") and name != "LD_PRELOAD"
     }
     if others := [path for path in preloads_in(environment) if not kind_of(path)]:
         kept["LD_PRELOAD"] = ":".join(others)

@@ -1,7 +1,8 @@
 """Places instances on CPUs and NUMA nodes."""
 
+import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 
 from tuner._core.errors import InputError
@@ -24,6 +25,8 @@ class Layout:
     smt: bool = False
     performance_only: bool = False
     bind_memory: bool = False
+    # Over all sockets. Beside `instances_per_socket` it is the count that was measured, which other hosts keep to.
+    instances: int | None = None
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,30 @@ class Place:
 def place(layout: Layout, hardware: Hardware) -> tuple[Place, ...]:
     if not layout.pinned:
         return (Place(hardware.cpus, None),)
+    if not layout.instances:
+        return _fit(layout, hardware)
+    by_socket: tuple[Place, ...] = ()
+    with contextlib.suppress(Unfit):
+        by_socket = _fit(layout, hardware) if layout.instances_per_socket else ()
+    if len(by_socket) >= layout.instances:
+        return by_socket
+    # The kubelet fills one socket before it starts on the next, so a Pod's CPUs seldom lie evenly.
+    anywhere = replace(layout, instances_per_socket=None)
+    with contextlib.suppress(Unfit):
+        return _fit(anywhere, hardware)
+    with contextlib.suppress(*[Unfit] * bool(by_socket)):
+        return _fit(anywhere, hardware, straddle=True)
+    return by_socket
+
+
+def _fit(layout: Layout, hardware: Hardware, *, straddle: bool = False) -> tuple[Place, ...]:
     cores = _usable_cores(layout, hardware)
     groups = [cores] if layout.instances_per_socket is None else _grouped(cores, lambda core: core.socket)
-    wanted = layout.instances_per_socket or 1
+    wanted = layout.instances_per_socket or layout.instances or 1
     sizes = range(1, min(map(len, groups)) // wanted + 1)
     # Given a thread count, use the fewest cores that hold it; otherwise as many as fit.
     for size in sizes if layout.threads else reversed(sizes):
-        shares = [share for group in groups for share in _shares(group, wanted, size)]
+        shares = [share for group in groups for share in _shares(group, wanted, size, straddle)]
         if len(shares) == wanted * len(groups):
             room = min(sum(len(core.cpus) for core in share) for share in shares)
             if room >= (layout.threads or 1):
@@ -50,7 +70,7 @@ def place(layout: Layout, hardware: Hardware) -> tuple[Place, ...]:
     raise Unfit(
         f"{wanted} instance(s) of {layout.threads or 1} thread(s) do not fit on {room} usable "
         f"{'CPUs' if layout.smt else 'physical cores'}{' a socket' if layout.instances_per_socket else ''}"
-        + (f" under a quota of {hardware.cpu_quota:g}" if hardware.budget < len(hardware.cpus) else "")
+        + (f" under a quota of {hardware.cpu_quota:g}" if hardware.is_shared else "")
         + (" without straddling NUMA nodes." if wanted * (layout.threads or 1) <= room else ".")
     )
 
@@ -76,10 +96,10 @@ def _grouped(cores: Iterable[Core], key: Callable[[Core], object]) -> list[list[
     return list(groups.values())
 
 
-def _shares(cores: list[Core], wanted: int, size: int) -> list[list[Core]]:
+def _shares(cores: list[Core], wanted: int, size: int, straddle: bool) -> list[list[Core]]:
     """Up to `wanted` sets of `size` cores, dealt over the nodes in turn. One that fits a node stays in one."""
     nodes = _grouped(cores, lambda core: core.node)
-    pools = nodes if size <= max(map(len, nodes)) else [cores]
+    pools = nodes if size <= max(map(len, nodes)) and not straddle else [cores]
     cuts = [[pool[start : start + size] for start in range(0, len(pool) - size + 1, size)] for pool in pools]
     return [share for turn in zip_longest(*cuts) for share in turn if share][:wanted]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tuner._core.errors import InputError
 from tuner._space.catalog import CATALOG
-from tuner._space.environment import is_tuning_variable, tuning_variables
+from tuner._space.environment import is_cleared, is_tuning_variable, tuning_variables
 from tuner._space.placeholders import check_filled, placeholders_in
 from tuner._space.setting import Context
 from tuner._space.space import INHERITED, INSTANCES, THREADS, Axis, LeftOut, Space, key_of
@@ -24,7 +24,7 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
         if usable:
             major = entry.explicit or CATALOG[name].major
             axes[name] = Axis(name, entry.kind, usable, entry.explicit and len(values) == 1, major, entry.explicit)
-        elif entry.explicit:
+        elif entry.explicit and values:
             raise InputError(f"{name}={render(values[0])} cannot be used here: {reasons[0][1]}.")
 
     baseline = {name: _baseline_value(axis, context, inherited) for name, axis in axes.items()}
@@ -43,7 +43,7 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
         axes[INHERITED] = Axis(INHERITED, "settings", ("cleared",), fixed=True)
         baseline[INHERITED] = "kept"
     for name in inherited.keys() & axes.keys():
-        if baseline[name] is None or (None in axes[name].values and not is_tuning_variable(name)):
+        if baseline[name] is None or (None in axes[name].values and not is_cleared(name)):
             raise InputError(f'{name} cannot be "unset" while this shell has it.\nRun "unset {name}" first.')
     _check_placeholders(axes, baseline, context)
     return Space(axes, Space(axes, baseline, context).resolve({}), context, clears, tuple(left_out))
@@ -92,7 +92,7 @@ def _reason_against(name: str, value: Value, entry: Entry, spec: SpaceSpec, cont
     if value in (setting.default, None) or (name, value, context.hardware.sockets) == (INSTANCES, 1, 1):
         return None
     written = set(setting.variables(value))
-    if name in (INSTANCES, "pinned", "smt", "performance_cores_only", "numa_bind"):
+    if name in (INSTANCES, "instances", "pinned", "smt", "performance_cores_only", "numa_bind"):
         written.add("OMP_NUM_THREADS")
     if clash := [variable for variable in written if variable in spec.entries]:
         return f"[env] sets {clash[0]} itself"

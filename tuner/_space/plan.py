@@ -11,7 +11,7 @@ from tuner._core.errors import TuneError
 from tuner._host.libraries import LIBRARIES
 from tuner._host.machine import Hardware
 from tuner._space.environment import overlay, without_tuning
-from tuner._space.layout import Layout, place
+from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
 from tuner._worker.options import ModelOptions
 
@@ -33,6 +33,11 @@ class LaunchPlan:
     @property
     def changes_model(self) -> bool:
         return ModelOptions.from_environment(self.env) != ModelOptions()
+
+    @property
+    def ranks(self) -> tuple[int | None, int | None] | None:
+        """What decides how the batch is shared."""
+        return (self.layout.instances_per_socket, self.layout.instances) if self.data_parallel else None
 
     @property
     def backend(self) -> Backend:
@@ -71,6 +76,8 @@ def instances_of(plan: LaunchPlan, hardware: Hardware, libraries: Mapping[str, s
     for index, where in enumerate(places):
         env = {**shared, "TUNE_INSTANCE": str(index), "TUNE_INSTANCES": total}
         env |= rank_variables(index, len(places)) if plan.data_parallel else {}
+        # Every container on the host would pick the same CPUs.
+        where = Place(hardware.cpus, None) if hardware.is_shared else where
         instances.append(Instance(where.cpus, where.numa_node, env))
     return tuple(instances)
 

@@ -26,6 +26,8 @@ class Context:
     hooked: bool = False
     batch_size: int | None = None
     takes_batch_size: bool = True
+    serves: bool = False
+    generates: bool = False
 
 
 def _none(*_: object) -> None:

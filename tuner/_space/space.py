@@ -11,6 +11,7 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context, Setting
 from tuner._space.spec import Kind
 from tuner._space.values import Settings, Value, as_number, render
+from tuner._worker.options import SHARE_PORT
 from tuner._worker.protocol import ModelSurvey
 
 THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
@@ -134,7 +135,11 @@ class Space:
         """One setting changed. A thread count that filled its share goes on filling it."""
         choice = settings | {name: value}
         refills = THREADS not in self.axes or None in self.axes[THREADS].values
-        if name in (INSTANCES, "pinned", "smt", "performance_cores_only") and refills and self.setting(THREADS):
+        if (
+            name in (INSTANCES, "instances", "pinned", "smt", "performance_cores_only")
+            and refills
+            and self.setting(THREADS)
+        ):
             refilled = self.try_resolve(choice | {THREADS: None})
             fills = self.cores(self.try_resolve(settings | {THREADS: None}) or settings) == self.cores(settings)
             return refilled if fills else self.try_resolve(choice) or refilled
@@ -153,6 +158,8 @@ class Space:
             elif name in self.axes and self.axes[name].kind == "env" and value is not None:
                 env[name] = render(value)
         layout = self._layout(settings)
+        if self.context.serves and self.instances(settings) > 1:
+            env[SHARE_PORT], hooked = "true", True
         if self.instances(settings) == 1:
             # What was measured as one instance must stay one on a host with more sockets.
             layout = replace(layout, instances_per_socket=None)
@@ -193,7 +200,7 @@ class Space:
     def _resolve_layout(self, settings: Settings) -> None:
         hardware = self.context.hardware
         layout = self._layout(settings)
-        several = (layout.instances_per_socket or 0) * hardware.sockets > 1
+        several = (layout.instances or (layout.instances_per_socket or 0) * hardware.sockets) > 1
         if several or any(settings.get(name) for name in _IMPLY_PINNING if self.setting(name)):
             settings["pinned"] = True
         elif not layout.pinned:

@@ -19,6 +19,11 @@ _FORMAT = 1
 # No study could explore more, and the model's matrices grow with both.
 _MAX_SETTINGS = 64
 _MAX_VALUES = 1000
+# The parser's memory grows with the square of a key's parts.
+_MOST_KEY_PARTS = 50
+_DEEP_KEY = re.compile(
+    rf"""(?<![\w\\-])(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{_MOST_KEY_PARTS}}}"""
+)
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package in a wheel, beside it in a checkout.
 _BUILT_IN = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
@@ -142,6 +147,9 @@ def _parent(name: str, path: Path, children: tuple[Path, ...]) -> SpaceSpec:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    if found := _DEEP_KEY.search(text):
+        line = str(text.count("\n", 0, found.start()) + 1)
+        raise InputError(f"line {line} has a key of more than {_MOST_KEY_PARTS} dotted parts.")
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import sqlite3
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 
 import optuna
 from optuna.exceptions import StorageInternalError
+from pydantic import ValidationError
 from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
@@ -23,6 +25,7 @@ T = TypeVar("T")
 # Long enough for a server to restart.
 _OUTAGE_SECONDS = 30
 _ERRORS = (SQLAlchemyError, StorageInternalError, sqlite3.Error)
+_DAMAGED = "It is damaged or was cut short, and tune has not changed it. Restore a copy, or use another --storage."
 
 
 class Database:
@@ -32,16 +35,16 @@ class Database:
         self._lock: StudyLock | None = None
         self._passwords = [str(secret) for secret in (url.password, url.query.get("password")) if secret]
         self.shown = unquote(url.difference_update_query(["password"]).render_as_string(hide_password=True))
-        self._is_file = url.get_backend_name() == "sqlite"
-        self.patient = not self._is_file
+        self.is_file = url.get_backend_name() == "sqlite"
+        self.patient = not self.is_file
         if url.drivername in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
-        if self._is_file:
+        if self.is_file:
             # The study that is returned to a program must outlive a change of its working folder.
             url = url.set(database=os.path.abspath(str(url.database)))
-        options = {"timeout": 30} if self._is_file else {"connect_timeout": 10}
+        options = {"timeout": 30} if self.is_file else {"connect_timeout": 10}
         with contextlib.ExitStack() as stack:
-            if self._is_file and url.database:
+            if self.is_file and url.database:
                 self._prepare_file(Path(url.database), create, stack)
             try:
                 self.storage = optuna.storages.RDBStorage(
@@ -55,7 +58,7 @@ class Database:
             except ArgumentError as error:
                 raise InputError(f"--storage {self.shown}: {self._cause(error)}") from None
             except (*_ERRORS, RuntimeError) as error:
-                raise TuneError(f"{self.shown} cannot be opened: {self._cause(error)}\n{self._advice()}") from None
+                raise TuneError(f"{self.shown} cannot be opened: {self._cause(error)}\n{self._advice(error)}") from None
 
     @contextlib.contextmanager
     def only_controller_of(self, study: str) -> Iterator[None]:
@@ -75,9 +78,11 @@ class Database:
                 if self._lock:
                     self._lock.renew()
                 return operation()
+            except (json.JSONDecodeError, ValidationError):
+                raise TuneError(f"{self.shown} holds a record that cannot be read.\n{_DAMAGED}") from None
             except _ERRORS as error:
                 if time.monotonic() >= give_up:
-                    raise TuneError(f"{self.shown} failed: {self._cause(error)}\n{self._advice()}") from None
+                    raise TuneError(f"{self.shown} failed: {self._cause(error)}\n{self._advice(error)}") from None
                 if not told:
                     self._notify(f"{self.shown} does not answer. Trying again for {_OUTAGE_SECONDS} s.")
                 told = True
@@ -103,8 +108,10 @@ class Database:
             text = text.replace(password, "***")
         return f"{text.rstrip('.')}."
 
-    def _advice(self) -> str:
-        if self._is_file:
+    def _advice(self, error: BaseException) -> str:
+        if re.search("malformed|not a database", self._cause(error)):
+            return _DAMAGED
+        if self.is_file:
             return (
                 "Nothing in it was changed. Free space or mend its permissions and run the "
                 "same command, or use another --storage."

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from tuner._core.errors import TuneError
+from tuner._core.errors import InputError, TuneError
 
 STUDIES = Path("studies")
 
@@ -16,6 +16,13 @@ def study_folder(name: str) -> Path:
     return STUDIES / (
         plain if plain == name else f"{plain}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}".lstrip("-")
     )
+
+
+def refuse_database_as_name(name: str) -> None:
+    if name.endswith((".db", ".sqlite3")) or "://" in name:
+        raise InputError(
+            "--study takes the name of a study. A database goes in --storage, as sqlite:///studies/tune.db."
+        )
 
 
 def write_atomically(path: Path, content: str | bytes, *, executable: bool = False) -> None:

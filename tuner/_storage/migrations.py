@@ -8,13 +8,23 @@ from dataclasses import replace
 from typing import Any
 
 from tuner._core.warnings import WarningKind
+from tuner._host.isa import LATER_LEVELS
+from tuner._space.catalog.memory import BUILT_IN_MALLOC
+from tuner._space.catalog.openmp import SHARED_CPUS
 from tuner._space.space import Space
+from tuner._space.values import render
 
 FORMAT = 2
 _FORMAT_1_RECORDS = ("tune:identity", "tune:job", "tune:used", "tune:result")
-_LATER_SETTINGS = ("flush_denormal", "fused_optimizer")
+_LATER_SETTINGS = ("flush_denormal", "fused_optimizer", "instances")
 _LATER_FOR_SCRIPTS = ("backend", "channels_last", "loader_workers")
-_LATER_BACKENDS = ("packed", "compile", "openvino", "onnxruntime")
+_LATER_VALUES = {
+    "backend": ("packed", "compile", "openvino", "onnxruntime"),
+    "isa": LATER_LEVELS,
+    # Scripts had no dtype, and neither had CPUs without AVX-512.
+    "dtype": ("bf16", "fp16"),
+}
+_LATER_REASONS = (BUILT_IN_MALLOC, SHARED_CPUS)
 
 
 def records_of(user_attrs: dict[str, Any], system_attrs: dict[str, Any]) -> dict[str, Any]:
@@ -36,18 +46,19 @@ def upgraded(record: Any) -> Any:
 
 def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
     """A study that format 1 began keeps its built-in space, since Optuna cannot add a choice to a parameter."""
-    names = (*_LATER_SETTINGS, *(_LATER_FOR_SCRIPTS if space.context.hooked else ()))
-    later = [name for name in names if name in space.axes and not space.axes[name].explicit]
-    if not identity or any(f"space {name}" in identity for name in later):
+    if not identity:
         return space
-    axes = {name: axis for name, axis in space.axes.items() if name not in later}
-    if later and (backends := axes.get("backend")) and not backends.explicit:
-        axes["backend"] = replace(backends, values=tuple(v for v in backends.values if v not in _LATER_BACKENDS))
-    if (
-        space.context.hooked
-        and identity.get("space dtype") == "fp32"
-        and "dtype" in axes
-        and not axes["dtype"].explicit
-    ):
-        axes["dtype"] = replace(axes["dtype"], values=("fp32",))
-    return replace(space, axes=axes, baseline={name: v for name, v in space.baseline.items() if name not in later})
+    later = (*_LATER_SETTINGS, *(_LATER_FOR_SCRIPTS if space.context.hooked else ()))
+    axes = {n: axis for n, axis in space.axes.items() if axis.explicit or n not in later or f"space {n}" in identity}
+    is_old = len(axes) < len(space.axes)
+    for name, axis in axes.items():
+        listed = identity.get(f"space {name}", "").split(",")
+        if not axis.explicit:
+            new = _LATER_VALUES.get(name, ()) if is_old or space.context.command else ()
+            gone = [
+                v for out in space.left_out if out.name == name and out.reason in _LATER_REASONS for v in out.values
+            ]
+            kept = [value for value in axis.values if value not in new or render(value) in listed]
+            axes[name] = replace(axis, values=(*kept, *(value for value in gone if render(value) in listed)))
+    baseline = {name: value for name, value in space.baseline.items() if name in axes or name not in space.axes}
+    return replace(space, axes=axes, baseline=baseline)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import optuna
 from optuna.distributions import BaseDistribution
@@ -22,9 +22,10 @@ from tuner._results.columns import columns
 from tuner._results.result import Pair, Result, Trial
 from tuner._space.values import Settings
 from tuner._storage.database import Database
-from tuner._storage.files import study_folder, write_atomically
+from tuner._storage.files import refuse_database_as_name, study_folder, write_atomically
 from tuner._storage.migrations import FORMAT, records_of, upgraded
 
+T = TypeVar("T")
 # The `failure` of a trial that was cut off, which says nothing about its settings.
 INTERRUPTED = "interrupted"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
@@ -56,6 +57,8 @@ class Store:
     def existing(cls, database: Database, name: str | None) -> "Store":
         """By default, the study that was run last."""
         used = {name: records.get("tune:used", 0) for name, records in _our_studies(database).items()}
+        if name is not None and name not in used:
+            refuse_database_as_name(name)
         if not used:
             raise InputError(f"there is no study in {database.shown} yet.\nStart one with: tune --target train")
         if name is not None and name not in used:
@@ -69,6 +72,12 @@ class Store:
         for name, records in _our_studies(database).items():
             if records["tune_format"] == 1:
                 cls.existing(database, name)._migrate()
+
+    @staticmethod
+    def folders_of_all(database: Database) -> list[Path]:
+        """Where the studies were run from."""
+        jobs = (records.get("tune:job") for records in _our_studies(database).values())
+        return [Path(job["folder"]) for job in jobs if job]
 
     def identity(self) -> dict[str, str] | None:
         """What the study was begun with, if it exists."""
@@ -103,7 +112,7 @@ class Store:
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
         self._set("tune:identity", identity)
-        self._set("tune:job", _JOB.dump_python(replace(job, source=None), mode="json"))
+        self._set("tune:job", _JOB.dump_python(job.for_storing(), mode="json"))
         self._set("tune:used", now)
         self.clear_running()
 
@@ -129,7 +138,7 @@ class Store:
             for t in self._frozen_trials()
             if t.state.is_finished() and "tune:trial" in t.system_attrs and t.user_attrs.get("failure") != INTERRUPTED
         )
-        trials = [_TRIAL.validate_python(upgraded(trial.system_attrs["tune:trial"])) for trial in finished]
+        trials = [self._read(_TRIAL, trial.system_attrs["tune:trial"]) for trial in finished]
         return sorted(trials, key=lambda trial: not trial.is_baseline)
 
     def has_enqueued(self) -> bool:
@@ -186,6 +195,15 @@ class Store:
         finally:
             self.call(partial(self.study.tell, trial.number, value, _STATES[trial.state], skip_if_finished=True))
 
+    def log_path(self, number: int) -> Path:
+        """Here or, for a study that was run from another folder, there."""
+        path = study_folder(self.name) / "logs" / f"{number}.log"
+        return path if path.exists() else self.job().folder / path
+
+    def point_to_the_note(self, verdict: str) -> None:
+        """The dashboard's first page lists these attributes, under charts that can contradict the result."""
+        self._set("READ THE NOTE TAB FIRST", f"{verdict} This page's best trial and importances are unconfirmed.")
+
     def write_log(self, name: str, text: str) -> None:
         if self.folder:
             write_atomically(self.folder / "logs" / f"{name}.log", text)
@@ -193,19 +211,19 @@ class Store:
     def job(self) -> Job:
         if "tune:job" not in (records := self._records()):
             raise TuneError(f"study {self.name} lost its records when it was renamed under an earlier tune.")
-        return _JOB.validate_python(records["tune:job"])
+        return self._read(_JOB, records["tune:job"])
 
     def pairs(self, trials: int) -> list[Pair]:
         """The finals' measurements. Those from before the latest trials chose among other finalists."""
         stored = self._records().get("tune:pairs")
-        return _PAIRS.validate_python(stored["pairs"]) if stored and stored["trials"] == trials else []
+        return self._read(_PAIRS, stored["pairs"]) if stored and stored["trials"] == trials else []
 
     def save_pairs(self, trials: int, pairs: list[Pair]) -> None:
         self._set("tune:pairs", {"trials": trials, "pairs": _PAIRS.dump_python(pairs, mode="json")})
 
     def result(self) -> Result | None:
         stored = self._records().get("tune:result")
-        return None if stored is None else replace(_RESULT.validate_python(upgraded(stored)), study=self.name)
+        return None if stored is None else replace(self._read(_RESULT, stored), study=self.name)
 
     def finished_result(self) -> Result:
         if result := self.result():
@@ -214,9 +232,11 @@ class Store:
         raise TuneError(f"study {self.name} has no confirmed result yet.\nRun its command again to finish it.")
 
     def save_result(self, result: Result) -> None:
-        self._set(
-            "tune:result", _RESULT.dump_python(replace(result, job=replace(result.job, source=None)), mode="json")
-        )
+        self._set("tune:result", _RESULT.dump_python(replace(result, job=result.job.for_storing()), mode="json"))
+
+    def _read(self, adapter: TypeAdapter[T], record: Any) -> T:
+        value: T = self.call(lambda: adapter.validate_python(upgraded(record)))
+        return value
 
     def _load(self) -> None:
         self.study: optuna.Study = self.call(lambda: optuna.load_study(study_name=self.name, storage=self._storage))

@@ -14,12 +14,32 @@ def best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: l
     """For a winner of reduced precision, the alternative."""
     if is_fp32(winner.settings):
         return None
-    best = min((trial for trial in trials[1:] if is_fp32(trial.settings)), key=lambda trial: trial.score, default=None)
+    return _best_of(
+        [trial for trial in trials[1:] if is_fp32(trial.settings)], "fp32 settings", experiment, space, winner
+    )
+
+
+def best_same_text(
+    experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial], fp32: Confirmed | None
+) -> Confirmed | None:
+    """For a winner whose greedy text is not the baseline's, the alternative."""
+    if winner.sample.same_text is not False:
+        return None
+    same = [trial for trial in trials if trial.sample and trial.sample.same_text]
+    if fp32 and min(same, key=lambda trial: trial.score, default=trials[0]).settings == fp32.settings:
+        return fp32
+    return _best_of(same, "settings with the same text", experiment, space, winner)
+
+
+def _best_of(
+    trials: list[Trial], what: str, experiment: Experiment, space: Space, winner: Confirmed
+) -> Confirmed | None:
+    best = min(trials, key=lambda trial: trial.score, default=None)
     if best is None or best.sample is None:
         return None
     if best.score >= 0 or not space.changes(best.settings):
         return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
-    experiment.observer.step("measuring the best fp32 settings")
+    experiment.observer.step(f"measuring the best {what}")
     with contextlib.suppress(NotConfirmed):
         if experiment.has_time_for(FEWEST_PAIRS):
             return compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
@@ -29,7 +49,13 @@ def best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: l
 def over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial]) -> Interval | None:
     settings = recipe(space)
     ran = [key_of(trial.settings) for trial in trials if trial.sample]
-    if settings is None or key_of(settings) not in ran or not experiment.has_time_for(FEWEST_PAIRS):
+    # A server's pairs take too long to spend on a side question.
+    if (
+        settings is None
+        or experiment.scenario.serves
+        or key_of(settings) not in ran
+        or not experiment.has_time_for(FEWEST_PAIRS)
+    ):
         return None
     experiment.observer.step("comparing with ipexrun's recipe")
     with contextlib.suppress(NotConfirmed):

@@ -78,9 +78,9 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
 
 
 def _is_plain(measured: Confirmed) -> bool:
-    """Whole runs are slow, so a gain that is large and precise needs no more of them."""
+    """Whole runs and windows of load are slow, so a gain that is large and precise needs no more of them."""
     counting, speedup = measured.sample.counting, measured.speedup
-    is_whole = counting is not None and counting.whole_runs is not None
+    is_whole = bool(measured.sample.curve or (counting and counting.whole_runs))
     return is_whole and not measured.set_aside and speedup.low > max(_PLAIN_GAIN, speedup.estimate / _PRECISE)
 
 

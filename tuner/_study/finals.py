@@ -1,5 +1,6 @@
 """From the trials to an answer: faster, no gain or inconclusive, each with its reason."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -9,11 +10,12 @@ from tuner._space.space import Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
-from tuner._study.alternatives import best_fp32, over_recipe
+from tuner._study.alternatives import best_fp32, best_same_text, over_recipe
 from tuner._study.budget import finals_launches
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
 from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
+from tuner._study.holding import held
 from tuner._study.noise import Noise
 from tuner._study.race import race
 from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS
@@ -40,6 +42,7 @@ class Finals:
             result = self._decide(result)
         except _Stopped as stopped:
             result = stopped.result
+        result = self._about_a_server(result) if experiment.scenario.serves else result
         if result.conclusive and not result.winner and self._wanted > len(self._trials):
             so_far = result.reason
             result = self._out_of_time(result, "--timeout had ended the search without a gain")
@@ -49,6 +52,22 @@ class Finals:
             text = f"{self._named(settings)} failed in the finals and was left out: {failure.detail}."
             result = result.warned(WarningKind.TRIALS_FAILED, text)
         return replace(result, crashed=tuple({key_of(each): each for each in (*result.crashed, *crashed)}.values()))
+
+    def _about_a_server(self, result: Result) -> Result:
+        experiment, baseline = self._experiment, result.baseline_sample
+        with contextlib.suppress(NotConfirmed):
+            result = replace(result, baseline_sample=held(experiment, result.baseline, baseline))
+        samples = [trial.sample for trial in self._trials if trial.sample]
+        if result.winner:
+            return result
+        if not any(sample.throughput for sample in samples):
+            best = min(point.p99 for sample in samples for point in sample.curve)
+            reason = f"No settings meet the limit at any rate. The best p99 seen was {best * 1000:.4g} ms."
+            return replace(result, reason=reason)
+        if any(warning.kind is WarningKind.GENERATOR_BOUND for warning in baseline.warnings):
+            reason = "The server answers faster than tune can send requests. Give it heavier ones, or fewer CPUs."
+            return replace(result, conclusive=False, reason=reason)
+        return result
 
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
@@ -101,6 +120,8 @@ class Finals:
             experiment.watch_the_host_anew()
             try:
                 measured = confirm(experiment, space.plan(settings), space.baseline_plan)
+                if is_gain(measured) or experiment.limits.broken_by(measured.reference):
+                    measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
             except NotConfirmed as reason:
                 raise _Stopped(self._unconfirmed(result, reason)) from None
             self._confirmed.append(measured)
@@ -163,6 +184,7 @@ class Finals:
         if for_limits:
             effects = tuple(replace(each, gain=None, reason="needed to run within the limits") for each in effects)
         fp32 = best_fp32(experiment, space, winner, self._trials)
+        same_text = best_same_text(experiment, space, winner, self._trials, fp32)
         recipe = over_recipe(experiment, space, winner, self._trials)
         for settings, failure in experiment.crashes:
             if key_of(settings) == key_of(winner.settings):
@@ -178,6 +200,7 @@ class Finals:
             candidate=None,
             candidate_applied=winner.sample.applied,
             best_fp32=fp32,
+            best_same_text=same_text,
             over_recipe=recipe,
         )
 

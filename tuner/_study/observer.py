@@ -32,8 +32,8 @@ class Observer:
         _log.debug("%s", text)
 
     def outcome(self, trial: Trial) -> str:
-        outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x"
+        outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x as fast"
         outcome += " (stopped early)" * (trial.state == "pruned") + " (over a limit)" * (not trial.within_limits)
         if trial.is_baseline and trial.speedup:
-            return f"your program as it is (the baseline): two timings differ by {abs(trial.speedup - 1):.0%}"
+            return f"the baseline, with nothing changed: two timings of it differ by {abs(trial.speedup - 1):.0%}"
         return f"{changes(trial.settings, self.baseline)}: {outcome}"

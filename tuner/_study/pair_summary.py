@@ -63,7 +63,8 @@ def _typical(samples: list[Sample], everything: list[Sample]) -> Sample:
     return replace(
         max(everything, key=lambda sample: (len(sample.operators), len(sample.timeline))),
         cost=statistics.geometric_mean(sample.cost for sample in samples),
-        throughput=mean([sample.throughput for sample in samples]),
+        throughput=mean([sample.throughput for sample in samples]) or samples[-1].throughput,
+        first_token=mean([sample.first_token for sample in samples]),
         p50=mean([sample.p50 for sample in samples]),
         p99=mean([sample.p99 for sample in samples]),
         counting=samples[-1].counting and replace(samples[-1].counting, step_speedup=mean(step_speedups)),

@@ -71,7 +71,7 @@ def _about_the_winner(result: Result) -> _Found:
     if winner is None:
         return
     for warning in winner.sample.warnings:
-        if warning.kind is not WarningKind.THREADS_OVERRIDDEN:
+        if warning.kind not in (WarningKind.THREADS_OVERRIDDEN, WarningKind.UNCOMPARED):
             yield warning.kind, f"In confirmation: {warning}"
     if winner.sample.training and winner.sample.batch != winner.reference.batch:
         yield (

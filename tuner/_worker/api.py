@@ -33,6 +33,9 @@ class Workload:
         accuracy: Scores a model, higher being better. It replaces the comparison of outputs with fp32's.
         batches: `(inputs, targets)` pairs to step through again and again, such as a DataLoader.
             They also calibrate int8 and feed the accuracy gate. By default every step uses `inputs`.
+        call: One step, if that is not `model(...)`. It is given the model, and then the batch as the model would be.
+        unit: The name of one unit of work, such as "page". By default it is a sample or, in generation, a token.
+        count: How many units a step has done, called as `count(inputs, outputs)`.
     """
 
     model: Module
@@ -42,6 +45,9 @@ class Workload:
     optimizer: Optimizer | None = None
     accuracy: Callable[[Module], float] | None = None
     batches: Iterable[tuple[Any, Any]] | None = None
+    call: Callable[..., Any] | None = None
+    unit: str | None = None
+    count: Callable[[Any, Any], int] | None = None
 
 
 @overload
@@ -69,6 +75,8 @@ def apply(
     if options != ModelOptions():
         from tuner._worker.fast_path.install import install
 
+        if options.dtype == "int8" and example is None:
+            raise ValueError(f"backend {options.backend} with int8 needs an example batch: tuner.apply(model, example)")
         is_applying = True
         try:
             install(model, example, options, optimizer, calibration, tolerance_in_environment())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Loop:
         if ModelOptions.from_environment() != ModelOptions() or lowers_math_mode(os.environ):
             batches = list(itertools.islice(self._epoch(), BATCHES_AT_HAND))
             try:
-                self._error = admit(workload, spec, batches, self._train_on)
+                self._error = self._admit(spec, batches)
             except WrongAnswer as wrong:
                 control.fail(Cause.ACCURACY, str(wrong))
         if self._ranks > 1:
@@ -50,11 +50,23 @@ class Loop:
         torch.set_grad_enabled(self._training)
         while True:
             for batch in self._epoch():
-                self._latest = self._train_on(batch) if self._training else Call.of(batch[0]).on(self._model)
-                self._control.step_done(samples_in(batch[0]))
+                self._control.step_done(self._step(batch))
 
     def survey(self) -> ModelSurvey:
-        return survey(self._workload.model, self._optimizer, Call.of(self._workload.inputs))
+        return survey(self._workload.model, self._optimizer, Call.of(self._workload.inputs), self._workload.call)
+
+    def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
+        return admit(self._workload, spec, batches, self._train_on)
+
+    def _step(self, batch: tuple[Any, Any]) -> int:
+        """The units of work that it did."""
+        self._latest = self._train_on(batch) if self._training else Call.of(batch[0]).on(self._forward)
+        count = self._workload.count
+        return count(batch[0], self._latest) if count else samples_in(batch[0])
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._workload.call
+        return call(self._model, *args, **kwargs) if call else self._model(*args, **kwargs)
 
     def _train_on(self, batch: tuple[Any, Any]) -> Any:
         optimizer, loss_of, (inputs, targets) = self._optimizer, self._workload.loss, batch
@@ -62,7 +74,7 @@ class Loop:
 
         def closure() -> Any:
             optimizer.zero_grad()
-            outputs = Call.of(inputs).on(self._model)
+            outputs = Call.of(inputs).on(self._forward)
             loss = loss_of(outputs) if targets is None else loss_of(outputs, targets)
             loss.backward()
             return loss
@@ -83,7 +95,13 @@ class Loop:
         checksum = None
         if self._ranks > 1:
             checksum = sum(float(weights.detach().double().sum()) for weights in self._model.parameters())
-        return WorkFacts(self._training, builds_model=True, accuracy_error=self._error, weights_checksum=checksum)
+        return WorkFacts(
+            self._training,
+            builds_model=True,
+            accuracy_error=self._error,
+            weights_checksum=checksum,
+            unit=self._workload.unit or "sample",
+        )
 
     def _join_ranks(self, rendezvous: str) -> None:
         rank = int(os.environ["RANK"])

@@ -14,6 +14,10 @@ TOLERANCE = "TUNE_TOLERANCE"
 DEFAULT_TOLERANCE = 0.05
 # Switches the start-up hook on. It names the entry of PYTHONPATH that holds the hook.
 HOOK = "TUNE_HOOK"
+# Has the hook change nothing, but say so if the program runs a model without `tuner.apply`.
+EXPECTS_APPLY = "TUNE_EXPECTS_APPLY"
+# Has the hook let the instances of a server listen on one port.
+SHARE_PORT = "TUNE_SHARE_PORT"
 LOADER_WORKERS = "TUNE_LOADER_WORKERS"
 # Other kernels in fp32 only add in another order, which moves outputs by about a millionth.
 EXACT_TOLERANCE = 1e-3
@@ -37,6 +41,7 @@ class ModelOptions:
     channels_last: bool = False
     fused_optimizer: bool = False
     flush_denormal: bool = False
+    static_cache: bool = False
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str] = os.environ) -> ModelOptions:
@@ -52,6 +57,7 @@ class ModelOptions:
             channels_last=choice("TUNE_CHANNELS_LAST", _SWITCH) == "true",
             fused_optimizer=choice("TUNE_FUSED_OPTIMIZER", _SWITCH) == "true",
             flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
+            static_cache=choice("TUNE_STATIC_CACHE", _SWITCH) == "true",
         )
 
     @property

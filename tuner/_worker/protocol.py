@@ -11,6 +11,16 @@ CHANNEL = "TUNE_CHANNEL"
 
 
 @dataclass(frozen=True)
+class GenerationSpec(Message):
+    # The user's prompts, or the length of made-up ones.
+    prompts: list[str]
+    prompt_tokens: int | None
+    new_tokens: int
+    # What an earlier trial's gate found for the same numerics.
+    same_text: bool | None = None
+
+
+@dataclass(frozen=True)
 class WorkloadSpec(Message):
     """The model that a trial process builds. It is that process's one argument."""
 
@@ -22,6 +32,7 @@ class WorkloadSpec(Message):
     tolerance: float | None
     # The error with which an earlier trial passed the gate on the same numerics, so that it need not run again.
     passed_with: float | None = None
+    generation: GenerationSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,12 @@ class GaveUp(Message):
 
 
 @dataclass(frozen=True)
+class Generated(Message):
+    first_token: float | None
+    same_text: bool
+
+
+@dataclass(frozen=True)
 class WorkFacts(Message):
     """What only the stepping loop or the hook knows."""
 
@@ -72,6 +89,8 @@ class WorkFacts(Message):
     weights_checksum: float | None = None
     # The most that one of a program's DataLoaders started.
     loader_workers: int | None = None
+    unit: str = "sample"
+    generation: Generated | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +138,7 @@ class FastPath(Message):
     tolerance: float
     # Why some calls ran the original.
     refusal: str | None
+    static_cache: bool = False
 
 
 @dataclass(frozen=True)

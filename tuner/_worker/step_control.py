@@ -32,6 +32,8 @@ class StepControl:
         self._ends: list[float] = []
         self._samples: list[int] = []
         self._detail = 1
+        # Whether the next step is profiled rather than timed.
+        self.is_observed = False
         self._loop = self._follow_orders()
         next(self._loop)
 
@@ -52,6 +54,7 @@ class StepControl:
         at = time.monotonic()
         self.send(Ready(at, samples, os.getpgrp(), self._facts().training, self.imported_at, self.built_at))
         for order in map(decode, self._orders):
+            self.is_observed = not isinstance(order, Run)
             if isinstance(order, Run):
                 yield from self._run(order)
             elif isinstance(order, Prove):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import torch
 from torch.nn import Module
@@ -30,8 +31,8 @@ def state_of(model: Module) -> list[Any]:
     return [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]
 
 
-def survey(model: Module, optimizer: Optimizer | None, call: Call) -> ModelSurvey:
+def survey(model: Module, optimizer: Optimizer | None, call: Call, own: Callable[..., Any] | None) -> ModelSurvey:
     found = [has_denormals([state_of(model), call, list(optimizer.state.values()) if optimizer else []])]
     with torch.nn.modules.module.register_module_forward_hook(lambda *seen: found.append(has_denormals(seen[2]))):
-        call.copied().on(model._call_impl)
+        call.copied().on(partial(own, model) if own else model._call_impl)
     return ModelSurvey(has_convolutions(model), any(found), can_fuse_optimizer=type(optimizer) in FUSABLE)

@@ -29,11 +29,12 @@ def main() -> None:
     # Imports create millions of objects and no garbage.
     gc.disable()
     from tuner._worker import workloads
+    from tuner._worker.generation_loop import GenerationLoop
     from tuner._worker.loop import Loop
 
     build = workloads.load(spec)
     control.imported_at = time.monotonic()
-    loop = Loop(build(), spec, control)
+    loop: Loop = (GenerationLoop if spec.generation else Loop)(build(), spec, control)
     control.built_at = time.monotonic()
     gc.freeze()
     gc.enable()

@@ -1,53 +1,66 @@
-"""A Pod with the variables and whole, exclusive CPUs."""
+"""A Job for work that ends, or a Deployment for a server, with whole CPUs."""
 
-import json
-from dataclasses import replace
+from typing import Any
 
-from tuner._deploy.deployment import deployment_of, launcher_purpose
+import yaml
+
+from tuner._deploy.deployment import deployment_of, memory_request, port_of, through_launcher
+from tuner._deploy.formats.docker import LAUNCHER
 from tuner._results.result import Result
 from tuner._space.layout import place
-from tuner._space.placeholders import fill
-
-_MEMORY_HEADROOM = 1.5
 
 
 def _text(value: str) -> str:
-    """A JSON string is YAML too. Kubernetes expands $(NAME) unless the dollar is doubled."""
-    return json.dumps(value.replace("$", "$$"), ensure_ascii=False)
+    """Kubernetes expands $(NAME) unless the dollar is doubled."""
+    return value.replace("$", "$$")
+
+
+def _container(result: Result) -> dict[str, Any]:
+    hardware = result.host.hardware
+    used = {cpu for where in place(result.plan.layout, hardware) for cpu in where.cpus}
+    # Kubernetes counts hardware threads, so a core costs all of its own.
+    cpus = min(hardware.budget, sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus)))
+    amounts = {"cpu": str(cpus), "memory": f"{memory_request(result)}Mi"}
+    return {
+        "name": "main",
+        "image": "your-image",
+        "command": list(map(_text, through_launcher(result, LAUNCHER))),
+        # The launcher finds the preloaded libraries in the image, or stops.
+        "env": [{"name": name, "value": _text(value)} for name, value in deployment_of(result).plan.env.items()],
+        "resources": {"requests": amounts, "limits": dict(amounts)},
+        "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
+    }
 
 
 def write(result: Result) -> str:
-    deployment, plan, hardware = replace(deployment_of(result), hook=None), result.plan, result.host.hardware
-    used = {cpu for where in place(plan.layout, hardware) for cpu in where.cpus}
-    # Kubernetes counts hardware threads, so a core costs all of its own.
-    cpus = sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus))
-    sample = result.winner.sample if result.winner else result.baseline_sample
-    amounts = (
-        f'{{cpu: "{min(cpus, hardware.budget)}", memory: "{max(64, int(sample.memory * _MEMORY_HEADROOM) >> 20)}Mi"}}'
-    )
-    command = fill(result.job.command, plan.placeholders) or ["python", "your_script.py"]
-    lines = [
-        *deployment.comments(),
+    container, labels = _container(result), {"app": "tuned"}
+    # DataLoader workers pass batches through /dev/shm, which otherwise holds 64 MB.
+    pod = {"containers": [container], "volumes": [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]}
+    comments = [
+        *deployment_of(result).comments(),
         "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
+        *["# The image needs the launcher: tune export --format docker"] * (LAUNCHER in container["command"]),
     ]
-    if plan.layout.pinned or plan.hooked:
-        lines.append(f"# Put the launcher in the image, {launcher_purpose(plan)}: tune export --format sh -o launch.sh")
-        command = ["/bin/sh", "launch.sh", *command]
-    env = [f"        - {{name: {_text(name)}, value: {_text(value)}}}" for name, value in deployment.variables.items()]
-    lines += [
-        "apiVersion: v1",
-        "kind: Pod",
-        "metadata:",
-        "  name: tuned",
-        "spec:",
-        "  containers:",
-        "    - name: main",
-        "      image: your-image",
-        f"      command: [{', '.join(map(_text, command))}]",
-        "      env:" if env else "      env: []",
-        *env,
-        "      resources:",
-        f"        requests: {amounts}",
-        f"        limits: {amounts}",
-    ]
-    return "\n".join([*lines, ""])
+    if result.scenario.serves:
+        comments.append("# Have the server listen on 0.0.0.0, or nothing outside the Pod reaches it.")
+        port = port_of(result)
+        container |= {"ports": [{"containerPort": port}], "readinessProbe": {"tcpSocket": {"port": port}}}
+        template = {"metadata": {"labels": labels}, "spec": pod}
+        kind = {"apiVersion": "apps/v1", "kind": "Deployment"}
+        spec = {"replicas": 1, "selector": {"matchLabels": dict(labels)}, "template": template}
+    else:
+        kind = {"apiVersion": "batch/v1", "kind": "Job"}
+        spec = {"backoffLimit": 0, "template": {"spec": {"restartPolicy": "Never", **pod}}}
+    document = {**kind, "metadata": {"name": "tuned"}, "spec": spec}
+    return "\n".join([*comments, yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)])
+
+
+class _Dumper(yaml.SafeDumper):
+    """Kubernetes reads y, n and 1e3 as other than text, where PyYAML would leave them unquoted."""
+
+    def represent_str(self, data: str) -> Any:
+        is_word = data[:1].isalpha() and len(data) > 1
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

@@ -5,6 +5,7 @@ from pathlib import Path
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats.preamble import preamble
 from tuner._results.result import Result
+from tuner._space.catalog.openmp import BINDING, SHARED_CPUS
 from tuner._space.layout import Layout
 
 _HERE = Path(__file__).parent
@@ -13,6 +14,7 @@ _HERE = Path(__file__).parent
 def awk_variables(layout: Layout) -> list[str]:
     values = {
         "per_socket": layout.instances_per_socket or 0,
+        "instances": layout.instances or 0,
         "threads": layout.threads or 1,
         "smt": int(layout.smt),
         "performance_only": int(layout.performance_only),
@@ -22,11 +24,15 @@ def awk_variables(layout: Layout) -> list[str]:
 
 
 def write(result: Result) -> str:
-    deployment, plan = deployment_of(result), result.plan
-    text = "\n".join(["#!/bin/sh", "# Usage: THIS_FILE COMMAND...", *deployment.comments(), preamble(deployment)])
+    deployment = deployment_of(result)
+    plan, binding = deployment.plan, " ".join(sorted(deployment.plan.env.keys() & BINDING))
+    parts = ["#!/bin/sh", "# Usage: THIS_FILE COMMAND...", *deployment.comments(), preamble(deployment)]
+    if plan.layout.pinned or binding:
+        program = (_HERE / "place.awk").read_text().replace("'", "'\\''")
+        parts.append(f"tune_places=$(awk {' '.join(awk_variables(plan.layout))} '\n{program}') || exit 1")
+    if binding:
+        warning = f"warning: {binding} is left out: {SHARED_CPUS}."
+        parts.append(f"case $tune_places in @*) unset {binding}; echo '{warning}' >&2 ;; esac")
     if not plan.layout.pinned:
-        return text + 'export TUNE_INSTANCE=0 TUNE_INSTANCES=1\nexec "$@"\n'
-    places = (
-        f"tune_places=$(awk {' '.join(awk_variables(plan.layout))} '\n{(_HERE / 'place.awk').read_text()}') || exit 1\n"
-    )
-    return f"{text}{places}tune_ranks={'yes' if plan.data_parallel else 'no'}\n{(_HERE / 'start.sh').read_text()}"
+        return "\n".join([*parts, 'export TUNE_INSTANCE=0 TUNE_INSTANCES=1\nexec "$@"\n'])
+    return "\n".join([*parts, f"tune_ranks={'yes' if plan.data_parallel else 'no'}", (_HERE / "start.sh").read_text()])

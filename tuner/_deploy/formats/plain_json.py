@@ -17,7 +17,7 @@ def write(result: Result) -> str:
         "host_busy": result.host_busy,
         "env": deployment.variables,
         "args": plan.placeholders,
-        "layout": asdict(plan.layout),
+        "layout": asdict(deployment.plan.layout),
         "clear_inherited": plan.clears_inherited,
         "data_parallel": plan.data_parallel,
     }

@@ -2,14 +2,14 @@
 
 import base64
 import hashlib
-import os
 import shlex
 
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
-from tuner._space.environment import TUNING_PATTERN
+from tuner._space.environment import SAFEGUARD_PATTERN, TUNING_PATTERN
+from tuner._worker.options import EXPECTS_APPLY, HOOK
 
 _START = """\
 tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
@@ -17,7 +17,8 @@ tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
 """
 
 _CLEAR = """\
-for tune_name in $(awk 'BEGIN {{ for (name in ENVIRON) if (name ~ /^({pattern}|TUNE_[A-Z_]*)$/) print name }}'); do
+for tune_name in $(awk 'BEGIN {{ for (name in ENVIRON)
+        if (name ~ /^({pattern}|TUNE_[A-Z_]*)$/ && name !~ /^({kept})$/) print name }}'); do
     unset "$tune_name"
 done
 LD_PRELOAD=$(printf '%s\\n' "${{LD_PRELOAD-}}" | tr ': ' '\\n\\n' | grep -Ev '(^|/)({stems})|^$' | paste -sd: -)
@@ -27,17 +28,20 @@ LD_PRELOAD=$(printf '%s\\n' "${{LD_PRELOAD-}}" | tr ': ' '\\n\\n' | grep -Ev '(^
 _PRELOAD = """\
 tune_prefix=$(dirname "$(dirname "$(command -v "$1")")")
 tune_preload() {
-    for tune_path in "$1" "$tune_prefix"/lib/"$2"*.so* /usr/lib/"$(uname -m)"-linux-gnu/"$2"*.so* \\
-        /usr/local/lib/"$2"*.so* /usr/lib64/"$2"*.so* /usr/lib/"$2"*.so*; do
-        [ -f "$tune_path" ] || continue
-        case $tune_path in *" "*)
-            export LD_LIBRARY_PATH="${tune_path%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-            tune_path=${tune_path##*/} ;;
-        esac
-        export LD_PRELOAD="$tune_path${LD_PRELOAD:+:$LD_PRELOAD}"
-        return
+    for tune_folder in "$tune_prefix/lib" "/usr/lib/$(uname -m)-linux-gnu" /usr/local/lib /usr/lib64 /usr/lib; do
+        for tune_stem in $2; do
+            for tune_path in "$1" "$tune_folder/$tune_stem".so "$tune_folder/$tune_stem".so.[0-9]*; do
+                [ -f "$tune_path" ] || continue
+                case $tune_path in *" "*)
+                    export LD_LIBRARY_PATH="${tune_path%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+                    tune_path=${tune_path##*/} ;;
+                esac
+                export LD_PRELOAD="$tune_path${LD_PRELOAD:+:$LD_PRELOAD}"
+                return
+            done
+        done
     done
-    tune_fail "$2 is not installed on this host. Install it: $3"
+    tune_fail "${2%% *} is not installed on this host. Install it: $3"
 }
 """
 
@@ -54,10 +58,19 @@ tune_hook=${{XDG_CACHE_HOME:-${{HOME:-/nonexistent}}/.cache}}/tune/hook-{digest}
         {{ tune_hook=$(mktemp) && tune_unpack > "$tune_hook"; }} || tune_hook=
 }} 2>/dev/null
 if [ -n "$tune_hook" ]; then
-    export TUNE_HOOK="$tune_hook" PYTHONPATH="$tune_hook${{PYTHONPATH:+:$PYTHONPATH}}"
+    export {switch}="$tune_hook" PYTHONPATH="$tune_hook${{PYTHONPATH:+:$PYTHONPATH}}"
 else
     echo "warning: the model runs unchanged, since the hook can be written neither to ~/.cache nor to /tmp." >&2
 fi
+case ${{1##*/}}:${{2-}} in python*:--*) ;; python*:-*[IES]*)
+    echo "warning: the model runs unchanged, since Python's -I, -E and -S keep the hook from starting." >&2 ;;
+esac
+"""
+
+_SAME_CPU = """\
+tune_cpu=$(awk '/^model name/ {{ sub(/^[^:]*:/, ""); $1 = $1; print; exit }}' /proc/cpuinfo)
+[ -z "$tune_cpu" ] || [ "$tune_cpu" = {model} ] ||
+    printf 'warning: these settings were measured on %s, and this is %s.\\n' {model} "$tune_cpu" >&2
 """
 
 # One pass from left to right, so that a value is never searched for placeholders itself.
@@ -94,17 +107,19 @@ def preamble(deployment: Deployment) -> str:
         parts.append(_FILL.format(cases="\n".join(cases)))
     if plan.clears_inherited:
         stems = "|".join(library.stems[-1] for library in LIBRARIES.values())
-        parts.append(_CLEAR.format(pattern=TUNING_PATTERN, stems=stems))
+        parts.append(_CLEAR.format(pattern=TUNING_PATTERN, kept=SAFEGUARD_PATTERN, stems=stems))
     for name, value in plan.env.items():
         inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
         parts.append(f"export {name}={shlex.quote(value)}{inherited}\n")
-    if plan.hooked:
+    if model := deployment.record.get("host", {}).get("CPU model"):
+        parts.append(_SAME_CPU.format(model=shlex.quote(model)))
+    if plan.hooked or plan.changes_model:
         content = archive()
         encoded, digest = base64.encodebytes(content).decode(), hashlib.sha256(content).hexdigest()[:12]
-        parts.append(_HOOK.format(encoded=encoded, digest=digest))
+        parts.append(_HOOK.format(encoded=encoded, digest=digest, switch=HOOK if plan.hooked else EXPECTS_APPLY))
     if plan.preload:
         parts.append(_PRELOAD)
     for kind in reversed(plan.preload):
-        arguments = os.fspath(deployment.libraries[kind]), LIBRARIES[kind].stems[-1], LIBRARIES[kind].install
+        arguments = deployment.libraries[kind], " ".join(LIBRARIES[kind].stems), LIBRARIES[kind].install
         parts.append(f"tune_preload {shlex.join(arguments)}\n")
     return "".join(parts)

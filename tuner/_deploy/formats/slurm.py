@@ -1,40 +1,50 @@
 """A batch script in which Slurm starts and binds the instances."""
 
-from tuner._deploy.deployment import deployment_of
+from tuner._deploy.deployment import deployment_of, memory_request
 from tuner._deploy.formats.preamble import preamble
 from tuner._results.result import Result
 from tuner._space.layout import place
 
-_RANKS = """\
+_MEETING = """\
 export MASTER_ADDR="${MASTER_ADDR:-127.0.0.1}" MASTER_PORT="${MASTER_PORT:-$((20000 + ${SLURM_JOB_ID:-0} % 10000))}"
 """
-_RANK_VARIABLES = (
-    " RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS"
-)
+
+
+def _as_instance(number: str, count: str, *, ranks: bool) -> str:
+    """All tasks are on one node, so local ranks are the same as global ones."""
+    numbers = ("TUNE_INSTANCE", *("RANK", "LOCAL_RANK") * ranks)
+    counts = ("TUNE_INSTANCES", *("WORLD_SIZE", "LOCAL_WORLD_SIZE") * ranks)
+    variables = [*(f"{name}=${number}" for name in numbers), *(f"{name}=${count}" for name in counts)]
+    return f"""sh -c 'export {" ".join(variables)}; exec "$@"' sh "$@\""""
 
 
 def write(result: Result) -> str:
     deployment, plan, hardware = deployment_of(result), result.plan, result.host.hardware
-    layout, places = plan.layout, place(plan.layout, hardware)
-    tasks, cpus = len(places), len(places[0].cpus)
-    options = ["--nodes=1", f"--ntasks={tasks}"]
+    layout, places, ranks = plan.layout, place(plan.layout, hardware), plan.data_parallel
+    tasks, cpus = len(places), min(len(places[0].cpus), hardware.budget)
+    # Binding to cores would hand each task the SMT siblings that the trial did not have.
+    shape = [
+        f"--ntasks={tasks}",
+        f"--cpus-per-task={cpus}",
+        *["--threads-per-core=1"] * (layout.pinned and not layout.smt),
+    ]
+    options = ["--nodes=1", *shape, f"--mem={memory_request(result)}M"]
     if layout.instances_per_socket:
         options.append(f"--ntasks-per-socket={layout.instances_per_socket}")
-    options.append(f"--cpus-per-task={cpus}")
-    if layout.pinned and not layout.smt:
-        options.append("--threads-per-core=1")
-    srun = f"srun -n {tasks} -c {cpus} --cpu-bind=cores --kill-on-bad-exit=1{' --mem-bind=local' * layout.bind_memory}"
-    identity = f"TUNE_INSTANCE=$SLURM_PROCID TUNE_INSTANCES=$SLURM_NTASKS{_RANK_VARIABLES * plan.data_parallel}"
+    # srun otherwise repeats sbatch's --export, and so may drop every variable that is set here.
+    srun = ["srun", "--export=ALL", *shape, "--cpu-bind=threads", "--kill-on-bad-exit=1"]
+    srun += ["--mem-bind=local"] * layout.bind_memory
     mapping = f"ppr:{layout.instances_per_socket}:socket" if layout.instances_per_socket else "slot"
     unit = "--use-hwthread-cpus --bind-to hwthread" if layout.smt else "--bind-to core"
+    mpirun = f"mpirun -np {tasks} --map-by {mapping}:PE={cpus} {unit}"
     lines = [
         "#!/bin/sh",
         *(f"#SBATCH {option}" for option in options),
         "# Usage: sbatch THIS_FILE COMMAND...",
         *deployment.comments(),
-        f'# With Open MPI, the last line would be: mpirun -np {tasks} --map-by {mapping}:PE={cpus} {unit} "$@"',
-        preamble(deployment)
-        + _RANKS * plan.data_parallel
-        + f'exec {srun} sh -c \'export {identity}; exec "$@"\' sh "$@"',
+        "# With Open MPI, the last line would be:",
+        f"# exec {mpirun} {_as_instance('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE', ranks=ranks)}",
+        preamble(deployment) + _MEETING * ranks,
+        f"exec {' '.join(srun)} {_as_instance('SLURM_PROCID', 'SLURM_NTASKS', ranks=ranks)}",
     ]
     return "\n".join([*lines, ""])

@@ -8,6 +8,7 @@ fi
 
 tune_become() {
     [ "$tune_ranks" = no ] || export RANK="$TUNE_INSTANCE" LOCAL_RANK="$TUNE_INSTANCE"
+    [ "$tune_place" != @ ] || exec "$@"
     tune_node=${tune_place#*@}
     if [ -n "$tune_node" ]; then
         if numactl --membind="$tune_node" true 2>/dev/null; then
@@ -25,8 +26,8 @@ if [ "$TUNE_INSTANCES" -eq 1 ]; then
 fi
 
 # A shell starts background jobs deaf to SIGINT, so that is passed on as SIGTERM.
-tune_pids= tune_code=0
-trap 'kill -TERM $tune_pids 2>/dev/null' INT TERM
+tune_pids= tune_code=0 tune_told=
+trap 'tune_told=yes; kill -TERM $tune_pids 2>/dev/null' INT TERM
 trap 'kill -HUP $tune_pids 2>/dev/null' HUP
 trap 'kill -USR1 $tune_pids 2>/dev/null' USR1
 trap 'kill -USR2 $tune_pids 2>/dev/null' USR2
@@ -37,6 +38,7 @@ for tune_place in $tune_places; do
 done
 
 # POSIX has no way to wait for whichever job ends first. After a failure the rest get five seconds.
+# After a request to stop, its sender decides how long they may take.
 tune_grace=25
 while [ -n "$tune_pids" ]; do
     LD_PRELOAD= sleep 0.2
@@ -51,7 +53,7 @@ while [ -n "$tune_pids" ]; do
         fi
     done
     tune_pids=$tune_alive
-    if [ "$tune_code" -ne 0 ] && [ -n "$tune_pids" ]; then
+    if [ "$tune_code" -ne 0 ] && [ -n "$tune_pids" ] && [ -z "$tune_told" ]; then
         [ "$tune_before" -ne 0 ] || kill -TERM $tune_pids 2>/dev/null
         [ "$((tune_grace -= 1))" -gt 0 ] || kill -KILL $tune_pids 2>/dev/null
     fi

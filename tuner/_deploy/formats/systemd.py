@@ -1,16 +1,14 @@
 """A service unit."""
 
+import getpass
+import os
 import re
 import shutil
-from dataclasses import replace
 
-from tuner._deploy.deployment import deployment_of, launcher_purpose
+from tuner._deploy.deployment import deployment_of, through_launcher
 from tuner._results.result import Result
 from tuner._space.environment import tuning_variables
-from tuner._space.placeholders import fill
 from tuner._storage.files import study_folder
-
-_STAND_IN = ("/bin/echo", "replace this with your command")
 
 
 def _quoted(text: str) -> str:
@@ -19,24 +17,30 @@ def _quoted(text: str) -> str:
     return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda found: f"\\x{ord(found[0]):02x}", escaped) + '"'
 
 
+def _absolute(program: str, result: Result) -> str:
+    """A service has neither the shell's PATH nor a relative program."""
+    if os.sep in program:
+        return os.path.normpath(os.path.join(result.job.folder, program))
+    beside_python = os.path.dirname(result.host.software.python)
+    return shutil.which(program) or shutil.which(program, path=beside_python) or program
+
+
 def write(result: Result) -> str:
-    deployment, plan = replace(deployment_of(result), hook=None), result.plan
-    program, *arguments = fill(result.job.command, plan.placeholders) or _STAND_IN
-    command = [shutil.which(program) or program, *arguments]
-    lines = [
-        *deployment.comments(),
-        "[Unit]",
-        "Description=A service with the settings that tune confirmed",
-        "",
-        "[Service]",
-    ]
-    lines += [f"Environment={_quoted(f'{name}={value}')}" for name, value in deployment.variables.items()]
-    if plan.clears_inherited and (stale := tuning_variables(result.job.inherited).keys() - deployment.variables.keys()):
+    deployment, launcher = deployment_of(result), str(study_folder(result.study).absolute() / "launch.sh")
+    command = through_launcher(result, launcher)
+    at = 2 if launcher in command else 0
+    command[at] = _absolute(command[at], result) if result.job.command else result.job.python
+    lines = [*deployment.comments(), "[Unit]", "Description=A service with the settings that tune confirmed"]
+    lines += ["", "[Service]", *["# Name an account without root's rights here."] * (os.getuid() == 0)]
+    lines += [f"User={getpass.getuser()}", *["Restart=on-failure"] * result.scenario.serves]
+    lines += [f"Environment={_quoted(f'{name}={value}')}" for name, value in deployment.plan.env.items()]
+    stale = tuning_variables(result.job.inherited).keys() - deployment.plan.env.keys()
+    if result.plan.clears_inherited and stale:
         lines.append(f"UnsetEnvironment={' '.join(sorted(stale))}")
-    if plan.layout.pinned or plan.hooked:
-        launcher = study_folder(result.study).absolute() / "launch.sh"
-        lines.append(f"# Copy the launcher with this unit, {launcher_purpose(plan)}: tune export --format sh")
-        command = ["/bin/sh", str(launcher), *command]
+    if launcher in command:
+        lines.append(
+            "# Copy the launcher with this unit. It finds the libraries, and starts the hook and the instances."
+        )
     # $ is expanded in a command line only, and not in its first word.
     words = [_quoted(command[0]), *(_quoted(word.replace("$", "$$")) for word in command[1:])]
     lines += [f"WorkingDirectory={result.job.folder.replace('%', '%%')}", f"ExecStart={' '.join(words)}"]

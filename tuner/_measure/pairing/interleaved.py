@@ -151,6 +151,7 @@ class Interleaved:
         sessions = trial.session, reference.session
         return (
             max(session.step_seconds for session in sessions) > TURN_SECONDS
+            and self._scenario.may_pause_a_step
             and (self._scenario.never_waits or reference.session.never_waits)
             and not self._host.hardware.cpu_quota
             and all(session.can_be_sliced for session in sessions)
@@ -224,6 +225,7 @@ class Interleaved:
             patience = self._patience(side.plan)
             proof, warnings = session.prove(patience, survey=request.plan == request.reference)
             operators = side.session.profile(patience) if request.profile else {}
+        generated = proof.work.generation
         return replace(
             sample,
             applied=proof.summary(),
@@ -233,4 +235,8 @@ class Interleaved:
             error=proof.work.accuracy_error,
             fast_path=proof.fast_path,
             survey=proof.survey,
+            unit=proof.work.unit,
+            batch=sample.batch if proof.work.unit == "sample" else None,
+            first_token=generated.first_token if generated else None,
+            same_text=generated.same_text if generated else None,
         )

@@ -7,7 +7,7 @@ from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
 
 # The first that takes the options gets them.
-_MODULES = ("model", "script", "command")
+_MODULES = ("server", "generation", "model", "script", "command")
 
 SCENARIOS: list[type[Scenario]] = [import_module(f"{__name__}.{name}").SCENARIO for name in _MODULES]
 

@@ -17,7 +17,7 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
 from tuner._space.setting import Context
 from tuner._worker.bootstrap import module_command
-from tuner._worker.protocol import WorkloadSpec
+from tuner._worker.protocol import WorkFacts, WorkloadSpec
 
 _OWN_MODELS = {"mlp": "mlp", "bert": "bert", "dien": "dien", "tensor-ops": "tensor_ops"}
 _FIXED_BATCH = {"mlp": 32, "dien": 128, "tensor_ops": 64}
@@ -35,7 +35,7 @@ class ModelScenario(LoopScenario):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._errors: dict[str, float | None] = {}
+        self._passed: dict[str, WorkFacts] = {}
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -43,7 +43,9 @@ class ModelScenario(LoopScenario):
             return None
         options.refuse(("steps", "metric", "data_parallel", "count_by", "samples_per_step"), "needs a command after --")
         if not options.target:
-            raise InputError("say what to tune: --target train, --target infer, or a command after --.")
+            raise InputError(
+                "say what to tune: --target train, --target infer, --target generate, or a command after --."
+            )
         options.refuse(("maximize", "decimal_mark"), "needs --metric")
         return with_workload(replace(common, mode="workload"), options.workload or "resnet50")
 
@@ -78,14 +80,19 @@ class ModelScenario(LoopScenario):
         )
 
     def argv(self, plan: LaunchPlan) -> list[str]:
-        job = self.job
-        spec = WorkloadSpec(
-            job.kind, job.name, job.file, job.data, job.target, job.tolerance, self._errors.get(_numerics(plan))
-        )
-        return [*module_command(job.python, "tuner._worker.trial"), spec.encode().decode()]
+        return [*module_command(self.job.python, "tuner._worker.trial"), self.spec(plan).encode().decode()]
+
+    def spec(self, plan: LaunchPlan) -> WorkloadSpec:
+        job, passed = self.job, self.passed_with(plan)
+        error = passed.accuracy_error if passed else None
+        return WorkloadSpec(job.kind, job.name, job.file, job.data, job.target, job.tolerance, error)
 
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:
-        self._errors[_numerics(plan)] = proof.work.accuracy_error
+        self._passed[_numerics(plan)] = proof.work
+
+    def passed_with(self, plan: LaunchPlan) -> WorkFacts | None:
+        """What the gate found in an earlier launch that computed alike."""
+        return self._passed.get(_numerics(plan))
 
     def pairing(self, host: Host, memory_room: float) -> Pairing:
         return InterleavedIfItFits(self, host, memory_room)
@@ -104,7 +111,7 @@ class ModelScenario(LoopScenario):
 def _numerics(plan: LaunchPlan) -> str:
     """What the gate's verdict depends on. The user's own variables may change the model, so they count."""
     variables = sorted((name, value) for name, value in plan.env.items() if not name.startswith(_ONLY_SPEED))
-    return repr((variables, plan.clears_inherited, plan.data_parallel and plan.layout.instances_per_socket))
+    return repr((variables, plan.clears_inherited, plan.ranks))
 
 
 def with_workload(job: Job, text: str) -> Job:

@@ -60,4 +60,4 @@ class Gate:
 
 def _the_users_choices(plan: LaunchPlan) -> object:
     own = {name: text for name, text in plan.env.items() if not (is_tuning_variable(name) or name.startswith("TUNE_"))}
-    return own, plan.placeholders, plan.data_parallel and plan.layout.instances_per_socket
+    return own, plan.placeholders, plan.ranks

@@ -1,14 +1,12 @@
 """Runs an opaque command to its end, for its wall time or the metric it prints."""
 
 import time
-from pathlib import Path
 
 from tuner._core.failures import Cause, Failed
 from tuner._host.host import Host
-from tuner._host.libraries import LIBRARIES
-from tuner._host.sysfs import format_list, read
 from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.process.launch import UNBOUND, Launch
+from tuner._measure.process.outside import OutsideEvidence
 from tuner._measure.process.timeouts import deadline_for
 from tuner._measure.scenario import Scenario
 from tuner._measure.whole_runs.metric import read_metric, unit_of
@@ -45,9 +43,7 @@ class CommandRunner:
             give_up = min(
                 deadline, launch.started_at + 1 + _HOPELESS * max(1, request.cutoff) * reference.cost * replicas
             )
-        # Whether each library was seen mapped. A command too short to be looked at gives no entry.
-        mapped: dict[str, list[bool]] = {kind: [] for kind in plan.preload}
-        launch.on_look = lambda: _look_for(mapped, launch)
+        outside = OutsideEvidence(plan, launch)
         try:
             finished = launch.wait(lambda: len(launch.exits) == count, lambda: give_up)
         finally:
@@ -59,7 +55,7 @@ class CommandRunner:
             return Measurement(Sample(seconds / replicas), pruned=True, log=launch.log())
         seconds = max(end.seconds for end in launch.exits.values())
         try:
-            _check_preloads(mapped, launch.log())
+            applied = outside.checked()
             if not job.metric and plan != self._baseline:
                 self._check_plausible(launch, seconds)
             cost = self._metric(launch, replicas) if job.metric else seconds / replicas
@@ -71,7 +67,7 @@ class CommandRunner:
         sample = Sample(
             cost,
             memory=max(launch.memory, sum(end.peak_memory for end in launch.exits.values())),
-            applied=_evidence(plan, launch, mapped),
+            applied=applied,
             instance_cpus=[list(instance.cpus) for instance in launch.instances],
             timeline=[[(launch.started_at, launch.started_at + launch.exits[n].seconds)] for n in range(count)],
             warnings=() if launch.memory_bound else (UNBOUND,),
@@ -106,28 +102,3 @@ class CommandRunner:
                     f"the metric's unit changes: '{found.text} {unit_of(found)}' after '{self._unit}'. Print one unit",
                 )
         return 1 / sum(values) if self._job.maximize else max(values)
-
-
-def _look_for(mapped: dict[str, list[bool]], launch: Launch) -> None:
-    wanted = [kind for kind, seen in mapped.items() if not any(seen)]
-    if wanted and (maps := "".join(read(Path(f"/proc/{pid}/maps")) for pid in launch.processes)):
-        for kind in wanted:
-            mapped[kind].append(any(stem in maps for stem in LIBRARIES[kind].stems))
-
-
-def _check_preloads(mapped: dict[str, list[bool]], log: str) -> None:
-    for kind, seen in mapped.items():
-        # One look can fall between fork and exec.
-        if "cannot be preloaded" in log or (len(seen) > 1 and not any(seen)):
-            raise Failed(Cause.MISMATCH, f"asked for {LIBRARIES[kind].stems[0]}, but the process did not load it")
-
-
-def _evidence(plan: LaunchPlan, launch: Launch, mapped: dict[str, list[bool]]) -> dict[str, str]:
-    """What can be seen from outside."""
-    facts = {
-        "started on CPUs": " ".join(format_list(instance.cpus) for instance in launch.instances),
-        "variables": " ".join(f"{name}={value}" for name, value in plan.env.items()),
-        "arguments": " ".join(f"{name}={value}" for name, value in plan.placeholders.items()),
-        "seen loaded": " ".join(kind for kind, seen in mapped.items() if any(seen)),
-    }
-    return {name: text for name, text in facts.items() if text}

@@ -1,8 +1,10 @@
 """The allocator and huge pages."""
 
+import re
+
 from tuner._host.libraries import LIBRARIES
 from tuner._space.catalog.model import backend_in, outside_torch
-from tuner._space.setting import Setting, differs, when
+from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Value, one_of, switch
 
 _ALLOCATOR_VARIABLES: dict[Value, dict[str, str]] = {
@@ -10,6 +12,14 @@ _ALLOCATOR_VARIABLES: dict[Value, dict[str, str]] = {
     "glibc_tuned": {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={64 << 30}"},
     "jemalloc": {"MALLOC_CONF": "oversize_threshold:1,background_thread:true,metadata_thp:auto"},
 }
+BUILT_IN_MALLOC = "on Arm, torch 2.10 and later keep tensors in a mimalloc of their own"
+
+
+def _bypassed(context: Context) -> str | None:
+    version = tuple(map(int, re.findall(r"\d+", context.software.versions.get("torch", ""))[:2]))
+    runs_torch = context.hooked or not context.command
+    return when(runs_torch and "asimd" in context.hardware.flags and version >= (2, 10), BUILT_IN_MALLOC)
+
 
 SETTINGS = (
     Setting(
@@ -22,7 +32,7 @@ SETTINGS = (
         obstacle=lambda value, context: (
             f"it is not installed ({LIBRARIES[str(value)].install})"
             if value in LIBRARIES and value not in context.software.libraries
-            else None
+            else _bypassed(context)
         ),
         conflict=lambda settings: when(
             settings["allocator"] in LIBRARIES and backend_in(settings).needs_system_malloc,
@@ -38,8 +48,12 @@ SETTINGS = (
         default=False,
         variable="THP_MEM_ALLOC_ENABLE",
         env=lambda value: {"THP_MEM_ALLOC_ENABLE": "1"},
-        obstacle=lambda value, context: when(
-            context.hardware.huge_pages not in ("always", "madvise"), "transparent huge pages are off in this kernel"
+        obstacle=lambda value, context: (
+            when(
+                context.hardware.huge_pages not in ("always", "madvise"),
+                "transparent huge pages are off in this kernel",
+            )
+            or _bypassed(context)
         ),
         moot=outside_torch,
         check=lambda value, proof: when(not proof.huge_pages, "ordinary pages"),

@@ -89,6 +89,11 @@ def _backend_obstacle(value: Value, context: Context) -> str | None:
     )
 
 
+def _backend_futile(value: Value, context: Context) -> str | None:
+    needs_graph = context.generates and BACKENDS[str(value)].captures
+    return _not_ours(value, context) or when(needs_graph, "its graphs cannot hold the cache of keys and values")
+
+
 def _batch_obstacle(value: Value, context: Context) -> str | None:
     if context.command:
         return when("batch_size" not in placeholders_in(context.command), "the command has no {batch_size}")
@@ -132,7 +137,7 @@ SETTINGS = (
         variable="TUNE_BACKEND",
         auto=lambda context: [name for name, backend in BACKENDS.items() if backend.trains or not context.training],
         obstacle=_backend_obstacle,
-        futile=_not_ours,
+        futile=_backend_futile,
         pointless=_backend_pointless,
         check=lambda value, proof: differs(proof.backend or _NEVER_APPLIED, value),
         major=True,
@@ -189,6 +194,19 @@ SETTINGS = (
         futile=_not_ours,
         pointless=lambda value, survey: when(not survey.has_denormals, "the baseline showed no denormal numbers"),
         check=_seen("flush_denormal", "a thread that keeps denormals"),
+        major=True,
+        needs=_APPLY,
+        by_hook=True,
+    ),
+    Setting(
+        "static_cache",
+        "In generation, give the cache of keys and values a fixed size, so that it is compiled once",
+        switch,
+        default=False,
+        variable="TUNE_STATIC_CACHE",
+        obstacle=lambda value, context: when(not context.hooked, "it needs --target generate, --steps or --serve"),
+        moot=lambda settings: when(not backend_in(settings).compiles, "it needs backend=compile"),
+        check=_seen("static_cache", "a cache that grows"),
         major=True,
         needs=_APPLY,
         by_hook=True,

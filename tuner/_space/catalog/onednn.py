@@ -51,7 +51,7 @@ SETTINGS = (
             outside_torch(settings)
             or when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
             or when(
-                settings.get("isa") not in (None, "AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16", "ADVANCED_SIMD"),
+                settings.get("isa") not in (None, "ADVANCED_SIMD") and "AMX" not in str(settings["isa"]),
                 "the ISA is capped below AMX",
             )
         ),

@@ -3,18 +3,24 @@
 from tuner._host.libraries import LIBRARIES
 from tuner._space.catalog.model import outside_torch
 from tuner._space.proof import Proof
-from tuner._space.setting import Setting, differs, when
+from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of
 
 _PROC_BIND_CODES: dict[Value, int] = {"false": 0, "true": 1, "close": 3, "spread": 4}
 _KMP_AFFINITY: dict[Value, str] = {"compact": "granularity=fine,compact,1,0", "scatter": "granularity=fine,scatter"}
 _GNU_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+BINDING = (*_GNU_BINDING, "KMP_AFFINITY")
+SHARED_CPUS = "under a CPU quota without a mask, every container would bind its threads to the same CPUs"
 
 
 def _needs(runtime: str, settings: Settings) -> str | None:
     if settings.get("openmp", "gnu") != runtime:
         return f"it needs openmp={runtime}"
     return outside_torch(settings) or when(settings.get("threads_per_instance") == 1, "there is one thread")
+
+
+def _binds_to_shared_cpus(value: Value, context: Context) -> str | None:
+    return when(context.hardware.is_shared and value != "false", SHARED_CPUS)
 
 
 def _bound_threads(value: Value, proof: Proof) -> str | None:
@@ -45,6 +51,7 @@ SETTINGS = (
         "GNU: bind threads to places",
         one_of("close", "spread", "true", "false"),
         variable="OMP_PROC_BIND",
+        futile=_binds_to_shared_cpus,
         moot=lambda settings: _needs("gnu", settings),
         check=lambda value, proof: when(proof.proc_bind != _PROC_BIND_CODES[value], f"policy {proof.proc_bind}"),
     ),
@@ -53,6 +60,7 @@ SETTINGS = (
         "GNU: what a place is",
         one_of("cores", "threads", "sockets"),
         variable="OMP_PLACES",
+        futile=_binds_to_shared_cpus,
         moot=lambda settings: (
             _needs("gnu", settings) or when(settings.get("omp_proc_bind") == "false", "nothing is bound")
         ),
@@ -70,13 +78,14 @@ SETTINGS = (
         "GNU: spins before an idle thread sleeps",
         count(0, "infinite"),
         variable="GOMP_SPINCOUNT",
-        moot=lambda settings: _needs("gnu", settings) or when(settings.get("omp_wait_policy"), "a wait policy is set"),
+        moot=lambda settings: _needs("gnu", settings),
     ),
     Setting(
         "kmp_affinity",
         "Intel: bind threads to CPUs",
         one_of("compact", "scatter", **{text: str(name) for name, text in _KMP_AFFINITY.items()}),
         variable="KMP_AFFINITY",
+        futile=_binds_to_shared_cpus,
         env=lambda value: {"KMP_AFFINITY": _KMP_AFFINITY[value]},
         moot=lambda settings: _needs("intel", settings),
         check=_bound_threads,

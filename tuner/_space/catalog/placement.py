@@ -11,8 +11,10 @@ _LAUNCHER = "tune run"
 
 def layout_of(settings: Settings) -> Layout:
     instances, threads = settings.get("instances_per_socket"), settings.get("threads_per_instance")
+    in_all = settings.get("instances")
     return Layout(
-        instances_per_socket=instances if isinstance(instances, int) else None,
+        instances=in_all if isinstance(in_all, int) else None,
+        instances_per_socket=instances if isinstance(instances, int) and not in_all else None,
         threads=threads if isinstance(threads, int) else None,
         pinned=bool(settings.get("pinned")),
         smt=bool(settings.get("smt")),
@@ -27,6 +29,14 @@ def _instance_counts(context: Context) -> list[Value]:
     nodes = max(1, len({core.node for core in hardware.cores}) // hardware.sockets)
     counts = {n for n in range(1, cores + 1) if cores % n == 0} | {nodes, 2 * nodes, cores // 4, cores // 2}
     return [*([None] if hardware.sockets > 1 else []), *sorted(n for n in counts if 1 <= n <= cores)]
+
+
+def _counts_across_sockets(context: Context) -> list[Value]:
+    """Some hypervisors show each vCPU as a socket, and all of them in one NUMA node."""
+    hardware = context.hardware
+    cores, has_real_sockets = len(hardware.cores), hardware.sockets <= len({core.node for core in hardware.cores})
+    counts = [n for n in range(2, min(hardware.sockets, hardware.budget + 1)) if cores % n == 0]
+    return [] if has_real_sockets or not counts else [None, *counts]
 
 
 def _thread_counts(context: Context) -> list[Value]:
@@ -55,6 +65,18 @@ SETTINGS = (
         "Processes on each socket; by default one process spans all sockets",
         count(1),
         auto=_instance_counts,
+        obstacle=_several_instances,
+        moot=lambda settings: when(
+            settings.get("instances") and settings["instances_per_socket"] != 1, "instances is set"
+        ),
+        major=True,
+        needs=_LAUNCHER,
+    ),
+    Setting(
+        "instances",
+        "Processes in all, whatever the sockets; searched where a VM shows sockets that are not real",
+        count(2),
+        auto=_counts_across_sockets,
         obstacle=_several_instances,
         major=True,
         needs=_LAUNCHER,

@@ -46,7 +46,8 @@ def _layouts(space: Space, leader: Settings) -> Iterator[Settings | None]:
     counts = sorted(filter(None, _listed(space, INSTANCES)), key=lambda count: as_number(count) or 0)
     for part in range(_LAYOUTS) if counts else ():
         varied = space.vary(leader, INSTANCES, counts[(2 * part + 1) * len(counts) // (2 * _LAYOUTS)])
-        yield varied and space.try_resolve(varied | _choice(space, _LOCAL_MEMORY))
+        if varied and space.instances(varied) != space.instances(leader):
+            yield space.try_resolve(varied | _choice(space, _LOCAL_MEMORY))
 
 
 def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
@@ -57,7 +58,7 @@ def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
         lacks_dtype = leader.get("dtype", "fp32") not in backend.dtypes
         return lacks_dtype, backend.compiles, not backend.own_runtime, not backend.needs_ipex, not backend.captures
 
-    advised = leader | _choice(space, {name: _EXACT[name] for name in ("channels_last", "fused_optimizer")})
+    advised = leader | _choice(space, dict.fromkeys(("channels_last", "fused_optimizer", "static_cache"), (True,)))
     for name in sorted(_listed(space, "backend"), key=place):
         backend, choice = backend_in({"backend": name}), advised | {"backend": name}
         if choice.get("dtype", "fp32") not in backend.dtypes:

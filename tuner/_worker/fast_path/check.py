@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils import _pytree as pytree
 
 from tuner._backends.interface import OutOfScope, Refusal, Runner
 from tuner._backends.support.calls import Call, is_opaque, tensors_in
@@ -83,6 +84,9 @@ class Check:
             self._expected = self._run(self._reference, given)
         if watch.changed() or attributes.changed():
             raise ChangesItself("it changes its own attributes or weights as it runs")
+        # A static cache is written to and handed back, so what is written is compared with the outputs.
+        compared = set(map(id, self._expected.tensors)) - set(map(id, pytree.tree_leaves(tuple(given))))
+        before = [(now, then) for now, then in before if id(now) not in compared]
         if not all(now.equal(then) or then.isnan().any() for now, then in before if now.shape == then.shape):
             raise CannotCopy("it writes to its input tensors")
         for leaf in filter(is_opaque, self._expected.outputs):

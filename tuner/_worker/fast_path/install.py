@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from tuner._backends import BACKENDS
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
+from tuner._worker.fast_path import static_cache
 from tuner._worker.fast_path.context import CONTEXTS, Context
 from tuner._worker.fast_path.fused_optimizer import fuse
 from tuner._worker.fast_path.guard import Guard
@@ -28,7 +29,7 @@ def install(
     calibration: Iterable[Any],
     tolerance: float,
 ) -> Context:
-    _check_request(model, example, options, optimizer)
+    _check_request(model, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
     context = new_context(model, options, tolerance, trains=optimizer is not None, calibration=calls)
     if options.flush_denormal:
@@ -49,6 +50,8 @@ def new_context(
     context = Context(model, options, options.allowed_error(tolerance), trains, list(calibration))
     if CHANNEL in os.environ:
         CONTEXTS.append(context)
+    if options.static_cache:
+        static_cache.enable()
     return context
 
 
@@ -59,14 +62,12 @@ def speed_up_update(optimizer: Optimizer, context: Context) -> None:
         fuse(optimizer)
 
 
-def _check_request(model: Module, example: Any, options: ModelOptions, optimizer: Optimizer | None) -> None:
+def _check_request(model: Module, options: ModelOptions, optimizer: Optimizer | None) -> None:
     asked, backend = f"backend {options.backend} with {options.dtype}", BACKENDS[options.backend]
     for_inference = not backend.trains or options.dtype == "int8"
     if options.dtype not in backend.dtypes:
         raise ValueError(f"backend {backend.name} runs only {', '.join(backend.dtypes)}, not {options.dtype}")
     if for_inference and optimizer is not None:
         raise ValueError(f"{asked} is for inference, but tuner.apply was given an optimizer")
-    if options.dtype == "int8" and example is None:
-        raise ValueError(f"{asked} needs an example batch: tuner.apply(model, example)")
     if for_inference and model.training:
         raise ValueError(f"{asked} needs model.eval() before tuner.apply")

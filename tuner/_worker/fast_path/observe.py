@@ -11,6 +11,7 @@ import torch
 from tuner._backends.interface import Observed, Operator
 from tuner._backends.support import cache, denormals
 from tuner._backends.support.twin import REDUCED
+from tuner._worker.fast_path import static_cache
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.protocol import FastPath
 
@@ -70,6 +71,7 @@ class Observation:
             first_prepare_seconds=first_seconds,
             tolerance=max(context.tolerance for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
+            static_cache=static_cache.was_used,
         )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable
 
 import torch
@@ -41,17 +42,20 @@ def admit(
     examples = [batches[index][0] for index in seen] or [workload.inputs]
     unseen = [held_out, *(call for index, call in enumerate(calls) if index not in seen)] if seen else []
 
+    forward = partial(workload.call, model) if workload.call else model
     steps = outputs = score = None
     if spec.passed_with is None and (options != ModelOptions() or lowers_math_mode(os.environ)):
-        with _strict_math():
+        with strict_math():
             if optimizer is not None:
                 steps = TrainingGate(model, optimizer, step, batches)
             else:
                 # With an accuracy function, the outputs need hold no tensor.
                 with contextlib.suppress(*[TypeError] * bool(workload.accuracy)):
-                    outputs = OutputGate(model, unseen, list(map(Call.of, examples)))
+                    outputs = OutputGate(forward, unseen, list(map(Call.of, examples)))
             score = workload.accuracy and AccuracyGate(model, workload.accuracy)
-    context = install(model, examples[0], options, optimizer, examples, tolerance)
+    # With a call of its own, the batches are not the model's arguments, so its first call is the example.
+    own = [] if workload.call else examples
+    context = install(model, own[0] if own else None, options, optimizer, own, tolerance)
     error = spec.passed_with
     if steps:
         error = steps.error(tolerance, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
@@ -63,7 +67,7 @@ def admit(
         # Checking a kind of call must not fall into the measurement.
         for first, *_ in by_kind(calls):
             with torch.set_grad_enabled(training):
-                first.copied().on(model)
+                first.copied().on(forward)
     if context.wrong_answer:
         raise WrongAnswer(context.wrong_answer)
     context.fast_seconds = context.all_seconds = 0.0
@@ -75,6 +79,6 @@ def _same(one: Call, other: Call) -> bool:
     return len(ours) == len(theirs) and all(a.dtype == b.dtype and a.equal(b) for a, b in zip(ours, theirs))
 
 
-def _strict_math() -> Any:
+def strict_math() -> Any:
     """oneDNN's math mode would lower the reference's precision too."""
     return torch.backends.mkldnn.flags(enabled=False) if lowers_math_mode(os.environ) else contextlib.nullcontext()

@@ -26,7 +26,7 @@ def by_kind(calls: Sequence[Call]) -> list[list[Call]]:
 class OutputGate:
     """Create it before the model is changed."""
 
-    def __init__(self, model: Module, unseen: Sequence[Call], seen: Sequence[Call]) -> None:
+    def __init__(self, model: Callable[..., Any], unseen: Sequence[Call], seen: Sequence[Call]) -> None:
         """The backend is prepared or calibrated on `seen`, so those count only through shuffled copies."""
         self._model = model
         real = [(call, self._outputs(call)) for group in by_kind(unseen) for call in group[:2]]

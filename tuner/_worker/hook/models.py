@@ -19,7 +19,7 @@ from tuner._worker import api
 from tuner._worker.fast_path.guard import Guard, multiplies_by_weights
 from tuner._worker.fast_path.install import new_context, speed_up_update
 from tuner._worker.hook.events import Listener
-from tuner._worker.options import ModelOptions, tolerance_in_environment
+from tuner._worker.options import ModelOptions
 
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
@@ -32,8 +32,8 @@ def without_wrappers(model: Module) -> tuple[Module, Module]:
 
 
 class ModelSettings(Listener):
-    def __init__(self, options: ModelOptions) -> None:
-        self._context = new_context(None, options, tolerance_in_environment(), trains=False)
+    def __init__(self, options: ModelOptions, tolerance: float) -> None:
+        self._context = new_context(None, options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_loaded: bool | None = None

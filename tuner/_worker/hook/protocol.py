@@ -22,6 +22,8 @@ class Brief(Message):
     # Whether to wait for orders between steps, which only a lone thread can safely do.
     paced: bool = False
     samples_per_step: int | None = None
+    # A server is timed from outside, so once it has given its proof, reports would only slow it down.
+    ends_with_proof: bool = False
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ class Reporter:
             finally:
                 step_trace = trace.stop()
         self._send(self._subject.report(step_trace))
+        self._has_ended = self._brief.ends_with_proof
 
     def _profile(self) -> Generator[None, int, None]:
         self._send((yield from evidence.profile_steps()))

@@ -8,7 +8,7 @@ from tuner._core.messages import decode
 from tuner._worker.hook import loaders
 from tuner._worker.hook.events import Events, Listener
 from tuner._worker.hook.protocol import TRIAL
-from tuner._worker.options import HOOK, LOADER_WORKERS, ModelOptions
+from tuner._worker.options import HOOK, LOADER_WORKERS, ModelOptions, tolerance_in_environment
 
 
 def start() -> None:
@@ -20,7 +20,7 @@ def start() -> None:
     if is_on and (options := ModelOptions.from_environment()) != ModelOptions():
         from tuner._worker.hook.models import ModelSettings
 
-        listeners.append(ModelSettings(options))
+        listeners.append(ModelSettings(options, tolerance_in_environment()))
     if workers or in_trial:
         loaders.patch(int(workers) if workers else None)
     if in_trial:

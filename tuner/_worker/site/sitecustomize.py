@@ -40,9 +40,26 @@ def _import_and_start() -> None:
             sys.modules.pop("tuner", None)
 
 
+def _expect_apply() -> None:
+    module: Any = sys.modules["torch"].nn.Module
+    call = module.__call__
+
+    def first_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if module.__call__ is first_call and next(self.parameters(), None) is not None:
+            module.__call__ = call
+            if "tuner" not in sys.modules:
+                print("tune: the model runs unchanged, since the program never calls tuner.apply.", file=sys.stderr)
+        return call(self, *args, **kwargs)
+
+    module.__call__ = first_call
+
+
 def _start_hook() -> None:
     try:
-        _import_and_start()
+        if os.environ.get("TUNE_HOOK") or os.environ.get("TUNE_TRIAL"):
+            _import_and_start()
+        else:
+            _expect_apply()
     # Nothing that goes wrong here is a reason to stop the program.
     except Exception as error:
         print(f"tune: the program runs unchanged: {error}.", file=sys.stderr)
@@ -73,11 +90,27 @@ class _TuneTorchWatcher:
         return spec
 
 
+def _share_ports() -> None:
+    """With SO_REUSEPORT, the kernel deals connections among the instances that listen on one port."""
+    import socket
+
+    bind = socket.socket.bind
+
+    def bind_shared(self: socket.socket, address: Any) -> None:
+        if self.family in (socket.AF_INET, socket.AF_INET6) and self.type == socket.SOCK_STREAM and address[1]:
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        bind(self, address)
+
+    socket.socket.bind = bind_shared  # type: ignore[method-assign,assignment]
+
+
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     is_watched = any(type(finder).__name__ == _TuneTorchWatcher.__name__ for finder in sys.meta_path)
-    if not is_watched and (os.environ.get("TUNE_HOOK") or os.environ.get("TUNE_TRIAL")):
+    if not is_watched and any(map(os.environ.get, ("TUNE_HOOK", "TUNE_TRIAL", "TUNE_EXPECTS_APPLY"))):
         sys.meta_path.insert(0, _TuneTorchWatcher())
+    if os.environ.get("TUNE_SHARE_PORT") == "true":
+        _share_ports()
 
     # The interpreter may have a sitecustomize of its own, which this one hides.
     this_module = sys.modules.pop("sitecustomize")

@@ -25,7 +25,9 @@ def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     else:
         factory = importlib.import_module(f"{__name__}.{spec.kind}").build
     BACKENDS[ModelOptions.from_environment().backend].load()
-    offered: dict[str, Any] = {"name": spec.name, "data": spec.data} if spec.kind != "factory" else {}
+    offered: dict[str, Any] = (
+        {"name": spec.name, "data": spec.data, "generation": spec.generation} if spec.kind != "factory" else {}
+    )
     offered["target"] = spec.target
     if "TUNE_BATCH_SIZE" in os.environ:
         offered["batch_size"] = int(os.environ["TUNE_BATCH_SIZE"])

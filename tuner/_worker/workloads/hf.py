@@ -34,7 +34,7 @@ def build(name: str, target: str, batch_size: int) -> Workload:
     config = transformers.AutoConfig.from_pretrained(name)
     model_class = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
     if config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder model; tune it through a factory or with --steps")
+        raise ValueError(f"{name} is an encoder-decoder model; tune it with --target generate")
     config.use_cache = False
     pretrained = model_class.from_pretrained(name, config=config).float()
     model = _Logits(pretrained)

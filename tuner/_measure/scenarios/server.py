@@ -1,0 +1,95 @@
+"""An unedited HTTP server, loaded to find the highest rate of requests that it keeps up."""
+
+import os
+import re
+from dataclasses import replace
+
+from tuner._core.errors import InputError
+from tuner._core.objectives import REQUEST_RATE, Objective
+from tuner._host.host import Host
+from tuner._measure.interface import Pairing
+from tuner._measure.job import Job
+from tuner._measure.servers.address import PORT, check_url, parse_headers
+from tuner._measure.servers.requests_file import read_bodies
+from tuner._measure.user_program import UserProgram
+from tuner._measure.work_options import WorkOptions
+from tuner._space.setting import Context
+
+# As uvicorn and gunicorn name an application.
+_APPLICATION = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?")
+
+
+class ServerScenario(UserProgram):
+    modes = ("serve",)
+    has_steps = True
+    serves = True
+
+    @classmethod
+    def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
+        if options.serve is None:
+            options.refuse(("requests", "header"), "needs --serve")
+            return None
+        if not options.command:
+            raise InputError("--serve needs the command that starts the server, after --.")
+        cls.check(options)
+        options.refuse(("metric", "data_parallel", "count_by", "samples_per_step"), "does not go with --serve")
+        if options.objective != "throughput" or options.target == "train":
+            raise InputError("a server is tuned for its rate of requests. Limit its latency with --max-p99.")
+        check_url(options.serve, options.command)
+        parse_headers(options.header)
+        requests = os.fspath(options.requests) if options.requests else None
+        read_bodies(requests)
+        return replace(
+            common,
+            mode="serve",
+            serve=options.serve,
+            requests=requests and os.path.abspath(requests),
+            headers=options.header,
+            in_place=options.in_place,
+        )
+
+    @property
+    def objective(self) -> Objective:
+        return REQUEST_RATE
+
+    @property
+    def interleaves(self) -> bool:
+        return PORT in str(self.job.serve) and not self.job.one_at_a_time
+
+    def timed_by(self) -> str:
+        return f"requests to {self.job.serve}"
+
+    def default_name(self) -> str:
+        modules = self._modules()
+        return f"{modules[0]}-serve" if modules else super().default_name()
+
+    def default_space(self) -> str:
+        return "server"
+
+    def context(self, host: Host) -> Context:
+        command = tuple(word.replace(PORT, "0") for word in self.job.command)
+        return Context(host.hardware, host.software, command, hooked=True, serves=True)
+
+    def source_files(self) -> list[str]:
+        modules = (f"{name.replace('.', '/')}.py" for name in self._modules())
+        return [*super().source_files(), *modules, *filter(None, [self.job.requests])]
+
+    def with_command(self, command: tuple[str, ...]) -> Job:
+        check_url(str(self.job.serve), command)
+        return super().with_command(command)
+
+    def pairing(self, host: Host, memory_room: float) -> Pairing:
+        # It needs aiohttp and NumPy, which a mistake in the options should not have to wait for.
+        from tuner._measure.servers.pairing import ServerPairing
+
+        return ServerPairing(self, host, memory_room)
+
+    def announcement(self) -> str:
+        files = "It writes to your real files." if self.job.in_place else "What it writes to files is thrown away."
+        return f"The server will be started many times and sent thousands of requests. {files}"
+
+    def _modules(self) -> list[str]:
+        return [found[1] for word in self.job.command if (found := _APPLICATION.fullmatch(word))]
+
+
+SCENARIO = ServerScenario

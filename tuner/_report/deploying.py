@@ -1,0 +1,57 @@
+"""What to run to get the gain, and what the gain costs."""
+
+import shlex
+from pathlib import Path
+
+from tuner._deploy.deployment import command_of, needs
+from tuner._results.result import Result, is_fp32
+
+_NOTICEABLE_SECONDS = 0.5
+
+
+def deploy_command(result: Result, env_file: Path) -> str:
+    return shlex.join(["tune", "run", str(env_file), "--", *command_of(result)])
+
+
+def line_to_add(result: Result) -> str | None:
+    """To the user's program, where no hook applies the model's settings."""
+    if not any(needs(result, effect.name) == "tuner.apply" for effect in result.effects):
+        return None
+    if result.baseline_sample.training:
+        return "model, optimizer = tuner.apply(model, example, optimizer=optimizer)"
+    return "model = tuner.apply(model.eval(), example)"
+
+
+def _change(before: float, after: float, unit: str) -> str:
+    return f"{before:,.{0 if before >= 100 else 1}f} to {after:,.{0 if after >= 100 else 1}f} {unit}"
+
+
+def costs(result: Result) -> list[list[str]]:
+    """Each row has a name, a figure, and how that is known."""
+    before, after = result.baseline_sample, result.sample
+    rows = [["Latency", "single steps were not timed", "not measured"]]
+    if before.p99 and after.p99:
+        what = "a request, each at its own rate" if after.curve else "a step"
+        rows[0][1:] = [f"{_change(before.p99 * 1000, after.p99 * 1000, 'ms')} (p99 of {what})", "measured"]
+    rows.append(["Memory", f"{_change(before.memory / 2**20, after.memory / 2**20, 'MB')} at the peak", "measured"])
+    if after.error is not None:
+        what = (
+            "replies"
+            if after.curve
+            else "losses"
+            if after.training
+            else "outputs"
+            if after.same_text is None
+            else "logits"
+        )
+        rows.append(["Accuracy", f"{what} moved {after.error:.2%} from the baseline's", "measured"])
+    elif is_fp32(result.plan.settings) and not result.plan.changes_model:
+        rows.append(["Accuracy", "no setting lowers the precision; outputs were not compared", "not measured"])
+    else:
+        rows.append(["Accuracy", "whole outputs could not be compared", "not measured"])
+    if (fast := after.fast_path) is None:
+        return [*rows, ["Start-up", "no model has to be prepared", "not measured"]]
+    first = max(fast.first_prepare_seconds, after.counting.preparation if after.counting else 0)
+    later = first - fast.first_prepare_seconds + fast.prepare_seconds
+    figure = f"{first:.1f} s more at the first start, {later:.1f} s at later ones"
+    return [*rows, ["Start-up", figure if first >= _NOTICEABLE_SECONDS else "under half a second more", "measured"]]
