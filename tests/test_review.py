@@ -71,7 +71,7 @@ def test_the_reports_first_screen_says_what_to_run_at_any_width_in_either_theme(
 
 
 def test_the_terminal_leads_with_the_verdict_and_keeps_the_rest_for_verbose():
-    study = [*METRIC, "--set", "knob=1,5", "--trials", 4, "--", "sh", "-c", "echo cost: $((10 - {knob}))"]
+    study = [*METRIC, "--set", "knob=1,5", "--trials", 3, "--", "sh", "-c", "echo cost: $((10 - {knob}))"]
     plain, verbose = tune(*study), tune("--verbose", *study)
     assert plain.stdout.split()[0] == "Faster:" and "tune run studies/sh-metric/best.env -- sh -c" in plain.stdout
     for text in ("Left out", "seen in the running process"):

@@ -28,6 +28,7 @@ from tuner._storage.migrations import FORMAT, records_of, upgraded
 T = TypeVar("T")
 # The `failure` of a trial that was cut off, which says nothing about its settings.
 INTERRUPTED = "interrupted"
+_POINTER = "READ THE NOTE TAB FIRST"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 _JOB = TypeAdapter(Job)
 _TRIAL = TypeAdapter(Trial)
@@ -108,6 +109,8 @@ class Store:
             self.call(lambda: self._storage.delete_study(self._id))
             self.call(lambda: create().add_trials(waiting))
             self._load()
+        # First, since the dashboard lists attributes in the order in which they were set.
+        self.point_to_the_note("The result appears there when the study ends.", replaces=False)
         self._migrate()
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
@@ -200,9 +203,10 @@ class Store:
         path = study_folder(self.name) / "logs" / f"{number}.log"
         return path if path.exists() else self.job().folder / path
 
-    def point_to_the_note(self, verdict: str) -> None:
+    def point_to_the_note(self, verdict: str, *, replaces: bool = True) -> None:
         """The dashboard's first page lists these attributes, under charts that can contradict the result."""
-        self._set("READ THE NOTE TAB FIRST", f"{verdict} This page's best trial and importances are unconfirmed.")
+        if replaces or _POINTER not in self._records():
+            self._set(_POINTER, f"{verdict} This page's best trial and importances are unconfirmed.")
 
     def write_log(self, name: str, text: str) -> None:
         if self.folder:

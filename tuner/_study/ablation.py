@@ -100,7 +100,8 @@ class Ablation:
     def _shed_cores(self, name: str) -> None:
         """Bisect for the start of the plateau."""
         axis, current = self._space.axes.get(name), as_number(self.settings.get(name))
-        if axis is None or (current is None and name != THREADS):
+        # An opaque command may not read the count at all, so none is added for it.
+        if axis is None or (current is None and not (name == THREADS and self._experiment.scenario.has_steps)):
             return
         top = current or len(self._space.context.hardware.cores)
         fewer: list[Value] = [value for value in axis.values if (as_number(value) or top) < top]

@@ -33,11 +33,11 @@ _FEWEST_REQUESTS = 30
 # To show a p99 while one request is late takes 473. More requests let the bound come closer to the true rate.
 _HELD_REQUESTS = (473, 3000)
 _HELD_SECONDS = (5.0, 20.0)
-_MOST_HOLDS = 6
+_MOST_HOLDS = 8
 # Each try to hold a rate lowers it at least by the first factor, and its load by the second.
 _LOWER_RATE = 0.97
 _LOWER_LOAD = 0.8
-# One bad burst must not lower the load by more than this.
+# One bad burst must not lower the load by more than this. Several may.
 _LOWEST_LOAD = 0.65
 # Callers are doubled for as long as that serves this much more.
 _MORE = 1.1
@@ -124,14 +124,14 @@ class RateSearch:
     def hold(self, rate: float) -> LoadPoint | None:
         """The highest rate, from just under this one down, at which a long window shows the limit to be kept."""
         rate *= _LOWER_RATE
-        for _ in range(_MOST_HOLDS):
+        for attempt in range(_MOST_HOLDS):
             (fewest, most), (shortest, longest) = _HELD_REQUESTS, _HELD_SECONDS
             point, window = self._window(rate, max(fewest, shortest * rate, min(most, longest * rate)))
             keeps_up = window.seconds <= _KEEPING_UP * point.requests / rate + (self._limit or 2 * point.p50)
             if keeps_up and shows_p99(point.late, point.requests):
                 return point
             step = self._step_to_the_limit(point) if self._limit else _LOWER_LOAD
-            step = min(_LOWER_LOAD, max(_LOWEST_LOAD, step))
+            step = min(_LOWER_LOAD, max(_LOWEST_LOAD ** (1 + attempt / 2), step))
             rate = min(_LOWER_RATE * rate, self.capacity * _share(_load(rate / self.capacity) * step))
         return None
 

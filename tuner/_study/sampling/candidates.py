@@ -61,11 +61,10 @@ class Candidates:
     def drawn(self) -> Settings | None:
         return self.resolved({axis.name: self._draw(axis) for axis in self.space.searched})
 
-    def spread(self, count: int) -> Iterator[Settings | None]:
-        """A Latin hypercube over the major settings, evenly spaced along the ordered ones."""
-        major = [axis for axis in self.space.searched if axis.major]
+    def spread(self, axes: Sequence[Axis], count: int) -> Iterator[Settings | None]:
+        """A Latin hypercube over these settings, evenly spaced along the ordered ones."""
         columns = {}
-        for axis in major:
+        for axis in axes:
             values = (
                 sorted(axis.values, key=lambda v: as_number(v) or 0) if axis.numbers else self.shuffled(axis.values)
             )
@@ -73,7 +72,7 @@ class Candidates:
         for row in range(count):
             choice = {name: column[row] for name, column in columns.items()}
             settings = self.resolved(choice)
-            for axis in self.random.choices(major, k=_MENDING_DRAWS) if major else ():
+            for axis in self.random.choices(axes, k=_MENDING_DRAWS):
                 if settings is None:
                     choice[axis.name] = self._draw(axis)
                     settings = self.resolved(choice)

@@ -11,7 +11,7 @@ from tuner._space.narrow import recipe
 from tuner._space.space import key_of
 from tuner._space.values import Settings
 from tuner._study.sampling.candidates import Candidates, distinct
-from tuner._study.sampling.first_guesses import NEXT_GUESSES, first_guesses
+from tuner._study.sampling.first_guesses import GUESSES
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.known_slow import KnownSlow
@@ -35,11 +35,9 @@ class DefaultSampler(SpaceSampler):
     def __init__(self, candidates: Candidates, total: int) -> None:
         super().__init__(candidates)
         space, self._total, self._model = self.space, total, GaussianProcess(self.space)
-        self._guesses = distinct([space.baseline, recipe(space), *first_guesses(space)])
-        # Nobody has advice on the user's own settings.
-        is_unknown = any(axis.kind != "settings" or axis.name == "batch_size" for axis in space.searched)
-        count = max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3))
-        self._spread = distinct(candidates.spread(count)) if is_unknown else []
+        # Nobody has advice on the user's own settings, so seeds are spread over those.
+        own = [axis for axis in space.searched if axis.kind != "settings" or axis.name == "batch_size"]
+        self._spread = distinct(candidates.spread(own, max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3)))) if own else []
 
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
         history = History.of(study)
@@ -49,8 +47,8 @@ class DefaultSampler(SpaceSampler):
             return [settings for settings in distinct(candidates, tried) if not is_slow(settings)]
 
         # A study that is resumed with more trials is past its seeds, though it would now draw others.
-        spread = self._spread if len(tried) < len(self._guesses) + len(self._spread) else []
-        if seeds := open_among([*self._guesses, *spread, *self._next_guesses(history, is_slow)]):
+        spread = self._spread if len(tried) <= len(self._spread) + 1 else []
+        if seeds := open_among([*spread, *self._guesses(history, is_slow)]):
             return seeds[0]
         ranked = self._model.rank(history)
         if len(tried) % _FP32_EVERY == 0 and (alternatives := open_among(self._fp32_candidates(ranked))):
@@ -63,15 +61,17 @@ class DefaultSampler(SpaceSampler):
         found = found or distinct(self.candidates.untried(history.settings, tried))
         return found[int(np.argmax(self._model.predict(found)[1]))] if found else None
 
-    def _next_guesses(self, history: History, is_slow: KnownSlow) -> Iterator[Settings]:
+    def _guesses(self, history: History, is_slow: KnownSlow) -> Iterator[Settings]:
         """Each step starts from the best of the steps before it, so that its own guesses differ in one thing."""
         scores = {key_of(each.settings): each.score for each in history.finished}
-        earlier = distinct([*self._guesses[1:], *self._spread]) or [self.space.start]
-        for step in NEXT_GUESSES:
+        earlier = [self.space.start, *self._spread]
+        for step in GUESSES:
             leader = min(earlier, key=lambda settings: (is_slow(settings), scores.get(key_of(settings), np.inf)))
             guesses = distinct(map(self.candidates.listed, step(self.space, leader)))
             yield from guesses
-            earlier += guesses
+            # The start has no advice in it, and leads only by chance where that does nothing.
+            earlier = distinct([*guesses, *(each for each in earlier if each != self.space.start), recipe(self.space)])
+            earlier = earlier or [self.space.start]
 
     def _around(self, leaders: Sequence[Observation]) -> Iterator[Settings | None]:
         candidates = self.candidates

@@ -35,11 +35,11 @@ def _listed(space: Space, name: str) -> list[Value]:
     return [value for axis in space.searched if axis.name == name and space.setting(name) for value in axis.values]
 
 
-def first_guesses(space: Space) -> Iterator[Settings | None]:
+def _usual(space: Space, leader: Settings) -> Iterator[Settings | None]:
     """With bf16 and without, since the best fp32 settings are always reported."""
     for wanted in (_EXACT | _LOSSY, _EXACT):
         choice = _choice(space, wanted)
-        yield space.try_resolve(space.start | choice) if choice else None
+        yield space.try_resolve(leader | choice) if choice else None
 
 
 def _layouts(space: Space, leader: Settings) -> Iterator[Settings | None]:
@@ -73,4 +73,4 @@ def _host(space: Space, leader: Settings) -> Iterator[Settings | None]:
     yield space.try_resolve(leader | _choice(space, _HOST))
 
 
-NEXT_GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (_layouts, _backends, _host)
+GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (_usual, _layouts, _backends, _host)
