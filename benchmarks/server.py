@@ -74,7 +74,7 @@ def check(name, command, rates, **variables):
 
 folder = Path(sys.argv[1])
 if len(sys.argv) == 2:
-    shutil.copy(REPOSITORY / "benchmarks/scripts/embed_server.py", folder)
+    shutil.copy(REPOSITORY / "examples/embed_server.py", folder)
     (folder / "bodies.jsonl").write_text("\n".join(BODIES))
 else:
     claimed, deployed = float(sys.argv[3]), [*TUNE, "run", Path(sys.argv[2]).absolute(), "--"]

@@ -98,13 +98,13 @@ def test_the_hook_changes_the_model_in_every_instance_of_a_fastapi_server():
     job = job_of(
         str(BIN / "uvicorn"),
         "--app-dir",
-        str(REPOSITORY / "examples"),
-        "server:app",
+        str(REPOSITORY / "tests/fixtures"),
+        "model_server:app",
         "--port",
         "{port}",
-        url=f"{URL}score",
+        url=f"{URL}embed",
     )
-    job = replace(job, requests=str(REPOSITORY / "examples/requests.jsonl"))
+    job = replace(job, requests=str(REPOSITORY / "examples/bodies.jsonl"))
     measured = measure(job, "backend=packed", "instances_per_socket=1,2", late_after=0.001)
     assert applied(measured)["backend"] == "packed" and len(measured.sample.instance_cpus) > 1
     assert 0 <= measured.sample.error < 1e-3

@@ -2,13 +2,26 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from tuner._core.errors import InputError, unknown
 
 # None leaves the setting alone. That is not the same as writing out its default, which can change behaviour.
 Value = str | int | float | bool | None
 Settings = dict[str, Value]
-Parser = Callable[[Value], Value]
+
+
+@dataclass(frozen=True)
+class Parser:
+    read: Callable[[Value], Value]
+    # The values that it takes, for the manual.
+    takes: str
+
+    def __call__(self, value: Value) -> Value:
+        return self.read(value)
+
+    def __str__(self) -> str:
+        return self.takes
 
 
 def render(value: Value) -> str:
@@ -34,7 +47,7 @@ def one_of(*choices: str, **aliases: str) -> Parser:
             raise unknown("value", value, choices)
         return spellings[text]
 
-    return parse
+    return Parser(parse, ", ".join(f"`{choice}`" for choice in choices))
 
 
 def count(least: int, *words: str) -> Parser:
@@ -48,14 +61,11 @@ def count(least: int, *words: str) -> Parser:
             )
         return int(text)
 
-    return parse
+    return Parser(parse, ", or ".join([f"a count from {least}", *(f"`{word}`" for word in words)]))
 
 
-def switch(value: Value) -> Value:
-    return (
-        one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})(value)
-        == "true"
-    )
+_yes_or_no = one_of("true", "false", yes="true", on="true", no="false", off="false", **{"1": "true", "0": "false"})
+switch = Parser(lambda value: _yes_or_no(value) == "true", _yes_or_no.takes)
 
 
 def changes(settings: Settings, baseline: Settings) -> str:

@@ -50,11 +50,12 @@ def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
         return space
     later = (*_LATER_SETTINGS, *(_LATER_FOR_SCRIPTS if space.context.hooked else ()))
     axes = {n: axis for n, axis in space.axes.items() if axis.explicit or n not in later or f"space {n}" in identity}
-    is_old = len(axes) < len(space.axes)
+    # The space of an opaque command has no later setting that would show its age.
+    is_old = len(axes) < len(space.axes) or not set(LATER_LEVELS).isdisjoint(space.context.hardware.isa_levels)
     for name, axis in axes.items():
         listed = identity.get(f"space {name}", "").split(",")
         if not axis.explicit:
-            new = _LATER_VALUES.get(name, ()) if is_old or space.context.command else ()
+            new = _LATER_VALUES.get(name, ()) if is_old else ()
             gone = [
                 v for out in space.left_out if out.name == name and out.reason in _LATER_REASONS for v in out.values
             ]

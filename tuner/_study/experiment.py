@@ -35,6 +35,8 @@ _CONFIRMED_LATENCY_STEPS = 100
 # The next launch is expected to take as long as the latest few did, and this much more.
 _RECENT_LAUNCHES = 8
 _TIME_MARGIN = 1.2
+# Holding both sides' rates takes about as long as this many trials of a server.
+_HOLDING_LAUNCHES = 4
 # The clock of the CPUs' load ticks a hundred times a second, so less crowding than this may be rounding.
 _CROWDED_SECONDS = 0.2
 
@@ -78,6 +80,11 @@ class Experiment:
         return _TIME_MARGIN * sum(latest) / len(latest) if latest else 0.0
 
     @property
+    def last_launches(self) -> int:
+        """What must still fit after the confirmation."""
+        return _HOLDING_LAUNCHES * self.scenario.serves
+
+    @property
     def host_was_busy(self) -> bool:
         return max(self.crowding) > _CROWDED_SECONDS
 
@@ -86,7 +93,8 @@ class Experiment:
         self.crowding.append(0.0)
 
     def has_time_for(self, measurements: int) -> bool:
-        return self.time_left > math.ceil(measurements / self.measurer.slots) * self.launch_seconds
+        launches = math.ceil(measurements / self.measurer.slots) + self.last_launches
+        return self.time_left > launches * self.launch_seconds
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
         request = Request(plan, reference, late_after=self.limits.p99, **options)

@@ -156,7 +156,7 @@ class Search:
         experiment = self._experiment
         if not any(trial.sample for trial in self.trials[1:]):
             return experiment.time_left
-        launches = finals_launches(self._space, self.trials, len(self.trials))
+        launches = finals_launches(self._space, self.trials, len(self.trials)) + experiment.last_launches
         return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:

@@ -24,7 +24,7 @@ def _bypassed(context: Context) -> str | None:
 SETTINGS = (
     Setting(
         "allocator",
-        "glibc's malloc as it is or tuned to keep freed memory, or another one, preloaded",
+        "The memory allocator; glibc_tuned keeps freed memory, and the last three are preloaded",
         one_of("system", "glibc_tuned", "jemalloc", "tcmalloc", "mimalloc", glibc="system"),
         default="system",
         env=_ALLOCATOR_VARIABLES.get,

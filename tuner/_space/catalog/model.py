@@ -114,7 +114,7 @@ def outside_torch(settings: Settings) -> str | None:
 SETTINGS = (
     Setting(
         "dtype",
-        "The precision of the arithmetic; all but fp32 must pass the accuracy gate",
+        "The precision of the arithmetic; all but fp32 must pass the gate",
         one_of(*DTYPES, float32="fp32", bfloat16="bf16", float16="fp16", half="fp16", qint8="int8"),
         default="fp32",
         variable="TUNE_DTYPE",
@@ -146,7 +146,7 @@ SETTINGS = (
     ),
     Setting(
         "channels_last",
-        "Keep images in NHWC order",
+        "Keep images in the memory order that convolutions prefer (NHWC)",
         switch,
         default=False,
         variable="TUNE_CHANNELS_LAST",

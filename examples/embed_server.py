@@ -1,3 +1,8 @@
+"""An ordinary server of embeddings, which knows nothing of tune. It needs FastAPI, uvicorn and transformers.
+
+docs/servers.md has the command that tunes it.
+"""
+
 from typing import Annotated
 
 import torch
