@@ -18,8 +18,12 @@ from tests.measuring import applied, measure
 from tuner._api.work import read_work
 from tuner._core.errors import InputError
 from tuner._core.failures import Cause
+from tuner._measure.interface import Request
+from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
 from tuner._measure.servers.requests_file import read_bodies
 from tuner._measure.work_options import WorkOptions
+from tuner._space.plan import LaunchPlan
 
 URL = "http://127.0.0.1:{port}/"
 SERVER = (sys.executable, str(REPOSITORY / "tests/fixtures/queue_server.py"), "{port}")
@@ -62,6 +66,15 @@ def test_a_limit_that_nothing_meets_is_said_with_the_best_latency():
 def test_a_fast_and_wrong_server_fails():
     failure = measure(job_of(*SERVER, "1", "{fault}"), "fault=none,wrong", late_after=1).failure
     assert (failure.cause, failure.in_reference) == (Cause.ACCURACY, False) and "y moved" in failure.detail
+
+
+def test_replies_are_held_to_the_baselines_even_where_it_is_not_the_reference():
+    job, (right, wrong) = (
+        job_of(*SERVER, "1", "{fault}"),
+        (LaunchPlan(placeholders={"fault": f}) for f in ("", "wrong")),
+    )
+    with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
+        assert "y moved" in measurer.measure(Request(wrong, wrong, holds=100, baseline=right)).failure.detail
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ class Request:
     late_after: float | None = None
     # Instead of comparing, show that a server holds about this rate.
     holds: float | None = None
+    # The study's baseline, if the reference is something else. A resumed study may begin with such a request.
+    baseline: LaunchPlan | None = None
 
     def lateness(self, times: StepTimes) -> tuple[int, int] | None:
         limit = self.late_after

@@ -58,6 +58,7 @@ class Experiment:
     clock: Callable[[], float] = time.monotonic
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
+    baseline: LaunchPlan | None = None
     # Set for the finals. Of these: what last went wrong with each set of settings, and the failures that were theirs.
     pair_log: "PairLog | None" = None
     setbacks: dict[SettingsKey, Setback] = field(default_factory=dict)
@@ -97,7 +98,7 @@ class Experiment:
         return self.time_left > launches * self.launch_seconds
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
-        request = Request(plan, reference, late_after=self.limits.p99, **options)
+        request = Request(plan, reference, late_after=self.limits.p99, baseline=self.baseline, **options)
         if STEP_OBJECTIVES[self.job.objective].is_tail or self.limits.p99 is not None:
             return replace(request, least_steps=_CONFIRMED_LATENCY_STEPS if request.fresh else _LATENCY_STEPS)
         return request

@@ -36,6 +36,7 @@ def run_study(
 ) -> Result:
     """Without `total`, the search ends when more trials are unlikely to pay."""
     began, most = experiment.clock(), total or DEFAULT_TRIALS
+    experiment.baseline = space.baseline_plan
     search = Search(
         experiment,
         space,

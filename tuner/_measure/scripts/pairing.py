@@ -79,7 +79,8 @@ class ScriptPairing:
 
     def _first_look(self, request: Request) -> Look:
         try:
-            look = self._look = look_at(self._setup, request.reference, deadline_for(self._scenario, request, None))
+            baseline = request.baseline or request.reference
+            look = self._look = look_at(self._setup, baseline, deadline_for(self._scenario, request, None))
         except Failed as failed:
             failed.failure = replace(failed.failure, in_reference=True)
             raise

@@ -79,7 +79,7 @@ class ServerPairing:
         # The search's trials all meet the same bursts, and each fresh pair its own.
         self._seed = next(self._seeds) + 1 if request.fresh or request.holds else 0
         try:
-            self._look(request.reference)
+            self._look(request)
             if request.holds:
                 measurement = self._hold(request, request.holds)
             else:
@@ -94,11 +94,11 @@ class ServerPairing:
         self._drop_resident()
         self._kept.cleanup()
 
-    def _look(self, baseline: LaunchPlan) -> None:
+    def _look(self, request: Request) -> None:
         """A first launch makes the downloads, gives the replies to compare with, and shows the model."""
         if self._survey:
             return
-        self._teacher = baseline
+        self._teacher = baseline = request.baseline or request.reference
         with contextlib.closing(Server(self._setup, baseline, self._bodies, is_first=True)) as server:
             side = _Side(server, is_reference=True)
             self._bring_up(side)
@@ -106,6 +106,9 @@ class ServerPairing:
         kept.prune(self._kept.name, min(first_calls, default=-math.inf))
         self._survey, self._teacher = side.evidence.survey or _NO_MODEL, baseline
         self._together &= server.launch.has_view or self._job.in_place
+        if request.reference != baseline or not request.reference_first:
+            with contextlib.ExitStack() as stack:
+                self._bring_up(self._start(baseline, stack, is_reference=True))
 
     def _start(self, plan: LaunchPlan, stack: contextlib.ExitStack, *, is_reference: bool = False) -> _Side:
         server = stack.enter_context(contextlib.closing(Server(self._setup, plan, self._bodies)))

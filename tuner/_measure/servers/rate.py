@@ -37,8 +37,9 @@ _MOST_HOLDS = 8
 # Each try to hold a rate lowers it at least by the first factor, and its load by the second.
 _LOWER_RATE = 0.97
 _LOWER_LOAD = 0.8
-# One bad burst must not lower the load by more than this. Several may.
-_LOWEST_LOAD = 0.65
+# One stall of the machine must not decide, so the first tries lower the rate by no more than this.
+_LOWEST_RATE = 0.88
+_CAUTIOUS_HOLDS = 5
 # Callers are doubled for as long as that serves this much more.
 _MORE = 1.1
 _MOST_CALLERS = 512
@@ -130,9 +131,9 @@ class RateSearch:
             keeps_up = window.seconds <= _KEEPING_UP * point.requests / rate + (self._limit or 2 * point.p50)
             if keeps_up and shows_p99(point.late, point.requests):
                 return point
-            step = self._step_to_the_limit(point) if self._limit else _LOWER_LOAD
-            step = min(_LOWER_LOAD, max(_LOWEST_LOAD ** (1 + attempt / 2), step))
-            rate = min(_LOWER_RATE * rate, self.capacity * _share(_load(rate / self.capacity) * step))
+            step = min(_LOWER_LOAD, self._step_to_the_limit(point)) if self._limit else _LOWER_LOAD
+            wanted = self.capacity * _share(_load(rate / self.capacity) * step)
+            rate = min(_LOWER_RATE * rate, max(wanted, _LOWEST_RATE * rate * (attempt < _CAUTIOUS_HOLDS)))
         return None
 
     def sample_at(self, rate: float) -> None:

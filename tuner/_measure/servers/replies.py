@@ -29,7 +29,7 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(item, f"{path}.{key}".lstrip("."))
     elif isinstance(value, list):
         for item in value:
-            yield from _leaves(item, f"{path}[]")
+            yield from _leaves(item, f"{path or 'the body'}[]")
     else:
         yield path or "the body", value
 
