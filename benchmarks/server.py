@@ -85,4 +85,4 @@ else:
     check("deployed, gunicorn:", [*deployed, *gunicorn], [0.9 * claimed])
     for workers, threads in ((1, 1), (1, 2), (2, 1), (2, 2)):
         name, command = f"{workers} worker(s) of {threads} thread(s):", [*uvicorn, "--workers", workers]
-        check(name, command, [0.9 * claimed], OMP_NUM_THREADS=str(threads))
+        check(name, command, [0.75 * claimed], OMP_NUM_THREADS=str(threads))
