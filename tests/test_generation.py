@@ -16,7 +16,6 @@ ENCODER_DECODER = (
     "transformers.T5ForConditionalGeneration(transformers.T5Config("
     "vocab_size=99, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0))"
 )
-# A decoder with a loop of its own, whose second answer can be planted.
 OWN_LOOP = """
 class Tiny(nn.Module):
     def __init__(self):

@@ -44,7 +44,8 @@ def costs(result: Result) -> list[list[str]]:
             if after.same_text is None
             else "logits"
         )
-        rows.append(["Accuracy", f"{what} moved {after.error:.2%} from the baseline's", "measured"])
+        text = ", and greedy text differs" * (after.same_text is False)
+        rows.append(["Accuracy", f"{what} moved {after.error:.2%} from the baseline's{text}", "measured"])
     elif is_fp32(result.plan.settings) and not result.plan.changes_model:
         rows.append(["Accuracy", "no setting lowers the precision; outputs were not compared", "not measured"])
     else:

@@ -1,11 +1,10 @@
-"""Says what a server's figures rest on, and what generated text was seen to be."""
+"""Says what a server's figures rest on."""
 
 from collections.abc import Iterator
 
 from tuner._measure.interface import Sample
 from tuner._measure.lateness import most_late_share, shows_p99
 from tuner._results.result import Limits, Result
-from tuner._space.values import changes
 
 
 def rate_held(who: str, sample: Sample, limits: Limits) -> str:
@@ -29,18 +28,3 @@ def about_the_server(result: Result) -> Iterator[str]:
         yield "So the gain is a lower bound, against a twentieth of what the server as it is can take at any latency."
     near = min(result.sample.curve, key=lambda point: abs(point.rate - (result.sample.throughput or 0)))
     yield f"The load generator shared the CPUs with the server, and took {near.generator_cpus:.0%} of one at that rate."
-
-
-def about_the_text(result: Result) -> Iterator[str]:
-    if not result.winner or result.sample.same_text is None:
-        return
-    if result.sample.same_text:
-        yield "Greedy text is identical to the baseline's, for every prompt that was checked."
-        return
-    yield "Greedy text is NOT identical to the baseline's, although the logits are within the tolerance."
-    if (same := result.best_same_text) is None:
-        yield "There was no time to confirm the best settings with identical text."
-    elif same.pairs:
-        yield f"Best with identical text: {same.speedup}, with {changes(same.settings, result.baseline.settings)}."
-    else:
-        yield "No faster settings gave identical text."

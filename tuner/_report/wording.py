@@ -6,7 +6,8 @@ from tuner._core.objectives import Objective
 from tuner._core.warnings import HOST_BUSY
 from tuner._measure.interface import Sample
 from tuner._report.counting import about_the_job
-from tuner._report.serving import about_the_server, about_the_text
+from tuner._report.generating import about_the_text
+from tuner._report.serving import about_the_server
 from tuner._results.front import pareto_front
 from tuner._results.result import Confirmed, Result, Trial
 from tuner._space.catalog import CATALOG

@@ -23,14 +23,17 @@ def _about_the_host(result: Result) -> _Found:
 
 
 def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:
+    """Where there was no time to confirm them."""
+    faster = sorted((trial for trial in trials[1:] if trial.score < 0), key=lambda trial: trial.score)
+    wanted = {}
     if result.winner and not is_fp32(result.winner.settings) and not result.best_fp32:
-        exact = [trial for trial in trials if is_fp32(trial.settings) and trial.score < 0]
-        if best := min(exact, key=lambda trial: trial.score, default=None):
+        wanted["fp32 trial"] = [trial for trial in faster if is_fp32(trial.settings)]
+    if result.sample.same_text is False and not result.best_same_text:
+        wanted["trial with identical text"] = [trial for trial in faster if trial.sample and trial.sample.same_text]
+    for what, found in wanted.items():
+        for best in found[:1]:
             settings = describe(space.changes(best.settings))
-            yield (
-                WarningKind.NOT_CONFIRMED,
-                f"The best fp32 trial, unconfirmed, gave {best.speedup:.2f}x with {settings}.",
-            )
+            yield WarningKind.NOT_CONFIRMED, f"The best {what}, unconfirmed, gave {best.speedup:.2f}x with {settings}."
 
 
 def _about_the_space(result: Result, space: Space) -> _Found:

@@ -200,7 +200,7 @@ SETTINGS = (
     ),
     Setting(
         "static_cache",
-        "In generation, give the cache of keys and values a fixed size, so that it is compiled once",
+        "A cache of keys and values with a fixed size; generation is then compiled once",
         switch,
         default=False,
         variable="TUNE_STATIC_CACHE",

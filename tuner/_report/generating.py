@@ -1,0 +1,21 @@
+"""Says whether generated text is the baseline's."""
+
+from collections.abc import Iterator
+
+from tuner._results.result import Result
+from tuner._space.values import changes
+
+
+def about_the_text(result: Result) -> Iterator[str]:
+    if not result.winner or result.sample.same_text is None:
+        return
+    if result.sample.same_text:
+        yield "Greedy text is identical to the baseline's, for every prompt that was checked."
+        return
+    yield "Greedy text is NOT identical to the baseline's, although the logits are within the tolerance."
+    if (same := result.best_same_text) is None:
+        yield "There was no time to confirm the best settings with identical text."
+    elif same.pairs:
+        yield f"Best with identical text: {same.speedup}, with {changes(same.settings, result.baseline.settings)}."
+    else:
+        yield "No faster settings gave identical text."
