@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from tuner._deploy.deployment import command_of, needs
+from tuner._report.wording import number
 from tuner._results.result import Result, is_fp32
 
 _NOTICEABLE_SECONDS = 0.5
@@ -23,7 +24,7 @@ def line_to_add(result: Result) -> str | None:
 
 
 def _change(before: float, after: float, unit: str) -> str:
-    return f"{before:,.{0 if before >= 100 else 1}f} to {after:,.{0 if after >= 100 else 1}f} {unit}"
+    return f"{number(after)} {unit}, against {number(before)} before"
 
 
 def costs(result: Result) -> list[list[str]]:
@@ -33,7 +34,7 @@ def costs(result: Result) -> list[list[str]]:
     if before.p99 and after.p99:
         what = "a request, each at its own rate" if after.curve else "a step"
         rows[0][1:] = [f"{_change(before.p99 * 1000, after.p99 * 1000, 'ms')} (p99 of {what})", "measured"]
-    rows.append(["Memory", f"{_change(before.memory / 2**20, after.memory / 2**20, 'MB')} at the peak", "measured"])
+    rows.append(["Memory", f"{_change(before.memory >> 20, after.memory >> 20, 'MB at the peak')}", "measured"])
     if after.error is not None:
         what = (
             "replies"

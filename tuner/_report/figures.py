@@ -21,6 +21,7 @@ _GREEN = "#15803d"
 _RED = "#dc2626"
 # Characters in a label beside an axis, which leaves a phone room for the bars.
 _AXIS_WIDTH = 20
+_LOG_AXIS = {"type": "log", "tickvals": [digit * 10**power for power in range(-1, 6) for digit in (1, 2, 5)]}
 Figure = Any
 
 
@@ -136,7 +137,7 @@ def _latency(result: Result) -> Figure | None:
         ends = [0, max(max(trace.x) for trace in traces)]
         traces.append(go.Scatter(x=ends, y=[1000 * limit] * 2, name="limit", mode="lines", line_color=_RED))
     title = "Latency against the rate of requests (measured)"
-    return _figure(title, "requests/s", "ms", traces, yaxis_type="log", height=380) if traces else None
+    return _figure(title, "requests/s", "ms", traces, yaxis=_LOG_AXIS, height=380) if traces else None
 
 
 def _backends(result: Result) -> Figure | None:

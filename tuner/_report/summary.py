@@ -49,6 +49,7 @@ def screen(
     if backends := wording.backend_rows(result):
         yield Text("\nThe backends that can run the model, each by its best single trial:")
         yield table(wording.BACKEND_HEADER, backends)
+        yield from (Text(f"  {line}") for line in wording.untried_backends(result))
     if verbose:
         yield from _details(result, trials)
     yield Text(f"\n{result.scenario.describe()} on {result.host.hardware.describe()}")

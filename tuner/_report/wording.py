@@ -56,7 +56,9 @@ def unit_of_work(sample: Sample) -> str:
 def figures(sample: Sample, objective: Objective) -> dict[str, str]:
     rows = {objective.unit.replace("sample", unit_of_work(sample)): number(objective.in_unit(sample.cost))}
     if sample.throughput is not None:
-        rows[f"{unit_of_work(sample)}s/s"] = number(sample.throughput)
+        # A script's cost includes its start-up, where its length is known.
+        only_steps = " in warm steps" if sample.counting and not sample.counting.whole_runs else ""
+        rows[f"{unit_of_work(sample)}s/s{only_steps}"] = number(sample.throughput)
     if sample.p50 and sample.p99:
         what = "request" if sample.curve else "step" if sample.same_text is None else "prompt"
         rows[f"ms a {what}, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
@@ -98,8 +100,17 @@ def backend_rows(result: Result) -> Rows:
             row.refused or "",
         ]
         for row in result.backends
+        if row.dtype
     ]
-    return rows if len(rows) > 1 else []
+    return rows if len(result.backends) > 1 else []
+
+
+def untried_backends(result: Result) -> list[str]:
+    names: dict[str | None, list[str]] = {}
+    for row in result.backends:
+        if not row.dtype:
+            names.setdefault(row.refused, []).append(row.backend)
+    return [f"{', '.join(group)}: {reason}." for reason, group in names.items()]
 
 
 def findings(result: Result) -> list[str]:
