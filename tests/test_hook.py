@@ -213,7 +213,8 @@ def test_every_way_to_deploy_applies_the_settings_where_tune_is_not_installed(wi
     assert ran("sh", "-c", f'set -a; . ./{file}; exec "$@"', "sh", *command) == ("rounded", [])
     launcher = exported("sh", dtype="bf16")
     Path("studies/s/hook.zip").unlink()
-    assert ran("sh", launcher, *command, XDG_CACHE_HOME=str(tmp_path / "cache")) == ("rounded", [])
+    printed, (only_warning,) = ran("sh", launcher, *command, XDG_CACHE_HOME=str(tmp_path / "cache"))
+    assert printed == "rounded" and "were measured on Test CPU" in only_warning
     assert tune("run", file, "--", *command).stdout == "rounded\n"
     assert b"tuner" not in Path("whole.pt").read_bytes()
     assert (
@@ -237,7 +238,7 @@ def test_an_env_file_of_the_release_switches_no_hook_on():
 def test_the_hook_reaches_every_export_and_is_read_back():
     deployment = envfile.read(Path(exported("env", dtype="bf16")))
     assert deployment.plan == replace(deployment.plan, hooked=True, env={"TUNE_DTYPE": "bf16"})
-    marks = {"json": "hook.zip", "slurm": "TUNE_HOOK=", "k8s": '"launch.sh"', "systemd": "/launch.sh"}
+    marks = {"json": "hook.zip", "slurm": "TUNE_HOOK=", "k8s": "/launch.sh", "systemd": "/launch.sh"}
     for name, mark in marks.items():
         assert mark in Path(exported(name, dtype="bf16")).read_text()
         assert mark not in Path(exported(name, huge_pages=True)).read_text()

@@ -45,11 +45,17 @@ def held(queue, limit, seed):
     return search.rate and (point := search.hold(search.rate)) and point.rate
 
 
-@pytest.mark.parametrize("limit", [0.1, 0.2, None])
+@pytest.mark.parametrize("limit", [0.2, None])
 def test_the_rate_is_close_to_what_queueing_theory_gives(limit):
     theory = 100 - math.log(100) / limit if limit else 100
     rates = sorted(held(Queue(seed), limit, seed) or 0 for seed in range(21))
     assert rates[10] == pytest.approx(theory, rel=0.1) and 0.9 * rates[-2] < theory
+
+
+def test_under_a_tight_limit_the_rate_lies_between_what_the_bound_can_show_and_the_true_one():
+    """A thousand requests show a p99 only if about 0.4% of them are late."""
+    rates = sorted(held(Queue(seed), 0.1, seed) or 0 for seed in range(21))
+    assert 100 - math.log(250) / 0.1 < rates[10] < 100 - math.log(100) / 0.1
 
 
 def test_errors_count_as_late():
