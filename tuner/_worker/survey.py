@@ -31,7 +31,9 @@ def state_of(model: Module) -> list[Any]:
     return [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)]
 
 
-def survey(model: Module, optimizer: Optimizer | None, call: Call, own: Callable[..., Any] | None) -> ModelSurvey:
+def survey(
+    model: Module, optimizer: Optimizer | None, call: Call, own: Callable[..., Any] | None = None
+) -> ModelSurvey:
     found = [has_denormals([state_of(model), call, list(optimizer.state.values()) if optimizer else []])]
     with torch.nn.modules.module.register_module_forward_hook(lambda *seen: found.append(has_denormals(seen[2]))):
         call.copied().on(partial(own, model) if own else model._call_impl)
