@@ -1,7 +1,6 @@
 """`LaunchPlan`: the one description of a launch, from which trials, `tune run` and every export are made."""
 
 import os
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from tuner._backends.interface import Backend
 from tuner._core.errors import TuneError
 from tuner._host.libraries import LIBRARIES
 from tuner._host.machine import Hardware
+from tuner._host.ports import free_port
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
@@ -86,12 +86,6 @@ def shared_environment(plan: LaunchPlan, inherited: Mapping[str, str]) -> dict[s
     """What each instance's own variables are laid over."""
     environment = without_tuning(inherited) if plan.clears_inherited else dict(inherited)
     if plan.data_parallel:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            meeting = {
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": str(probe.getsockname()[1]),
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
         environment = meeting | environment
     return environment

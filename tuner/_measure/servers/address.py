@@ -2,11 +2,11 @@
 
 import ipaddress
 import re
-import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from tuner._core.errors import InputError
+from tuner._host.ports import free_port
 
 PORT = "{port}"
 _EXAMPLE = "such as 'http://127.0.0.1:{port}/predict'"
@@ -40,11 +40,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def port_for(url: str) -> int:
-    if PORT not in url:
-        return urlsplit(url).port or 0
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    return free_port() if PORT in url else urlsplit(url).port or 0
 
 
 def listeners_on(port: int) -> list[int | None]:

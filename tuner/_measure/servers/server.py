@@ -13,7 +13,7 @@ from tuner._core.failures import Cause, Failed
 from tuner._core.warnings import StudyWarning
 from tuner._measure.process.outside import OutsideEvidence
 from tuner._measure.scripts.run import Run, Setup
-from tuner._measure.servers.address import listeners_on, parse_headers, port_for
+from tuner._measure.servers.address import PORT, listeners_on, parse_headers, port_for
 from tuner._measure.servers.client import COMPARED, Client, Reply, Window
 from tuner._measure.servers.requests_file import Body
 from tuner._measure.steps.proving import warnings_from
@@ -57,7 +57,7 @@ class Server:
         self.replies: list[Reply] = []
         self._outside, self._spins, self._doing = OutsideEvidence(plan, self.launch), False, "before it answered"
         headers = parse_headers(setup.job.headers)
-        self._client = Client(url.replace("{port}", str(self._port)), bodies, headers, self._watch)
+        self._client = Client(url.replace(PORT, str(self._port)), bodies, headers, self._watch)
 
     def await_answer(self) -> None:
         while len(owners := self._own_listeners()) < self.instances:
