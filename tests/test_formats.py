@@ -92,6 +92,19 @@ def test_an_interrupted_study_resumes(sampler):
     assert [trial.params for trial in stored_trials("interrupted")][: len(before)] == before
 
 
+def test_a_study_that_inherited_a_bound_on_memory_resumes_under_the_same_one():
+    restore("resumable.sql")
+    arguments = ["--study", "interrupted", "--trials", 12, *adopt()]
+    with sqlite3.connect("studies/tune.db") as database:
+        inherited = json.dumps({"inherited variables": "MALLOC_ARENA_MAX=2"})
+        database.execute(
+            "UPDATE study_system_attributes SET value_json = json_patch(value_json, ?) WHERE key = 'tune:identity'",
+            [inherited],
+        )
+    assert "MALLOC_ARENA_MAX=4" in tune(*arguments, env={"MALLOC_ARENA_MAX": "4"}, code=2).stderr
+    assert tune_json(*arguments, env={"MALLOC_ARENA_MAX": "2"})["verdict"] == "faster"
+
+
 def test_the_result_survives_the_dashboards_rename():
     study = knob_study("echo >> runs; echo cost: $((10 - $1))")
     tune(*study)

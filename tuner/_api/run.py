@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import math
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -109,7 +110,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     from tuner._report import dashboard
     from tuner._storage.database import Database
     from tuner._storage.identity import identity_of
-    from tuner._storage.migrations import as_begun
+    from tuner._storage.migrations import as_begun, inheriting_as_begun
     from tuner._storage.store import Store
     from tuner._study.phases import run_study
 
@@ -118,8 +119,9 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     with database.only_controller_of(setup.name):
         store = Store.open(database, setup.name)
         store.attach_log = dashboard.attach_log
-        space = as_begun(space, store.identity())
-        store.begin(job, identity_of(job, host, space, experiment.limits), time.time())
+        begun = store.identity()
+        space, inheriting = as_begun(space, begun), inheriting_as_begun(job, begun, os.environ)
+        store.begin(job, identity_of(inheriting, host, space, experiment.limits), time.time())
         for line in _announcements(job, space):
             notice(line)
         for left_out in space.left_out:
@@ -148,8 +150,8 @@ def _announcements(job: Job, space: Space) -> Iterator[str]:
     yield f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
     if announcement := scenario.announcement():
         yield announcement
-    if INHERITED in space.axes:
-        names = ", ".join(name for name in job.inherited if name not in space.axes)
+    names = ", ".join(name for name in job.inherited if name not in space.axes)
+    if names and INHERITED in space.axes:
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."
 
 

@@ -1,17 +1,21 @@
 """Reads what earlier formats stored.
 
 Format 1 kept a study's records in system attributes, which the dashboard's Rename drops, and warnings as plain text.
-Its built-in spaces were smaller.
+Its built-in spaces were smaller, and it counted the variables that bound memory among those that tune the runtime.
 """
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from tuner._core.warnings import WarningKind
 from tuner._host.isa import LATER_LEVELS
+from tuner._measure.job import Job
 from tuner._space.catalog.memory import BUILT_IN_MALLOC
 from tuner._space.catalog.openmp import SHARED_CPUS
-from tuner._space.space import Space
+from tuner._space.environment import SAFEGUARD_PATTERN
+from tuner._space.space import INHERITED, Axis, Space
 from tuner._space.values import render
 
 FORMAT = 2
@@ -62,4 +66,13 @@ def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
             kept = [value for value in axis.values if value not in new or render(value) in listed]
             axes[name] = replace(axis, values=(*kept, *(value for value in gone if render(value) in listed)))
     baseline = {name: value for name, value in space.baseline.items() if name in axes or name not in space.axes}
+    if f"space {INHERITED}" in identity and INHERITED not in axes:
+        axes[INHERITED], baseline[INHERITED] = Axis(INHERITED, "settings", ("cleared",), fixed=True), "kept"
     return replace(space, axes=axes, baseline=baseline)
+
+
+def inheriting_as_begun(job: Job, identity: dict[str, str] | None, environment: Mapping[str, str]) -> Job:
+    """With those of the shell's safeguards that the study's identity names, in its order."""
+    named = re.findall(r"(?:^| )(\w+)=", (identity or {}).get("inherited variables", ""))
+    known = {name: text for name, text in environment.items() if re.fullmatch(SAFEGUARD_PATTERN, name)} | job.inherited
+    return replace(job, inherited={name: known[name] for name in named if name in known} | job.inherited)
