@@ -1,3 +1,5 @@
+import contextlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -42,6 +44,27 @@ def test_a_lost_workers_trial_is_tried_elsewhere_and_counted_once(tmp_path):
     assert set(lines_of("seen")) == {str(CPUS[0]), str(CPUS[1])}
     assert not is_alive(pid)
     assert Path("studies/knob/logs/0.log").read_text() == "cost: 9\n"
+
+
+def test_a_worker_that_was_lost_can_come_back_under_its_address(tmp_path):
+    job = Job("wall", sys.executable, str(tmp_path), command=("true",))
+    request, notices = Request(LaunchPlan(), LaunchPlan()), []
+    with (
+        cluster([CPUS], tmp_path) as (address, workers),
+        contextlib.closing(ClusterMeasurer(address, job, "test", notices.append)) as measurer,
+    ):
+        measurer.admit_workers()
+        before = measurer.measure(request).host
+        workers[0].kill()
+        workers[0].wait()
+        command = [*workers[0].args, "--worker-port", before.rpartition(":")[2]]
+        again = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        try:
+            after = measurer.measure(request)
+        finally:
+            again.kill()
+            again.wait()
+    assert after.failure is None and after.host == before, notices
 
 
 def test_a_worker_that_differs_is_left_out_with_the_reason(tmp_path):
