@@ -18,16 +18,19 @@ STEP_SECONDS = 0.02
 class SimulatedSession:
     """A process keeps the speed that it starts with: its own noise, a stall, a cold cache. Each turn adds more."""
 
-    owes_reply = can_be_sliced = False
+    can_be_sliced, is_idle = False, True
 
-    def __init__(self, simulated, plan):
-        self.machine, self.plan, self.ready, self.phases = simulated, plan, [], {}
+    def __init__(self, simulated, plan, memory):
+        self.machine, self.plan, self.ready, self.phases = simulated, plan, [], {"import": 0}
         self.step_seconds = self._own = STEP_SECONDS * simulated.run(plan.settings) / simulated.slowness()
         self.launch = SimpleNamespace(
-            memory=0, is_open=True, started_at=0, instances=[], look=lambda: None, log=lambda: ""
+            memory=memory, is_open=True, started_at=0, instances=[], look=lambda: None, log=lambda: ""
         )
 
-    def start(self, patience):
+    def wait_until_built(self):
+        pass
+
+    def start(self, patience, is_checked, has_long_steps):
         self.ready = [SimpleNamespace(samples=1, training=False)]
 
     def warm_up(self, patience):
@@ -53,11 +56,13 @@ class SimulatedSession:
 
 
 class SimulatedSteps(Interleaved):
-    slots = 1
+    HOST = Host("simulated", machine([[2]]), EVERYTHING)
+    slots, group_size = 1, 4
 
-    def __init__(self, simulated):
-        super().__init__(scenario_of(STEPS_JOB), Host("simulated", machine([[2]]), EVERYTHING), math.inf)
-        self.machine, self.measure = simulated, self.interleave
+    def __init__(self, simulated, memory=0):
+        super().__init__(scenario_of(STEPS_JOB), self.HOST, math.inf)
+        self._memory = memory
+        self.machine, self.measure, self.measure_group = simulated, self.interleave, self.interleave_group
 
     def _open(self, plan, deadline):
-        return SimulatedSession(self.machine, plan)
+        return SimulatedSession(self.machine, plan, self._memory)

@@ -3,10 +3,13 @@
 import json
 import math
 import random
+from dataclasses import replace
 from itertools import islice
 
 import pytest
 
+from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.servers.client import Reply, Window
 from tuner._measure.servers.rate import RateSearch
@@ -56,6 +59,19 @@ def test_under_a_tight_limit_the_rate_lies_between_what_the_bound_can_show_and_t
     """A thousand requests show a p99 only if about 0.4% of them are late."""
     rates = sorted(held(Queue(seed), 0.1, seed) or 0 for seed in range(21))
     assert 100 - math.log(250) / 0.1 < rates[10] < 100 - math.log(100) / 0.1
+
+
+def test_settings_that_hold_no_rate_in_a_long_run_are_not_recommended():
+    class FailsToHold(SimulatedMeasurer):
+        def measure(self, request):
+            measurement = super().measure(request)
+            rate = 0.0 if request.holds and request.plan.settings["A"] else 1 / measurement.sample.cost
+            return replace(measurement, sample=replace(measurement.sample, throughput=rate))
+
+    measurer = FailsToHold(Machine(lambda settings: 0.5 if settings["A"] else 1))
+    job = Job("serve", "python", "/", command=("simulated",), serve="http://127.0.0.1:{port}/")
+    result, _ = simulate(space_of({"A": [0, 1]}, {"A": 0}), measurer, 2, job=job)
+    assert result.winner is None and "held no rate" in result.reason
 
 
 def test_errors_count_as_late():

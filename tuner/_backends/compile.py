@@ -31,6 +31,8 @@ def _chosen_cache() -> str | None:
 
 
 def _load() -> None:
+    # The import otherwise starts a pool of processes, which only GPUs need.
+    os.environ.setdefault("TORCH_WARM_POOL", "0")
     import torch._inductor.compile_fx  # noqa: F401
 
 

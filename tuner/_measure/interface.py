@@ -1,10 +1,11 @@
 """All that the search knows of measuring."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from tuner._core.failures import Failure
+from tuner._core.failures import Failed, Failure
 from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
@@ -36,6 +37,10 @@ class Request:
     holds: float | None = None
     # The study's baseline, if the reference is something else. A resumed study may begin with such a request.
     baseline: LaunchPlan | None = None
+
+    def after(self, seconds: float) -> "Request":
+        """With the time that is left once so much has been used."""
+        return self if self.time_limit is None else replace(self, time_limit=self.time_limit - seconds)
 
     def lateness(self, times: StepTimes) -> tuple[int, int] | None:
         limit = self.late_after
@@ -136,6 +141,9 @@ class Measurement:
     host: str = ""
     # CPU seconds that other programs took, less what would have done no harm.
     crowding: float = 0.0
+    # How many trials shared the reference, and this one's share of the time that they took.
+    group: int = 1
+    seconds: float = 0.0
 
     @property
     def log_ratio(self) -> float:
@@ -152,6 +160,27 @@ class Pairing(Protocol):
     def measure(self, request: Request) -> Measurement: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class GroupPairing(Protocol):
+    """A pairing that can run several trials beside one reference. They import at once, and share its turns."""
+
+    @property
+    def can_group(self) -> bool: ...
+
+    def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | Failed | None]:
+        """None for a trial that must run on its own. It raises `Failed` if the group as a whole could not go on."""
+
+
+@runtime_checkable
+class GroupMeasurer(Protocol):
+    @property
+    def group_size(self) -> int:
+        """How many trials are worth asking for at once."""
+
+    def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | None]:
+        """The requests have one reference, and none is fresh. None for a trial that must be measured on its own."""
 
 
 class Measurer(Protocol):

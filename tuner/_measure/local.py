@@ -2,21 +2,29 @@
 
 import contextlib
 import resource
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tuner._core.failures import Failed
+from tuner._core.failures import PASSING, Cause, Failed
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.cgroups import Cgroups
 from tuner._host.host import Host
 from tuner._host.load import crowding_clock
 from tuner._host.memory import memory_for_trials
-from tuner._measure.interface import Measurement, Request
+from tuner._measure.interface import GroupPairing, Measurement, Request
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
+from tuner._space.layout import place
 
 _THROTTLED = StudyWarning(WarningKind.THROTTLED, "The CPU quota throttled these settings during the measurement.")
-# Each instance of two launches holds a pipe and a socket, at both ends while it starts.
-_FILES_A_CPU = 8
+# Larger groups would save little more, and the sampler would choose more trials blind.
+_GROUP_SIZE = 4
+# A trial joins a group if its share of the memory is this many times what the reference suggests that it needs.
+_HEADROOM = 3
+# These may come from the company that a trial had, such as a lack of memory or a clash over a port.
+_DOUBTFUL_IN_A_GROUP = (Cause.MEMORY, Cause.CRASH, Cause.NO_STEPS, *PASSING)
+# Each instance of a group's launches holds a pipe and a socket, at both ends while it starts.
+_FILES_A_CPU = 4 * (_GROUP_SIZE + 2)
 _OTHER_FILES = 256
 
 
@@ -24,27 +32,68 @@ class LocalMeasurer:
     slots = 1
 
     def __init__(self, job: Job, host: Host) -> None:
-        self._host = host
-        self._pairing = scenario_of(job).pairing(host, memory_for_trials(host.hardware))
+        self._host, self._memory_room = host, memory_for_trials(host.hardware)
+        self._pairing = scenario_of(job).pairing(host, self._memory_room)
+        self._memory_an_instance = 0.0
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
         self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         needed = _OTHER_FILES + _FILES_A_CPU * len(host.hardware.cpus)
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, needed)), hard))
 
+    @property
+    def group_size(self) -> int:
+        # Under a quota, a group could not tell which of its trials was throttled.
+        can_group = isinstance(self._pairing, GroupPairing) and self._pairing.can_group and not self._cgroups
+        if not (can_group and self._memory_an_instance):
+            return 1
+        return max(1, int(min(_GROUP_SIZE, self._memory_room / (_HEADROOM * self._memory_an_instance) - 1)))
+
     def measure(self, request: Request) -> Measurement:
-        throttled, crowding = self._throttled_periods(), crowding_clock(self._host.hardware)
+        finished = self._watch()
         try:
-            measurement = self._pairing.measure(request)
+            return finished(self._pairing.measure(request), 1)
         except Failed as failed:
-            return Measurement(failure=failed.failure, log=failed.log, host=self._host.name)
-        if self._throttled_periods() > throttled:
-            measurement = measurement.warned(_THROTTLED)
-        return replace(measurement, host=self._host.name, crowding=crowding_clock(self._host.hardware) - crowding)
+            return finished(failed, 1)
+
+    def measure_group(self, requests: Sequence[Request]) -> list[Measurement | None]:
+        members = {index: each for index, each in enumerate(requests) if self._can_join(each, len(requests))}
+        measured: list[Measurement | None] = [None] * len(requests)
+        if len(members) < 2 or not isinstance(self._pairing, GroupPairing):
+            return measured
+        finished = self._watch()
+        # Whoever is to blame fails again on its own.
+        with contextlib.suppress(Failed):
+            for index, outcome in zip(members, self._pairing.measure_group(list(members.values())), strict=True):
+                if outcome and not (isinstance(outcome, Failed) and outcome.failure.cause in _DOUBTFUL_IN_A_GROUP):
+                    measured[index] = finished(outcome, len(members))
+        return measured
 
     def close(self) -> None:
         self._pairing.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+
+    def _can_join(self, request: Request, group: int) -> bool:
+        """Compiling would hold the others up for minutes."""
+        needed = _HEADROOM * self._memory_an_instance * len(place(request.plan.layout, self._host.hardware))
+        return needed * (group + 1) <= self._memory_room and not request.plan.backend.compiles
+
+    def _watch(self) -> Callable[[Measurement | Failed, int], Measurement]:
+        """The function adds what the host did from now on to the outcome of one trial of so many."""
+        throttled, crowding = self._throttled_periods(), crowding_clock(self._host.hardware)
+
+        def finished(outcome: Measurement | Failed, group: int) -> Measurement:
+            if isinstance(outcome, Failed):
+                return Measurement(failure=outcome.failure, log=outcome.log, host=self._host.name)
+            if reference := outcome.reference:
+                each = reference.memory / max(1, len(reference.instance_cpus))
+                self._memory_an_instance = max(self._memory_an_instance, each)
+            if self._throttled_periods() > throttled:
+                outcome = outcome.warned(_THROTTLED)
+            crowded = (crowding_clock(self._host.hardware) - crowding) / group
+            return replace(outcome, host=self._host.name, crowding=crowded)
+
+        return finished
 
     def _throttled_periods(self) -> int:
         return self._cgroups.throttled_periods() if self._cgroups else 0

@@ -92,6 +92,8 @@ class Trial:
     phases: dict[str, float] = field(default_factory=dict)
     host: str = ""
     is_baseline: bool = False
+    # How many trials ran beside one reference. `seconds` is this one's share of their time.
+    group: int = 1
 
     @property
     def speedup(self) -> float | None:

@@ -2,9 +2,10 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from tuner._core.statistics import SURPRISE, disagree, usual
-from tuner._results.result import Effect
+from tuner._results.result import Effect, Trial
 from tuner._space.space import INHERITED, THREADS, SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value, as_number
 from tuner._study.experiment import Experiment
@@ -21,6 +22,8 @@ _VALUABLE = 0.035
 _ONE_PROCESS = 0.03
 # That the winner gains this much by losing a setting more likely means that its run stalled.
 _UNLIKELY_GAIN = 0.1
+# The winner was picked partly for its luck, so a trial of the search must be this far behind it to settle a setting.
+_PLAIN_LOSS = 0.12
 _THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
 _LAYOUT = (THREADS, "pinned", "smt", "numa_bind")
 _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
@@ -30,8 +33,15 @@ class Ablation:
     """Every change is measured against the winner as it came, so that small losses cannot add up unseen."""
 
     def __init__(
-        self, experiment: Experiment, space: Space, winner: Finalist, noise: Noise, crashed: set[SettingsKey]
+        self,
+        experiment: Experiment,
+        space: Space,
+        winner: Finalist,
+        noise: Noise,
+        crashed: set[SettingsKey],
+        trials: Sequence[Trial],
     ) -> None:
+        self._searched = {key_of(trial.settings): trial.score for trial in trials}
         self._crashed = crashed
         self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
@@ -125,6 +135,10 @@ class Ablation:
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
         if key_of(simpler) in self._crashed | {key_of(settings) for settings, _ in experiment.crashes}:
             return math.inf, True
+        # The search may have shown it already. A surprise there can have been a stall.
+        searched = self._searched.get(key_of(simpler), math.inf) - self._winner.log_ratio
+        if max(_PLAIN_LOSS, 3 * self._noise.deviation + _ONE_PROCESS) < searched < SURPRISE:
+            return searched, True
         while experiment.has_time_for(1 + RESERVED_LAUNCHES):
             if not losses:
                 experiment.observer.step(announcement)

@@ -5,7 +5,7 @@ import contextlib
 from tuner._results.result import Confirmed, Interval, Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
-from tuner._study.confirm import NotConfirmed, compare
+from tuner._study.confirm import NotConfirmed, compare, compare_briefly
 from tuner._study.experiment import Experiment
 from tuner._study.thresholds import FEWEST_PAIRS
 
@@ -59,7 +59,5 @@ def over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials:
         return None
     experiment.observer.step("comparing with ipexrun's recipe")
     with contextlib.suppress(NotConfirmed):
-        return compare(
-            experiment, space.plan(winner.settings), space.plan(settings), FEWEST_PAIRS + (len(trials) >= 25)
-        ).speedup
+        return compare_briefly(experiment, space.plan(winner.settings), space.plan(settings)).speedup
     return None

@@ -8,7 +8,7 @@ from tuner._results.result import Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import Space
 from tuner._study.finalists import how_many_race
-from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS, RESERVED_LAUNCHES
+from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS, RESERVED_LAUNCHES, share_in_group
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
 _FRESH_PAIR = 1.4
@@ -32,10 +32,14 @@ def finals_launches(space: Space, trials: Sequence[Trial], total: int) -> float:
     return _REPEATS * repeated + _FRESH_PAIR * pairs
 
 
-def seconds_left(space: Space, trials: Sequence[Trial], total: int) -> float:
+def seconds_alone(trial: Trial) -> float:
+    return trial.seconds / share_in_group(trial.group)
+
+
+def seconds_left(space: Space, trials: Sequence[Trial], total: int, group: int) -> float:
     """By the median, since the baseline and a first compilation take far longer than what follows."""
-    typical = statistics.median(trial.seconds for trial in trials[1:] or trials)
-    return typical * (max(0, total - len(trials)) + finals_launches(space, trials, total))
+    typical = statistics.median(map(seconds_alone, trials[1:] or trials))
+    return typical * (max(0, total - len(trials)) * share_in_group(group) + finals_launches(space, trials, total))
 
 
 def trials_until_settled(space: Space, trials: Sequence[Trial]) -> int:

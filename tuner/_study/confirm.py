@@ -55,6 +55,15 @@ def compare(
     return summary_of(plan, done)
 
 
+def compare_briefly(experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan) -> Confirmed:
+    """The fewest pairs, and one more if they leave open which side is faster."""
+    done: list[Measurement] = []
+    _add_pairs(experiment, plan, reference, done, FEWEST_PAIRS, FEWEST_PAIRS)
+    if (speedup := summary_of(plan, done).speedup).low < 1 < speedup.high:
+        _add_pairs(experiment, plan, reference, done, FEWEST_PAIRS + 1, FEWEST_PAIRS)
+    return summary_of(plan, done)
+
+
 def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> Confirmed:
     """In long turns, since production is never paused and pausing can hide throttling."""
     done: list[Measurement] = []

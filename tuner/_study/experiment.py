@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import Cause, Failure
 from tuner._core.objectives import STEP_OBJECTIVES
-from tuner._measure.interface import Measurement, Measurer, Request
+from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Request
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
@@ -22,6 +22,7 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.space import SettingsKey, key_of
 from tuner._space.values import Settings, changes, describe
 from tuner._study.observer import Observer
+from tuner._study.thresholds import share_in_group
 
 if TYPE_CHECKING:
     from tuner._study.pair_log import PairLog
@@ -35,6 +36,7 @@ _CONFIRMED_LATENCY_STEPS = 100
 # The next launch is expected to take as long as the latest few did, and this much more.
 _RECENT_LAUNCHES = 8
 _TIME_MARGIN = 1.2
+_FAR_LONGER = 2.5
 # Holding both sides' rates takes about as long as this many trials of a server.
 _HOLDING_LAUNCHES = 4
 # The clock of the CPUs' load ticks a hundred times a second, so less crowding than this may be rounding.
@@ -77,8 +79,15 @@ class Experiment:
     @property
     def launch_seconds(self) -> float:
         """What the next measurement is likely to take, on the safe side."""
-        latest = self.durations[-_RECENT_LAUNCHES:]
+        latest = sorted(self.durations[-_RECENT_LAUNCHES:])
+        # A first compilation is not repeated.
+        if len(latest) > 2 and latest[-1] > _FAR_LONGER * latest[-2]:
+            latest.pop()
         return _TIME_MARGIN * sum(latest) / len(latest) if latest else 0.0
+
+    @property
+    def group_size(self) -> int:
+        return self.measurer.group_size if isinstance(self.measurer, GroupMeasurer) else 1
 
     @property
     def last_launches(self) -> int:
@@ -104,7 +113,23 @@ class Experiment:
         return request
 
     def measure(self, request: Request) -> Measurement:
-        measurement = self._stored_or_new(request)
+        return self._noted(request, self._stored(request) or self._new(request))
+
+    def measure_all(self, requests: Sequence[Request]) -> Iterator[Measurement]:
+        """On several hosts at once, or as one group beside their reference, or else one by one."""
+        if self.measurer.slots > 1:
+            pool = ThreadPoolExecutor(self.measurer.slots)
+            try:
+                yield from list(pool.map(self.measure, requests))
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
+            return
+        began, stored = self.clock(), list(map(self._stored, requests))
+        grouped = iter(self._grouped([request for request, each in zip(requests, stored, strict=True) if not each]))
+        for request, each in zip(requests, stored, strict=True):
+            yield self._noted(request, each or next(grouped) or self._new(request.after(self.clock() - began)))
+
+    def _noted(self, request: Request, measurement: Measurement) -> Measurement:
         self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
         settings, failure = request.plan.settings, measurement.failure
         if self.pair_log and failure:
@@ -115,54 +140,65 @@ class Experiment:
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
 
-    def _stored_or_new(self, request: Request) -> Measurement:
-        if self.pair_log and (pair := self.pair_log.take(request)):
-            self.durations += [] if pair.measurement.failure else [pair.seconds]
-            return pair.measurement
-        began = self.clock()
-        measurement = self._measure(request)
-        seconds = self.clock() - began
-        _log.debug("%s", _describe(request, measurement, seconds))
-        if self.pair_log:
-            self.pair_log.add(request, measurement, seconds)
-        return measurement
+    def _stored(self, request: Request) -> Measurement | None:
+        if not (self.pair_log and (pair := self.pair_log.take(request))):
+            return None
+        self.durations += [] if pair.measurement.failure else [pair.seconds / share_in_group(pair.measurement.group)]
+        return pair.measurement
 
-    def _measure(self, request: Request) -> Measurement:
+    def _new(self, request: Request) -> Measurement:
         """A failed reference gets one more chance, and in the finals so does a launch that the machine lost."""
+        first_began = self.clock()
         for attempt in range(2):
             began = self.clock()
-            limit = min(self.time_left, request.time_limit or math.inf)
-            measurement = self.measurer.measure(replace(request, time_limit=None if limit == math.inf else limit))
+            measurement = self.measurer.measure(self._in_time(request))
             if not measurement.failure:
                 self.durations.append(self.clock() - began)
-                self.phases.update(measurement.phases)
                 break
-            if measurement.failure.cause is Cause.INPUT:
-                raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
             is_bad_luck = measurement.failure.in_reference or (self.pair_log and measurement.failure.is_passing)
             if not is_bad_luck or attempt or not self.durations or self.time_left <= 0:
                 break
-        return measurement
+        return self._kept(request, replace(measurement, seconds=self.clock() - first_began))
 
-    def measure_all(self, requests: Sequence[Request]) -> list[Measurement]:
-        if self.measurer.slots == 1:
-            return [self.measure(request) for request in requests]
-        pool = ThreadPoolExecutor(self.measurer.slots)
-        try:
-            return list(pool.map(self.measure, requests))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _grouped(self, requests: Sequence[Request]) -> list[Measurement | None]:
+        """None for each that is left to run on its own. Fresh pairs must be independent, so they share nothing."""
+        measurer, began = self.measurer, self.clock()
+        can_share = len(requests) > 1 and not any(request.fresh for request in requests)
+        if not (can_share and isinstance(measurer, GroupMeasurer) and measurer.group_size > 1):
+            return [None] * len(requests)
+        measured = measurer.measure_group(list(map(self._in_time, requests)))
+        group = sum(map(bool, measured))
+        seconds = (self.clock() - began) / max(1, group)
+        self.durations += [seconds / share_in_group(group) for each in measured if each and each.sample]
+        return [
+            each and self._kept(request, replace(each, group=group, seconds=seconds))
+            for request, each in zip(requests, measured, strict=True)
+        ]
+
+    def _in_time(self, request: Request) -> Request:
+        limit = min(self.time_left, request.time_limit or math.inf)
+        return replace(request, time_limit=None if limit == math.inf else limit)
+
+    def _kept(self, request: Request, measurement: Measurement) -> Measurement:
+        if measurement.failure and measurement.failure.cause is Cause.INPUT:
+            raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
+        self.phases.update(measurement.phases)
+        _log.debug("%s", _describe(request, measurement))
+        if self.pair_log:
+            self.pair_log.add(request, measurement)
+        return measurement
 
     def passes(self, measurement: Measurement) -> bool:
         return measurement.sample is not None and not self.limits.broken_by(measurement.sample)
 
 
-def _describe(request: Request, measurement: Measurement, seconds: float) -> str:
+def _describe(request: Request, measurement: Measurement) -> str:
     what = changes(request.plan.settings, request.reference.settings)
     if measurement.sample is None:
         return f"{what}: {measurement.failure and measurement.failure.detail}"
     gain, seen = math.exp(-measurement.log_ratio), describe(measurement.sample.applied)
-    return f"{what}: {gain:.3f}x beside a {'fresh' if request.fresh else 'kept'} reference in {seconds:.1f} s; {seen}"
+    reference = "fresh" if request.fresh else "kept" if measurement.group == 1 else "shared"
+    return f"{what}: {gain:.3f}x beside a {reference} reference in {measurement.seconds:.1f} s; {seen}"
 
 
 def stopped_by(what: str, failure: Failure, log: str, advice: str = "") -> TuneError:

@@ -1,6 +1,5 @@
 """From the trials to an answer: faster, no gain or inconclusive, each with its reason."""
 
-import contextlib
 import math
 from dataclasses import replace
 
@@ -15,13 +14,14 @@ from tuner._study.budget import finals_launches
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
 from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
-from tuner._study.holding import held
+from tuner._study.holding import about_a_server, held
 from tuner._study.noise import Noise
 from tuner._study.race import race
 from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS
 
 # No luck of the race's reference explains a leader that is this far behind.
 _HOPELESS = 0.3
+# Fewer launches than this would not hold a race and a confirmation.
 _LEAST_LAUNCHES = 12
 # A time to allow is rounded up to whole minutes from this many seconds on.
 _MINUTES_FROM = 120
@@ -42,7 +42,7 @@ class Finals:
             result = self._decide(result)
         except _Stopped as stopped:
             result = stopped.result
-        result = self._about_a_server(result) if experiment.scenario.serves else result
+        result = about_a_server(experiment, result, self._trials) if experiment.scenario.serves else result
         if result.conclusive and not result.winner and self._wanted > len(self._trials):
             so_far = result.reason
             result = self._out_of_time(result, "--timeout had ended the search without a gain")
@@ -52,22 +52,6 @@ class Finals:
             text = f"{self._named(settings)} failed in the finals and was left out: {failure.detail}."
             result = result.warned(WarningKind.TRIALS_FAILED, text)
         return replace(result, crashed=tuple({key_of(each): each for each in (*result.crashed, *crashed)}.values()))
-
-    def _about_a_server(self, result: Result) -> Result:
-        experiment, baseline = self._experiment, result.baseline_sample
-        with contextlib.suppress(NotConfirmed):
-            result = replace(result, baseline_sample=held(experiment, result.baseline, baseline))
-        samples = [trial.sample for trial in self._trials if trial.sample]
-        if result.winner:
-            return result
-        if not any(sample.throughput for sample in samples):
-            best = min(point.p99 for sample in samples for point in sample.curve)
-            reason = f"No settings meet the limit at any rate. The best p99 seen was {best * 1000:.4g} ms."
-            return replace(result, reason=reason)
-        if any(warning.kind is WarningKind.GENERATOR_BOUND for warning in baseline.warnings):
-            reason = "The server answers faster than tune can send requests. Give it heavier ones, or fewer CPUs."
-            return replace(result, conclusive=False, reason=reason)
-        return result
 
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
@@ -83,7 +67,7 @@ class Finals:
             return replace(result, reason="Even the best settings were much slower than the baseline.")
         if leader.log_ratio > -CLEAR_LEAD and not must_change:
             self._confirm(result, leader.settings)
-        ablation = Ablation(experiment, space, leader, self._noise, crashed)
+        ablation = Ablation(experiment, space, leader, self._noise, crashed, self._trials)
         effects = ablation.run()
         if ablation.out_of_time:
             text = "--timeout left no time to check that each setting pays."
@@ -133,6 +117,8 @@ class Finals:
         )
         if broken := experiment.limits.not_shown_by(measured.sample):
             raise _Stopped(replace(result, reason=f"In confirmation the best settings had {broken}."))
+        if experiment.scenario.serves and not measured.sample.throughput:
+            raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
         if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
         return measured

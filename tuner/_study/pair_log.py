@@ -33,12 +33,12 @@ class PairLog:
                     return self._unused.pop(index)
         return None
 
-    def add(self, request: Request, measurement: Measurement, seconds: float) -> None:
+    def add(self, request: Request, measurement: Measurement) -> None:
         failure = measurement.failure
         if failure and failure.is_passing:
             return
         plans = request.plan.settings, request.reference.settings
         with self._lock:
             kept = replace(measurement, log="")
-            self._pairs.append(Pair(*plans, request.fresh, request.sliced, kept, seconds, request.whole))
+            self._pairs.append(Pair(*plans, request.fresh, request.sliced, kept, kept.seconds, request.whole))
             self._store.save_pairs(self._trials, self._pairs)

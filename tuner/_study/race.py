@@ -16,6 +16,8 @@ from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
 # Halving the finalists takes this many rounds.
 _ROUNDS = 3
+# Figures that disagree get this many more, of which one may stall in its turn.
+_MOST_REPEATS = 2
 # A search figure that beats the raced ones by more than this was a freak, not noise.
 _MOST_LUCK = 0.1
 
@@ -46,8 +48,9 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
             break
         experiment.observer.step(f"racing {len(finalists)} finalist(s)")
         out = _run(experiment, space, finalists)
-        doubtful = [each for each in finalists if each not in out and disagree([each.searched, *each.raced])]
-        out += _run(experiment, space, doubtful)
+        for _ in range(_MOST_REPEATS):
+            doubtful = [each for each in finalists if each not in out and disagree([each.searched, *each.raced])]
+            out += _run(experiment, space, doubtful)
         finalists = sorted((each for each in finalists if each not in out), key=lambda finalist: finalist.log_ratio)
         reach = 3 * noise.deviation / math.sqrt(lap + 1)
         close = [finalist for finalist in finalists if finalist.log_ratio <= finalists[0].log_ratio + reach]

@@ -20,22 +20,22 @@ from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._storage.winners import Winners
-from tuner._study.budget import finals_launches, seconds_left, trials_until_settled
+from tuner._study.budget import finals_launches, seconds_alone, seconds_left, trials_until_settled
 from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
-_CLEARLY_WORSE = 1.1
+_CLEARLY_WORSE = 1.06
+# The best single figure may be this much luck.
+_MOST_LUCK = 1.1
 # Of --timeout, the search leaves the finals what they need, but no more than this share.
 _FINALS_SHARE = 0.6
 # One thread waits for each Dask worker.
 _MOST_WORKERS = 1024
 _RECIPE_AFTER = 2
 _TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
-
-_Outcome = tuple[Measurement, float]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,11 @@ class Search:
         self._earlier_winners: list[Settings] = []
         self._experiment, self._store, self._sampler_for, self._total = experiment, store, sampler_for, total
         self._space, self._recipe = space, recipe(space)
-        self._running: dict[Future[_Outcome], _Asked] = {}
+        self._running: dict[Future[Measurement], _Asked] = {}
+        # Asked for, and to be measured together in this thread, so that a signal interrupts them.
+        self._group: list[_Asked] = []
+        # For each trial that was measured again: whether that was much quicker.
+        self._were_quicker: list[bool] = []
         self._allowance = experiment.time_left
         self.trials = store.trials()
         self.out_of_time = False
@@ -78,15 +82,17 @@ class Search:
         if (everything := self._sampler.candidates.everything) is not None:
             self._total = min(self._total, len(distinct([self._space.baseline, self._recipe, *everything])))
         experiment.observer.begin(self._space.baseline, len(self.trials), self.wanted)
-        experiment.durations += [trial.seconds for trial in self.trials if trial.sample]
+        experiment.durations += [seconds_alone(trial) for trial in self.trials if trial.sample]
         pool = ThreadPoolExecutor(_MOST_WORKERS)
         try:
             while True:
                 if asked := self._next():
                     self._start(asked, pool)
+                elif self._group:
+                    self._measure_group()
                 elif self._running:
                     for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                        self._finish(self._running.pop(future), future.result)
+                        self._finish(self._running.pop(future), future.result())
                 else:
                     return
         finally:
@@ -106,10 +112,10 @@ class Search:
         store, experiment = self._store, self._experiment
         # The baseline goes first and alone: if it fails, nothing else is worth starting.
         if not self.trials:
-            return None if self._running else _Asked(store.add_trial(), self._space.baseline)
-        while len(self._running) < experiment.measurer.slots and (store.has_enqueued() or self._wants_more()):
-            if self._spare_time() < experiment.launch_seconds:
-                self.out_of_time = True
+            return None if self._running or self._group else _Asked(store.add_trial(), self._space.baseline)
+        while self._has_room() and (store.has_enqueued() or self._wants_more()):
+            if self._spare_time() < experiment.launch_seconds * (1 + len(self._group)):
+                self.out_of_time = not self._group
                 return None
             if self._wants_more() and (earlier := distinct(self._earlier_winners, set(map(key_of, self._started())))):
                 return _Asked(store.add_trial(), earlier[0])
@@ -124,6 +130,13 @@ class Search:
                 experiment.observer.notice(f"Enqueued trial {trial.number} cannot run: {reason}")
         return None
 
+    def _has_room(self) -> bool:
+        if not self._group:
+            return len(self._running) < self._experiment.measurer.slots
+        # Until one trial has run, nothing says how much of --timeout the finals need.
+        may_grow = len(self.trials) > 1 and len(self._group) < self._experiment.group_size
+        return may_grow and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
+
     def _is_the_recipes_turn(self) -> bool:
         started = self._started()
         # For a program it holds only the host's settings, so a short study gains more from the usual advice.
@@ -131,7 +144,9 @@ class Search:
         return key_of(self._recipe or {}) not in map(key_of, started) and len(started) >= place
 
     def _started(self) -> list[Settings]:
-        return [*(trial.settings for trial in self.trials), *(asked.settings for asked in self._running.values())]
+        return [each.settings for each in self.trials] + [
+            each.settings for each in (*self._running.values(), *self._group)
+        ]
 
     def _wants_more(self) -> bool:
         started = self._started()
@@ -162,41 +177,49 @@ class Search:
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings
         self._store.describe_trial(asked.trial, settings, self._sampler.parameters.of(settings))
+        if self._experiment.measurer.slots == 1 and not self._running:
+            self._group.append(asked)
+        else:
+            request = self._request(settings)
+            self._running[pool.submit(lambda: self._checked(request, self._experiment.measure(request)))] = asked
+
+    def _measure_group(self) -> None:
+        group, self._group = self._group, []
+        requests = [self._request(asked.settings) for asked in group]
+        for asked, request, measurement in zip(group, requests, self._experiment.measure_all(requests), strict=True):
+            self._finish(asked, self._checked(request, measurement))
+
+    def _request(self, settings: Settings) -> Request:
         request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
         if self.trials:
             # fp32 trials compete among themselves too, since the best of them is always reported.
             rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
             first, second, *_ = sorted([*rivals, math.inf, math.inf])
             # The best single figure is partly luck, and would cut off its equals.
-            best = min(second, first + math.log(_CLEARLY_WORSE))
+            best = min(second, first + math.log(_MOST_LUCK))
             request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
             if self._allowance < math.inf:
                 request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
-        if self._experiment.measurer.slots == 1 and not self._running:
-            # In this thread, so that a signal interrupts it.
-            self._finish(asked, partial(self._timed, request))
-        else:
-            self._running[pool.submit(self._timed, request)] = asked
+        return request
 
-    def _timed(self, request: Request) -> _Outcome:
-        experiment, began = self._experiment, self._experiment.clock()
-        measurement = experiment.measure(request)
-        if self._is_doubtful(request.plan.settings, measurement):
-            again = experiment.measure(request)
-            measurement = min(measurement, again, key=lambda each: each.log_ratio)
-        return measurement, experiment.clock() - began
+    def _checked(self, request: Request, measurement: Measurement) -> Measurement:
+        if not self._is_doubtful(request.plan.settings, measurement):
+            return measurement
+        again = self._experiment.measure(request)
+        self._were_quicker.append(again.log_ratio < measurement.log_ratio - SURPRISE)
+        better = min(measurement, again, key=lambda each: each.log_ratio)
+        return replace(better, seconds=measurement.seconds + again.seconds)
 
     def _is_doubtful(self, settings: Settings, measurement: Measurement) -> bool:
-        """One stalled process must not condemn a value that no other trial has had. Whole runs see to that earlier."""
+        """One stalled or cold process must not condemn its settings. Whole runs see to that earlier."""
+        if not (self.trials and self._experiment.scenario.has_steps and measurement.sample and self._spare_time() > 0):
+            return False
         known = {pair for trial in self.trials for pair in key_of(trial.settings)}
-        is_surprise = SURPRISE < measurement.log_ratio < math.inf and self._spare_time() > 0
-        return (
-            bool(self.trials) and self._experiment.scenario.has_steps and is_surprise and not key_of(settings) <= known
-        )
+        start_cold = 2 * sum(self._were_quicker) > len(self._were_quicker)
+        return start_cold or (measurement.log_ratio > SURPRISE and not key_of(settings) <= known)
 
-    def _finish(self, asked: _Asked, outcome: Callable[[], _Outcome]) -> None:
+    def _finish(self, asked: _Asked, measurement: Measurement) -> None:
         experiment, number = self._experiment, asked.trial.number
-        measurement, seconds = outcome()
         sample, failure = measurement.sample, measurement.failure
         if failure and failure.cause is Cause.TIMEOUT and self.trials and self._spare_time() <= 0:
             # The study's clock ran out, which says nothing about these settings.
@@ -216,7 +239,8 @@ class Search:
             baseline_cost=measurement.reference.cost if measurement.reference else None,
             failure=failure,
             within_limits=sample is None or not experiment.limits.broken_by(sample),
-            seconds=seconds,
+            seconds=measurement.seconds,
+            group=measurement.group,
             phases=measurement.phases,
             host=measurement.host,
             is_baseline=not self.trials,
@@ -224,7 +248,7 @@ class Search:
         self.trials.append(trial)
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
         best = math.exp(-min([0, *(each.score for each in self.trials[1:])]))
-        left = seconds_left(self._space, self.trials, self.wanted) / experiment.measurer.slots
+        left = seconds_left(self._space, self.trials, self.wanted, experiment.group_size) / experiment.measurer.slots
         experiment.observer.trial(trial, best, self.wanted, max(0, min(left, experiment.time_left)))
         if trial.is_baseline:
             self._narrow()

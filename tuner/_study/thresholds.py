@@ -25,6 +25,13 @@ RESERVED_LAUNCHES = 7
 _FINALS_LAUNCHES = 35
 # A short study has fewer finalists and fewer settings to put back.
 _FINALS_PER_TRIAL = 2.5
+# This much of a trial's time is the reference's turns and waiting for imports, which a group shares.
+_SHARED = 0.5
+
+
+def share_in_group(group: int) -> float:
+    """About what a trial in a group of this size takes, as a share of its time on its own."""
+    return 1 - _SHARED + _SHARED / group
 
 
 def expected_launches(trials: int) -> int:

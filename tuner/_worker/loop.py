@@ -17,7 +17,7 @@ from tuner._worker.api import Workload
 from tuner._worker.fast_path.check import WrongAnswer
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
 from tuner._worker.options import ModelOptions, lowers_math_mode
-from tuner._worker.protocol import CHANNEL, ModelSurvey, Preparing, WorkFacts, WorkloadSpec
+from tuner._worker.protocol import CHANNEL, ModelSurvey, WorkFacts, WorkloadSpec
 from tuner._worker.step_control import StepControl
 from tuner._worker.survey import survey
 
@@ -36,7 +36,7 @@ class Loop:
         closure = self._optimizer and inspect.signature(self._optimizer.step).parameters.get("closure")
         self._needs_closure = bool(closure and closure.default is closure.empty)
         workload.model.train(self._training)
-        control.send(Preparing())
+        self._order = control.wait_to_prepare()
         if ModelOptions.from_environment() != ModelOptions() or lowers_math_mode(os.environ):
             batches = list(itertools.islice(self._epoch(), BATCHES_AT_HAND))
             try:
@@ -56,7 +56,10 @@ class Loop:
         return survey(self._workload.model, self._optimizer, Call.of(self._workload.inputs), self._workload.call)
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
-        return admit(self._workload, spec, batches, self._train_on)
+        error = admit(self._workload, spec, batches, self._train_on, is_checked=self._order.is_checked)
+        if self._order.observe_fast_path:
+            self._control.start_observing()
+        return error
 
     def _step(self, batch: tuple[Any, Any]) -> int:
         """The units of work that it did."""

@@ -62,8 +62,18 @@ class Profile(Message):
 
 
 @dataclass(frozen=True)
-class Preparing(Message):
-    """The model is built, and its settings are being applied."""
+class Built(Message):
+    """The model is built. The process waits for `Prepare`, since others may still be using the CPUs."""
+
+
+@dataclass(frozen=True)
+class Prepare(Message):
+    """Order: apply the model's settings, and make the first step."""
+
+    # An earlier launch has checked this fast path, and this one's figure is only for ranking.
+    is_checked: bool
+    # Profile the first step, so that `Prove` needs no step of its own.
+    observe_fast_path: bool
 
 
 @dataclass(frozen=True)
@@ -102,7 +112,7 @@ class Ready(Message):
     process_group: int
     training: bool
     imported_at: float | None
-    built_at: float | None
+    prepared_at: float | None
 
 
 @dataclass(frozen=True)

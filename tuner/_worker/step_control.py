@@ -7,12 +7,15 @@ import socket
 import time
 from collections.abc import Generator
 from itertools import accumulate
-from typing import Callable, NoReturn
+from typing import TYPE_CHECKING, Callable, NoReturn
 
 from tuner._core.failures import Cause
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
-from tuner._worker.protocol import CHANNEL, GaveUp, ModelSurvey, Prove, Ran, Ready, Run, WorkFacts
+from tuner._worker.protocol import CHANNEL, Built, GaveUp, ModelSurvey, Prepare, Prove, Ran, Ready, Run, WorkFacts
+
+if TYPE_CHECKING:
+    from tuner._worker.fast_path.observe import Observation
 
 _Steps = Generator[None, int, None]
 
@@ -28,17 +31,31 @@ class StepControl:
         self._orders = self._socket.makefile("rb")
         self._facts, self._check, self._survey = facts, check, survey
         self.imported_at: float | None = None
-        self.built_at: float | None = None
+        self.prepared_at: float | None = None
         self._ends: list[float] = []
         self._samples: list[int] = []
         self._detail = 1
         # Whether the next step is profiled rather than timed.
         self.is_observed = False
+        self._observation: Observation | None = None
         self._loop = self._follow_orders()
         next(self._loop)
 
     def send(self, message: Message) -> None:
         self._socket.sendall(message.encode())
+
+    def wait_to_prepare(self) -> Prepare:
+        self.send(Built())
+        if not (line := self._orders.readline()):
+            os._exit(1)
+        order: Prepare = decode(line)
+        return order
+
+    def start_observing(self) -> None:
+        from tuner._worker.fast_path.observe import Observation
+
+        self._observation = Observation()
+        self._observation.start()
 
     def fail(self, cause: Cause, detail: str) -> NoReturn:
         self.send(GaveUp(cause.value, detail))
@@ -52,7 +69,9 @@ class StepControl:
     def _follow_orders(self) -> _Steps:
         samples = yield
         at = time.monotonic()
-        self.send(Ready(at, samples, os.getpgrp(), self._facts().training, self.imported_at, self.built_at))
+        if self._observation:
+            self._observation.stop()
+        self.send(Ready(at, samples, os.getpgrp(), self._facts().training, self.imported_at, self.prepared_at))
         for order in map(decode, self._orders):
             self.is_observed = not isinstance(order, Run)
             if isinstance(order, Run):
@@ -86,17 +105,14 @@ class StepControl:
         return Ran(steps, [(ends[index], totals[index]) for index in kept], latencies, computed)
 
     def _prove(self, order: Prove) -> _Steps:
-        observation = None
-        if order.observe_fast_path:
-            from tuner._worker.fast_path.observe import Observation
-
-            observation = Observation()
-            observation.start()
+        observes = order.observe_fast_path and not self._observation
+        if observes:
+            self.start_observing()
         trace = evidence.OneDnnTrace() if order.trace_step else None
-        if observation or trace:
+        if observes or trace:
             yield
-        step_trace = trace.stop() if trace else None
-        if observation:
+        step_trace, observation = trace.stop() if trace else None, self._observation
+        if observation and observes:
             observation.stop()
         fast_path = observation.fast_path() if observation else None
         survey = self._survey() if order.survey_model else None

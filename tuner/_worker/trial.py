@@ -35,7 +35,7 @@ def main() -> None:
     build = workloads.load(spec)
     control.imported_at = time.monotonic()
     loop: Loop = (GenerationLoop if spec.generation else Loop)(build(), spec, control)
-    control.built_at = time.monotonic()
+    control.prepared_at = time.monotonic()
     gc.freeze()
     gc.enable()
     loop.run()

@@ -1,5 +1,7 @@
 """Interleaves a trial with its reference where two copies fit in memory, and runs them in turn where they do not."""
 
+from collections.abc import Sequence
+
 from tuner._core.failures import Cause, Failed
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
@@ -32,6 +34,13 @@ class InterleavedIfItFits:
         self._interleaved.close()
         self._interleaves = request.plan != request.reference
         return self._sequential.measure(request).warned(_ALONE)
+
+    @property
+    def can_group(self) -> bool:
+        return self._interleaves
+
+    def measure_group(self, requests: Sequence[Request]) -> list[Measurement | Failed]:
+        return self._interleaved.interleave_group(requests)
 
     def close(self) -> None:
         self._interleaved.close()

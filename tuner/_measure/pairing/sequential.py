@@ -25,8 +25,7 @@ class Sequential:
         began = time.monotonic()
 
         def in_time_left() -> Request:
-            limit = request.time_limit
-            return request if limit is None else replace(request, time_limit=limit - (time.monotonic() - began))
+            return request.after(time.monotonic() - began)
 
         before = (
             self._latest[1] if self._latest and self._latest[0] == request.reference and not request.fresh else None

@@ -18,6 +18,9 @@ _MOST_ROUNDS = 20
 # After this many seconds of steps, the rounds are long enough that fewer will do.
 _ENOUGH_SECONDS = 5.0
 _LEAST_SLOW_ROUNDS = 4
+# Rounds that were cut into slices, and agree, are enough sooner.
+_LEAST_SLICED_ROUNDS = 3
+_ENOUGH_SLICED_SECONDS = 2.5
 # A few rounds can agree by chance, so their error is taken to be at least this, divided by their number.
 _ROUND_ERROR = 0.06
 
@@ -50,6 +53,8 @@ class Rounds:
     @property
     def are_enough(self) -> bool:
         agree = self._error < _GOOD_ERROR
+        if agree and self.finely_sliced and len(self) >= _LEAST_SLICED_ROUNDS and self.seconds > _ENOUGH_SLICED_SECONDS:
+            return True
         if self.seconds > _ENOUGH_SECONDS:
             return len(self) >= _LEAST_SLOW_ROUNDS or (agree and self.finely_sliced)
         return len(self) >= _MOST_ROUNDS or (agree and len(self) >= _LEAST_ROUNDS)

@@ -16,10 +16,11 @@ _BASELINE_MULTIPLE = 10
 _USUAL_STEPS = 20
 
 
-def deadline_for(scenario: Scenario, request: Request, baseline_seconds: float | None) -> float:
+def deadline_for(scenario: Scenario, request: Request, baseline_seconds: float | None, group: int = 1) -> float:
+    """The trials of a group wait for each other, so each may take the time of all."""
     limit = scenario.job.trial_timeout or scenario.baseline_timeout
     if scenario.job.trial_timeout is None and baseline_seconds is not None:
         compiles = any(plan.backend.compiles or plan.backend.own_runtime for plan in (request.plan, request.reference))
         limit = (_COMPILE_SECONDS if compiles else _SPARE_SECONDS) + _BASELINE_MULTIPLE * baseline_seconds
         limit *= 1 + request.least_steps / _USUAL_STEPS
-    return time.monotonic() + min(limit, math.inf if request.time_limit is None else request.time_limit)
+    return time.monotonic() + min(group * limit, math.inf if request.time_limit is None else request.time_limit)

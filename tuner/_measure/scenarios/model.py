@@ -30,12 +30,13 @@ _MAX_TRAINING_BATCH = 512
 class ModelScenario(LoopScenario):
     modes = ("workload",)
     prepares_model = True
-    # Inductor's pool of compilers would stay alive beside the measurement.
-    variables: ClassVar = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    # Inductor's pool of processes, which only GPUs need, would start up beside the measurement.
+    variables: ClassVar = {"TORCH_WARM_POOL": "0"}
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._passed: dict[str, WorkFacts] = {}
+        self._refused: set[str] = set()
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -89,6 +90,11 @@ class ModelScenario(LoopScenario):
 
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:
         self._passed[_numerics(plan)] = proof.work
+        if proof.fast_path and proof.fast_path.refusal:
+            self._refused.add(_numerics(plan))
+
+    def is_checked(self, plan: LaunchPlan) -> bool:
+        return _numerics(plan) in self._passed.keys() - self._refused
 
     def passed_with(self, plan: LaunchPlan) -> WorkFacts | None:
         """What the gate found in an earlier launch that computed alike."""

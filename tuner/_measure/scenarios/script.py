@@ -47,7 +47,7 @@ class ScriptScenario(UserProgram, SteppedScenario):
         return ScriptPairing(self, host, memory_room)
 
     def announcement(self) -> str:
-        copies = "two copies at once" if self.interleaves else "one run at a time"
+        copies = "up to five copies at once" if self.interleaves else "one run at a time"
         files = "It writes to your real files." if self.job.in_place else "What it writes to files is thrown away."
         return f"The script will be run many times, {copies}, and stopped once it has been measured. {files}"
 

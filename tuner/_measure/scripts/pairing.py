@@ -3,6 +3,7 @@
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner._core.failures import Cause, Failed
@@ -54,13 +55,11 @@ class ScriptPairing:
         self._too_slow: set[str] = set()
 
     def measure(self, request: Request) -> Measurement:
-        limit = time.monotonic() + (math.inf if request.time_limit is None else request.time_limit)
+        limit = _limit_of(request)
         is_first = self._look is None
         look = self._look or self._first_look(request)
-        if request.whole:
+        if request.whole or request.plan.backend.compiles:
             self._length.watch(max(SHORT_SECONDS, _START_UPS * look.start_seconds), limit)
-        elif request.plan.backend.compiles:
-            self._length.watch(SHORT_SECONDS, limit)
         whole_runs = look.whole_runs or self._why_confirmed_whole(request, limit)
         began = time.monotonic()
         try:
@@ -73,6 +72,30 @@ class ScriptPairing:
         start_up = max(laps[0].ended for laps in pair.runs[0].laps()) - began if pair.runs[0].laps() else 0.0
         phases = {"warm-up": start_up, "measurement": time.monotonic() - began - start_up}
         return replace(self._measurement(pair, request, whole_runs, limit), phases=phases)
+
+    @property
+    def can_group(self) -> bool:
+        return self._interleaves and self._look is not None and not self._look.whole_runs
+
+    def measure_group(self, requests: Sequence[Request]) -> list[Measurement | Failed | None]:
+        members = {index: request for index, request in enumerate(requests) if not _changes_workers(request)}
+        outcomes: list[Measurement | Failed | None] = [None] * len(requests)
+        if len(group := list(members.values())) < 2:
+            return outcomes
+        limit, began = _limit_of(group[0]), time.monotonic()
+        try:
+            found = pairs.in_a_group(self._starter(group, limit, is_whole=False), group, self._scenario.objective)
+        except NotPaced:
+            return outcomes
+        phases = {"measurement": (time.monotonic() - began) / len(group)}
+        for (index, request), pair in zip(members.items(), found, strict=True):
+            try:
+                if isinstance(pair, Failed):
+                    raise pair
+                outcomes[index] = replace(self._measurement(pair, request, None, limit), phases=phases)
+            except Failed as failed:
+                outcomes[index] = failed
+        return outcomes
 
     def close(self) -> None:
         self._kept.cleanup()
@@ -101,19 +124,25 @@ class ScriptPairing:
             self._confirms_whole = seconds <= SHORT_SECONDS and _WHOLE_RUNS * seconds < limit - time.monotonic()
         return "the job is short enough" if request.whole and self._confirms_whole else None
 
+    def _starter(self, requests: Sequence[Request], limit: float, *, is_whole: bool) -> pairs.Start:
+        look, length, first = self._look, self._length.known, requests[0]
+        assert look is not None
+        seconds = length.seconds if length and is_whole else look.start_seconds + 10 * look.step_seconds
+        workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
+
+        def start(plan: LaunchPlan, paced: bool) -> Run:
+            unlimited = (replace(request, time_limit=None) for request in requests)
+            deadline = max(deadline_for(self._scenario, request, seconds, len(requests)) for request in unlimited)
+            run = Run(self._setup, plan, replace(self._brief(plan, look), paced=paced), min(limit, deadline))
+            run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
+            return run
+
+        return start
+
     def _pair(self, request: Request, limit: float, *, is_whole: bool) -> pairs.Pair:
         look, length, backend = self._look, self._length.known, request.plan.backend
         assert look is not None
-        seconds = length.seconds if length and is_whole else look.start_seconds + 10 * look.step_seconds
-        changes_workers = request.plan.env.get(LOADER_WORKERS) != request.reference.env.get(LOADER_WORKERS)
-        workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (request.plan, request.reference)]
-
-        def start(plan: LaunchPlan, paced: bool) -> Run:
-            deadline = min(limit, deadline_for(self._scenario, replace(request, time_limit=None), seconds))
-            run = Run(self._setup, plan, replace(self._brief(plan, look), paced=paced), deadline)
-            run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * changes_workers
-            return run
-
+        start = self._starter([request], limit, is_whole=is_whole)
         is_bounded = length and backend.compiles and request.cutoff and self._job.objective == "throughput"
         patience = 2 * look.start_seconds + length.stepping_seconds if length and is_bounded else math.inf
         try:
@@ -154,7 +183,9 @@ class ScriptPairing:
         steady = on_the_same_stretch(pair.runs, pair.stretches) if has_steps else []
         preparations = list(map(preparation_of, pair.runs))
         rates = [each.seconds / each.samples for each in steady]
-        pays_after = self._pays_after(reference, rates, preparations[0] - preparations[1], look, limit)
+        # Whether its preparation pays cannot matter to a trial that is behind without it.
+        unpaid = 0.0 if pair.is_pruned else preparations[0] - preparations[1]
+        pays_after = self._pays_after(reference, rates, unpaid, look, limit)
         if whole_runs:
             times = [self._whole(run, look, steady[index] if steady else None) for index, run in enumerate(pair.runs)]
             # Ranking counts a first start. The confirmation finds the caches filled, as production will.
@@ -210,6 +241,14 @@ class ScriptPairing:
             + (fixed + seconds - _uncached_seconds(run) * for_whole_job) / samples / run.replicas
             for cost, seconds, run in zip(costs, preparations, pair.runs, strict=True)
         ]
+
+
+def _limit_of(request: Request) -> float:
+    return time.monotonic() + (math.inf if request.time_limit is None else request.time_limit)
+
+
+def _changes_workers(request: Request) -> bool:
+    return request.plan.env.get(LOADER_WORKERS) != request.reference.env.get(LOADER_WORKERS)
 
 
 def _samples_a_step(run: Run) -> float:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tuner._core.failures import Cause, Failed
@@ -59,27 +59,60 @@ def _await_first_step(run: Run, patience: float) -> None:
         raise TooSlowToPrepare
 
 
+def _hold_before_first_call(run: Run) -> None:
+    run.wait(run.is_waiting)
+    run.launch.look()
+    run.pause()
+
+
+def _make_first_step(run: Run, patience: float = math.inf) -> None:
+    if not run.is_concurrent and not run.go(1, time.monotonic() + patience):
+        raise TooSlowToPrepare
+    if run.is_concurrent:
+        raise NotPaced
+    run.launch.look()
+
+
 def side_by_side(start: Start, request: Request, objective: StepObjective, patience: float) -> Pair:
     runs: dict[bool, Run] = {}
     with _blaming(runs):
         reference = runs[True] = start(request.reference, True)
         trial = runs[False] = start(request.plan, True)
         for run in (reference, trial):
-            run.wait(run.is_waiting)
-            run.launch.look()
-            run.pause()
+            _hold_before_first_call(run)
         imported = time.monotonic() - trial.launch.started_at
         for run, limit in ((reference, math.inf), (trial, patience - imported)):
-            if not run.is_concurrent and not run.go(1, time.monotonic() + limit):
-                raise TooSlowToPrepare
-            if run.is_concurrent:
-                raise NotPaced
-            run.launch.look()
+            _make_first_step(run, limit)
             trial.launch.memory_room -= run.launch.memory if run is reference else 0
-        stretches, is_pruned = timing.in_turns([trial, reference], request, objective)
+        ((stretches, is_pruned),) = timing.in_turns([trial], reference, [request], objective)
         for run in (trial, reference):
             prove(run, profile=request.profile)
     return Pair([trial, reference], stretches, is_pruned)
+
+
+def in_a_group(start: Start, requests: Sequence[Request], objective: StepObjective) -> list[Pair | Failed]:
+    """Several trials beside one reference. One that fails before it is warm leaves the others running."""
+    with contextlib.ExitStack() as stack:
+        plans = [requests[0].reference, *(request.plan for request in requests)]
+        reference, *trials = runs = [stack.enter_context(contextlib.closing(start(plan, True))) for plan in plans]
+        outcomes: dict[Run, Pair | Failed] = {}
+        for run in runs:
+            run.launch.memory_room /= len(runs)
+        for stage in (_hold_before_first_call, _make_first_step, timing.warm_up):
+            stage(reference)
+            for trial in trials:
+                try:
+                    if trial not in outcomes:
+                        stage(trial)
+                except Failed as failed:
+                    outcomes[trial] = failed
+        going = {trial: request for trial, request in zip(trials, requests, strict=True) if trial not in outcomes}
+        if going:
+            timed = timing.in_turns(list(going), reference, list(going.values()), objective)
+            outcomes |= {trial: Pair([trial, reference], *each) for trial, each in zip(going, timed, strict=True)}
+            for run in (*going, reference):
+                prove(run, profile=False)
+    return [outcomes[trial] for trial in trials]
 
 
 def one_by_one(start: Start, request: Request, patience: float, *, is_whole: bool) -> Pair:

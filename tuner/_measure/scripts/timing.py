@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tuner._core.failures import Cause
@@ -47,9 +48,9 @@ def on_the_same_stretch(runs: list[Run], stretches: list[Stretch]) -> list[StepT
 
 def _stretch_so_far(run: Run) -> Stretch | None:
     """Near its end, a run of several processes counts only as far as all of them have reported."""
-    if (warm_up := run.warm_up()) is None:
+    if (warming := run.warm_up()) is None:
         return None
-    began = max(laps[-1].ended for laps in warm_up)
+    began = max(laps[-1].ended for laps in warming)
     ends = [laps[-1].ended for laps in run.laps() if laps[-1].ended > began] or [began]
     ended = min(ends) if run.is_concurrent and not run.has_ended else max(ends)
     timeline = run.timeline()
@@ -78,11 +79,21 @@ def alone(run: Run, request: Request, other: Stretch | None) -> Stretch:
     return stretch
 
 
+def _go(run: Run, steps: int) -> None:
+    run.go(steps)
+    if run.is_concurrent:
+        raise NotPaced
+
+
+def warm_up(run: Run) -> None:
+    while run.warm_up() is None and not run.has_ended:
+        _go(run, 1)
+
+
 class _Paced:
     def __init__(self, run: Run) -> None:
         self.run, self.stretch = run, Stretch(0, 0)
-        while run.warm_up() is None and not run.has_ended:
-            self._go(1)
+        warm_up(run)
         run.launch.look()
         laps = [lap for own in run.laps() for lap in own[-1:]]
         if not laps:
@@ -97,7 +108,7 @@ class _Paced:
     def advance_to(self, goal: float) -> None:
         while (position := self.position) < goal and not self.run.has_ended:
             steps, before, began = math.ceil((goal - position) / self.batch), busy_seconds(), time.monotonic()
-            self._go(steps)
+            _go(self.run, steps)
             seconds, stretch = time.monotonic() - began, self.stretch
             stretch.seconds += seconds
             for cpu, busy in busy_seconds().items():
@@ -105,41 +116,48 @@ class _Paced:
             if done := self.position - position:
                 self.batch, self.rate = done / steps, done / seconds
 
-    def _go(self, steps: int) -> None:
-        self.run.go(steps)
-        if self.run.is_concurrent:
-            raise NotPaced
 
+def in_turns(
+    trials: list[Run], reference: Run, requests: Sequence[Request], objective: StepObjective
+) -> list[tuple[list[Stretch], bool]]:
+    """All go through the work together, each paused while another runs. A trial leaves once its ratio is known.
 
-def in_turns(runs: list[Run], request: Request, objective: StepObjective) -> tuple[list[Stretch], bool]:
-    """Both sides go through the work together, each paused while the other runs. True if the trial was cut short."""
-    sides, rounds, shuffle = [_Paced(run) for run in runs], Rounds(finely_sliced=False), random.Random(0)
+    For each trial: its stretch and the reference's, and whether it was cut short.
+    """
+    sides, shuffle = [_Paced(run) for run in (*trials, reference)], random.Random(0)
     start = reached = max(side.position for side in sides)
     for side in sides:
         side.stretch.start = side.position
         side.advance_to(start)
-    order, is_pruned = sides, False
-    while not any(run.has_ended for run in runs):
-        seconds = TURN_SECONDS if request.sliced else UNSLICED_SECONDS
-        goal = reached + max(seconds * min(side.rate for side in sides), *(side.batch for side in sides))
-        order = order[::-1] if len(rounds) % 2 else shuffle.sample(sides, len(sides))
+    beside, order, number = sides[-1], sides, 0
+    going = {side: (request, Rounds(finely_sliced=False)) for side, request in zip(sides, requests, strict=False)}
+    pruned = set()
+    while going and not any(side.run.has_ended for side in order):
+        seconds = TURN_SECONDS if requests[0].sliced else UNSLICED_SECONDS
+        goal = reached + max(seconds * min(side.rate for side in order), *(side.batch for side in order))
+        order = order[::-1] if number % 2 else shuffle.sample(order, len(order))
         for side in order:
             side.advance_to(goal)
-        previous, reached = reached, min(side.position for side in sides)
+        previous, reached = reached, min(side.position for side in order)
         if reached <= previous:
             break
-        timelines = [run.timeline() for run in runs]
-        times = [timeline.between(previous, reached) for timeline in timelines]
-        rounds.log_ratios.append(math.log(objective.cost(times[0]) / objective.cost(times[1])))
-        rounds.seconds += sum(each.seconds for each in times)
-        if is_pruned := bool(request.cutoff and rounds.clearly_above(request.cutoff)):
-            break
-        timed = min(len(timeline.between(start, reached).latencies) for timeline in timelines)
-        if rounds.are_balanced and timed >= request.least_steps and (rounds.are_enough or not request.sliced):
-            break
+        for side, (request, rounds) in list(going.items()):
+            timelines = [side.run.timeline(), reference.timeline()]
+            times = [timeline.between(previous, reached) for timeline in timelines]
+            rounds.log_ratios.append(math.log(objective.cost(times[0]) / objective.cost(times[1])))
+            rounds.seconds += sum(each.seconds for each in times)
+            if request.cutoff and rounds.clearly_above(request.cutoff):
+                pruned.add(side)
+            timed = min(len(timeline.between(start, reached).latencies) for timeline in timelines)
+            is_known = (
+                rounds.are_balanced and timed >= request.least_steps and (rounds.are_enough or not request.sliced)
+            )
+            if is_known or side in pruned:
+                del going[side]
+        order, number = [side for side in order if side in going or side is beside], number + 1
     for side in sides:
         side.stretch.end = side.position
-    return [side.stretch for side in sides], is_pruned
+    return [([side.stretch, beside.stretch], side in pruned) for side in sides[:-1]]
 
 
 def whole(run: Run, until: float) -> Stretch | None:

@@ -18,7 +18,7 @@ from tuner._measure.steps.turns import Turns
 from tuner._space.layout import place
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
-from tuner._worker.protocol import GaveUp, Preparing, Profile, Profiled, Prove, Ready, Run
+from tuner._worker.protocol import GaveUp, Prepare, Profile, Profiled, Prove, Ready, Run
 
 # A step this long has built its kernels once it has run. Shorter ones warm up for half as long at a time.
 _WARM_SECONDS = 0.2
@@ -39,9 +39,8 @@ class Session:
         self.ready: list[Ready] = []
         self.phases: dict[str, float] = {}
         self.step_seconds = 0.0
-        self.owes_reply = False
+        self._owes_reply = False
         self._scenario = scenario
-        self._preparing_since = math.inf
         self._switches: list[dict[int, float]] = []
         self._ran = self._computed = 0.0
         self._inboxes: list[list[Any]] = [[] for _ in place(plan.layout, host.hardware)]
@@ -50,24 +49,32 @@ class Session:
         self.launch = Launch(scenario.job, host, plan, scenario.argv(plan), extra)
         self._channels.listen(self.launch)
 
-    def start(self, patience: float = math.inf) -> None:
-        """Wait for every instance's first step. `patience` bounds the time from a built model to that step."""
-        self.ready = self._gather(math.inf, patience, look=True)
+    def wait_until_built(self) -> None:
+        """Several launches can get this far at once. What follows uses all the CPUs, and its time is reported."""
+        self._gather(math.inf, look=True)
         self.pause()
-        first, began = self.ready[0], self.launch.started_at
-        imported, built = first.imported_at or first.at, first.built_at or first.at
-        self.phases = {"import": imported - began, "build": built - imported, "warm-up": first.at - built}
+
+    def start(self, patience: float, *, is_checked: bool, has_long_steps: bool) -> None:
+        """Prepare the model, and wait for every instance's first step."""
+        began = time.monotonic()
+        self._order(Prepare(is_checked, observe_fast_path=is_checked and has_long_steps and self._is_eager))
+        self.ready = self._replies(patience, look=True)
+        first = self.ready[0]
+        imported, prepared = first.imported_at or first.at, first.prepared_at or first.at
+        self.phases = {
+            "import": imported - self.launch.started_at,
+            "build": prepared - began,
+            "warm-up": first.at - prepared,
+        }
 
     def warm_up(self, patience: float) -> None:
         """Step until a step is no longer clearly quicker than the one before: JIT passes and caches come first."""
         began = time.monotonic()
         turns = Turns()
-        # An eager model has built its kernels in the first step. A graph is still being optimised.
-        is_eager = not (self.plan.backend.captures or self.plan.backend.compiles)
         previous = math.inf
         for _ in range(_MOST_WARM_TURNS):
             self.take_turn(turns, _WARM_SECONDS / 2, patience)
-            settled = previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS)
+            settled = previous < _SETTLED * self.step_seconds or (self._is_eager and self.step_seconds > _WARM_SECONDS)
             if settled:
                 break
             previous = self.step_seconds
@@ -118,6 +125,11 @@ class Session:
         return self._computed > _ALL_ALONG * self._ran
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it is warm and waits for an order, so that another measurement can use it."""
+        return bool(self.step_seconds) and self.launch.is_open and not self._owes_reply
+
+    @property
     def can_be_sliced(self) -> bool:
         return all(ready.process_group in self.launch.processes.values() for ready in self.ready)
 
@@ -145,13 +157,15 @@ class Session:
         self.launch.close()
         self._channels.close()
 
+    @property
+    def _is_eager(self) -> bool:
+        """An eager model has built its kernels in the first step. A graph is still being optimised."""
+        return not (self.plan.backend.captures or self.plan.backend.compiles)
+
     def _on_message(self, instance: int, connection: int, message: Message) -> None:
         if isinstance(message, GaveUp):
             raise self.launch.failed(Cause(message.cause), message.detail)
-        if isinstance(message, Preparing):
-            self._preparing_since = time.monotonic()
-        else:
-            self._inboxes[instance].append(message)
+        self._inboxes[instance].append(message)
 
     def _order_run(self, least: int, most: int, until: float) -> None:
         self._order(Run(least, most, until, max(_LEAST_POINTS, _POINTS_A_TURN // len(self.ready))))
@@ -161,25 +175,25 @@ class Session:
         return self._replies(patience)
 
     def _order(self, order: Message) -> None:
-        self._switches, self.owes_reply = [], True
+        self._switches, self._owes_reply = [], True
         self._channels.send(order)
 
-    def _replies(self, patience: float) -> list[Any]:
+    def _replies(self, patience: float, *, look: bool = False) -> list[Any]:
         self._switches.append(self.launch.signal(signal.SIGCONT))
-        replies = self._gather(time.monotonic() + patience, math.inf, look=False)
-        self.owes_reply = False
+        replies = self._gather(time.monotonic() + patience, look=look)
+        self._owes_reply = False
         self.pause()
         return replies
 
     def _has_replied(self) -> bool:
         return all(self._inboxes) or any(not self._inboxes[index] for index in self.launch.exits)
 
-    def _gather(self, by: float, patience: float, *, look: bool) -> list[Any]:
+    def _gather(self, by: float, *, look: bool) -> list[Any]:
         """One message from each instance."""
         launch, inboxes = self.launch, self._inboxes
 
         def deadline() -> float:
-            return min(self.deadline, by, self._preparing_since + patience)
+            return min(self.deadline, by)
 
         if not launch.wait(self._has_replied, deadline, look=look):
             if deadline() < self.deadline:

@@ -42,9 +42,8 @@ class Turns:
             line.extend(pairwise(marks))
         return True
 
-    def times(self, turn: int | None = None) -> StepTimes:
-        """Of one turn, or of all."""
-        which = slice(None) if turn is None else slice(turn, turn + 1)
+    def times(self, start: int = 0, stop: int | None = None) -> StepTimes:
+        which = slice(start, stop)
         latencies = [latency for turn_latencies in self.latencies[which] for latency in turn_latencies]
         return StepTimes(sum(self.seconds[which]), sum(self.samples[which]), latencies)
 

@@ -48,7 +48,8 @@ class DefaultSampler(SpaceSampler):
 
         # A study that is resumed with more trials is past its seeds, though it would now draw others.
         spread = self._spread if len(tried) <= len(self._spread) + 1 else []
-        if seeds := open_among([*spread, *self._guesses(history, is_slow)]):
+        guesses = [guess for _, step in self._steps(history, is_slow) for guess in step]
+        if seeds := open_among([*spread, *guesses]):
             return seeds[0]
         ranked = self._model.rank(history)
         if len(tried) % _FP32_EVERY == 0 and (alternatives := open_among(self._fp32_candidates(ranked))):
@@ -61,17 +62,30 @@ class DefaultSampler(SpaceSampler):
         found = found or distinct(self.candidates.untried(history.settings, tried))
         return found[int(np.argmax(self._model.predict(found)[1]))] if found else None
 
-    def _guesses(self, history: History, is_slow: KnownSlow) -> Iterator[Settings]:
-        """Each step starts from the best of the steps before it, so that its own guesses differ in one thing."""
+    def can_choose_now(self, study: Study) -> bool:
+        history = History.of(study)
+        running, is_slow = set(map(key_of, history.running)), KnownSlow(self.space, history.finished)
+        if len(history.tried) <= len(self._spread) + 1 and distinct(self._spread, history.tried):
+            return True
+        for earlier, guesses in self._steps(history, is_slow):
+            if running & set(map(key_of, earlier)):
+                return False
+            if not all(map(is_slow, distinct(guesses, history.tried))):
+                return True
+        return True
+
+    def _steps(self, history: History, is_slow: KnownSlow) -> Iterator[tuple[list[Settings], list[Settings]]]:
+        """The settings whose best a step starts from, and its guesses, which so differ in one thing."""
         scores = {key_of(each.settings): each.score for each in history.finished}
         earlier = [self.space.start, *self._spread]
         for step in GUESSES:
             leader = min(earlier, key=lambda settings: (is_slow(settings), scores.get(key_of(settings), np.inf)))
             guesses = distinct(map(self.candidates.listed, step(self.space, leader)))
-            yield from guesses
+            yield earlier, guesses
             # The start has no advice in it, and leads only by chance where that does nothing.
             earlier = distinct([*guesses, *(each for each in earlier if each != self.space.start), recipe(self.space)])
             earlier = earlier or [self.space.start]
+        yield earlier, []
 
     def _around(self, leaders: Sequence[Observation]) -> Iterator[Settings | None]:
         candidates = self.candidates

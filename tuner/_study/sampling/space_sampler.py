@@ -26,6 +26,10 @@ class SpaceSampler(BaseSampler):
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
         """Settings that can run and have not been tried, if there are any."""
 
+    def can_choose_now(self, study: Study) -> bool:
+        """Whether the next choice is about as good without the results of the trials that are running."""
+        return True
+
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self.parameters.searched
 

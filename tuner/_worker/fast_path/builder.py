@@ -58,6 +58,9 @@ class Builder:
 
     def runner_for(self, call: Call) -> Runner:
         """Raises `Refusal` if there is none."""
+        if self._context.skips_one_check:
+            self._context.skips_one_check = False
+            return self._new_runner(call, None)
         check = Check(self._model, call, self._context, live=self._live)
         try:
             return self._whole(call, check)
@@ -85,11 +88,15 @@ class Builder:
                 return runner
         if len(self._examples) >= (_MOST_CAPTURES if captures else 1):
             raise self._refusal or Refusal(f"its calls would need more than {_MOST_CAPTURES} graphs")
+        return self._new_runner(call, check)
+
+    def _new_runner(self, call: Call, check: Check | None) -> Runner:
         began = time.monotonic()
         try:
             with _as_refusal():
                 runner = self._prepare(call)
-                check.passes(runner, is_new=True)
+                if check:
+                    check.passes(runner, is_new=True)
         except Refusal as refusal:
             self._refusal = refusal
             raise

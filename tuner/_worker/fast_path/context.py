@@ -25,6 +25,8 @@ class Context:
         # Held while a kind of call is prepared and checked.
         self.lock = threading.RLock()
         self.is_bypassed = False
+        # Only in a trial that repeats an earlier one's model settings, and never in a confirmation or in production.
+        self.skips_one_check = False
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None

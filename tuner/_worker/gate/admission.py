@@ -28,7 +28,12 @@ _GROSS_ERROR = 0.5
 
 
 def admit(
-    workload: Workload, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]], step: Callable[[Any], torch.Tensor]
+    workload: Workload,
+    spec: WorkloadSpec,
+    batches: Sequence[tuple[Any, Any]],
+    step: Callable[[Any], torch.Tensor],
+    *,
+    is_checked: bool = False,
 ) -> float | None:
     """The changed model's error. Raises `WrongAnswer` if it does not pass."""
     options, model, training = ModelOptions.from_environment(), workload.model, spec.target == "train"
@@ -55,7 +60,7 @@ def admit(
             score = workload.accuracy and AccuracyGate(model, workload.accuracy)
     # With a call of its own, the batches are not the model's arguments, so its first call is the example.
     own = [] if workload.call else examples
-    context = install(model, own[0] if own else None, options, optimizer, own, tolerance)
+    context = install(model, own[0] if own else None, options, optimizer, own, tolerance, is_checked=is_checked)
     error = spec.passed_with
     if steps:
         error = steps.error(tolerance, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
@@ -65,7 +70,7 @@ def admit(
         error = score.error(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance)
     if options.changes_calls and spec.passed_with is not None:
         # Checking a kind of call must not fall into the measurement.
-        for first, *_ in by_kind(calls):
+        for first, *_ in by_kind(calls)[1 if is_checked else 0 :]:
             with torch.set_grad_enabled(training):
                 first.copied().on(forward)
     if context.wrong_answer:
