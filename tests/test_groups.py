@@ -40,13 +40,22 @@ from torch import nn
 print(os.environ.get("NAP"), file=open("starts", "a"), flush=True)
 {MODEL}
 def build():
-    return tuner.Workload(model, images)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    return tuner.Workload(model, images, loss=torch.mean, optimizer=optimizer)
 """
 BASELINE = LaunchPlan()
 
 
-def factory():
-    return with_workload(Job("workload", sys.executable, os.getcwd(), "infer"), f"{write('model.py', FACTORY)}:build")
+class Steps(Observer):
+    def __init__(self):
+        self.seen = []
+
+    def step(self, description):
+        self.seen.append(description)
+
+
+def factory(target="infer"):
+    return with_workload(Job("workload", sys.executable, os.getcwd(), target), f"{write('model.py', FACTORY)}:build")
 
 
 def script():
@@ -86,6 +95,21 @@ def test_a_check_is_skipped_only_for_ranking_and_a_wrong_answer_fails_alone():
         assert measurer.measure(Request(broken, BASELINE, whole=True)).failure.cause is Cause.ACCURACY
 
 
+def test_a_fused_update_is_seen_in_a_trial_that_skips_the_check():
+    request = beside_the_baseline(1e-3, TUNE_FUSED_OPTIMIZER="true")
+    with after_the_baseline(factory("train")) as measurer:
+        assert all(measurer.measure(request).sample.fast_path.fused_optimizer for _ in range(2))
+
+
+@pytest.mark.quick
+def test_of_equal_finalists_the_one_with_fewer_changes_goes_on():
+    steps = Steps()
+    simulated = Machine(lambda s: (0.8 if s["A"] else 1) * (0.995 if s["B"] else 1), noise=0)
+    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
+    result, _ = simulate(space, SimulatedSteps(simulated), 4, job=STEPS_JOB, observer=steps)
+    assert result.plan.settings == {"A": 1, "B": 0} and not any("pays" in step for step in steps.seen)
+
+
 @pytest.mark.quick
 def test_a_group_is_as_large_as_memory_allows(monkeypatch):
     class Pairing:
@@ -120,14 +144,20 @@ def test_a_guess_waits_for_the_trials_that_it_builds_on():
 
 
 @pytest.mark.quick
+def test_cold_processes_flatter_and_condemn_no_trial():
+    simulated = Machine(lambda s: 0.8 if s["A"] == 1 else 1, noise=0.005, cold=2)
+    space = space_of({"A": range(3), "B": range(3)}, {"A": 0, "B": 0})
+    trials = simulate(space, SimulatedSteps(simulated), 9, job=STEPS_JOB)[1].trials()[1:]
+    assert [each.speedup for each in trials] == pytest.approx(
+        [1 / simulated.cost(t.settings) for t in trials], rel=0.05
+    )
+
+
+@pytest.mark.quick
 def test_a_setting_whose_gain_the_search_has_shown_is_not_measured_again():
-    steps = []
-
-    class Steps(Observer):
-        step = staticmethod(steps.append)
-
+    steps = Steps()
     simulated = Machine(lambda s: (0.8 if s["A"] else 1) * (0.93 if s["B"] else 1), noise=0.002)
     space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
-    result, _ = simulate(space, SimulatedSteps(simulated), 4, job=STEPS_JOB, observer=Steps())
-    assert [step for step in steps if "pays" in step] == ["checking that B pays"]
+    result, _ = simulate(space, SimulatedSteps(simulated), 4, job=STEPS_JOB, observer=steps)
+    assert [step for step in steps.seen if "pays" in step] == ["checking that B pays"]
     assert {each.name: each.gain for each in result.effects} == pytest.approx({"A": 1.25, "B": 1.075}, rel=0.02)

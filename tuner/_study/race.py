@@ -59,7 +59,12 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
             break
     best = min((finalist.log_ratio for finalist in finalists), default=0)
     tied = [finalist for finalist in finalists if finalist.log_ratio <= best + TIE]
-    return min(tied, key=lambda finalist: (space.cores(finalist.settings), finalist.log_ratio), default=None)
+
+    def simplicity(finalist: Finalist) -> tuple[float, ...]:
+        """Each setting that is changed for nothing takes the ablation several measurements to put back."""
+        return space.cores(finalist.settings), len(space.changes(finalist.settings)), finalist.log_ratio
+
+    return min(tied, key=simplicity, default=None)
 
 
 def _run(experiment: Experiment, space: Space, finalists: list[Finalist]) -> list[Finalist]:

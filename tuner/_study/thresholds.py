@@ -26,7 +26,7 @@ _FINALS_LAUNCHES = 35
 # A short study has fewer finalists and fewer settings to put back.
 _FINALS_PER_TRIAL = 2.5
 # This much of a trial's time is the reference's turns and waiting for imports, which a group shares.
-_SHARED = 0.5
+_SHARED = 0.35
 
 
 def share_in_group(group: int) -> float:

@@ -57,7 +57,8 @@ class Loop:
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
         error = admit(self._workload, spec, batches, self._train_on, is_checked=self._order.is_checked)
-        if self._order.observe_fast_path:
+        # An optimizer's first update is never fused.
+        if self._order.observe_fast_path and not ModelOptions.from_environment().fused_optimizer:
             self._control.start_observing()
         return error
 
