@@ -26,7 +26,7 @@ def _ensure_bytecode() -> None:
 
 @contextlib.contextmanager
 def _on_any_cpu() -> Iterator[None]:
-    """GNU's binding puts every process's main thread on the same CPU as torch loads, where their imports would queue."""
+    """GNU's binding puts every main thread on the same CPU as torch loads, where their imports would queue."""
     allowed = os.sched_getaffinity(0)
     import torch  # noqa: F401
 
