@@ -14,6 +14,7 @@ from typing import Any
 
 from tuner._backends.interface import Backend, OutOfScope, Runner, RuntimeReport, Source
 from tuner._core.imports import hidden
+from tuner._core.linux import cpu_flags
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
@@ -51,7 +52,7 @@ def _prepare(source: Source) -> Runner:
     def load(folder: Path) -> Any:
         return ov.Core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
 
-    versions = ov.__version__, metadata.version("nncf") if batches else None
+    versions = ov.__version__, (metadata.version("nncf"), _int8_saturates()) if batches else None
     compiled = cache.cached(exported.key("openvino", versions, batches), build, load)
     requests = threading.local()
 
@@ -92,14 +93,24 @@ def _properties(dtype: str) -> dict[str, Any]:
     }
 
 
+def _int8_saturates() -> bool:
+    """Without VNNI, an x86 CPU adds pairs of 8-bit products in 16 bits, where weights of the full range overflow."""
+    flags = cpu_flags()
+    return "sse" in flags and "vnni" not in flags
+
+
 def _quantized(model: Any, batches: list[Any]) -> Any:
     with contextlib.redirect_stdout(io.StringIO()):
         nncf = _import("nncf")
         has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
         data = nncf.Dataset([[tensor.numpy() for tensor in batch] for batch in batches])
         model_type = nncf.ModelType.TRANSFORMER if has_attention else None
+        overflow_fix = nncf.OverflowFix.ENABLE if _int8_saturates() else None
+        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix)
         before, allowed = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
-        quantized = nncf.quantize(model, data, subset_size=len(batches), model_type=model_type)
+        quantized = nncf.quantize(
+            model, data, subset_size=len(batches), model_type=model_type, advanced_parameters=advanced
+        )
     # Calibration pins the threads that it starts, and the model would go on to use them.
     for thread in set(os.listdir("/proc/self/task")) - before:
         with contextlib.suppress(ProcessLookupError):
