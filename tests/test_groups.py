@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -12,9 +13,9 @@ from tests.machines import EVERYTHING, amx_xeon
 from tests.measuring import program
 from tests.simulated_steps import STEPS_JOB, SimulatedSteps
 from tests.simulation import Machine, simulate, space_of
-from tuner._core.failures import Cause
+from tuner._core.failures import Cause, Failure
 from tuner._measure import local
-from tuner._measure.interface import Request
+from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
@@ -31,8 +32,11 @@ class Model(nn.Sequential):
         time.sleep(float(os.environ.get("NAP", 0.12)))
         # As if one setting of the host's broke the kernels for one layout.
         is_broken = "OMP_WAIT_POLICY" in os.environ and not self[0].weight.is_contiguous()
+        if "NAN_AFTER" in os.environ and next(calls) > int(os.environ["NAN_AFTER"]):
+            return super().forward(x) * torch.nan
         return super().forward(x) + is_broken
 
+calls = iter(range(1 << 30))
 model, images = Model(nn.Conv2d(3, 4, 3)).eval(), torch.randn(2, 3, 8, 8)
 """
 FACTORY = f"""import os, time, torch, tuner
@@ -84,7 +88,7 @@ def test_each_trial_of_a_group_gets_its_own_figure_and_a_crash_runs_again_alone(
     assert (quick.pruned, slow.pruned) == (False, True)
 
 
-def test_a_check_is_skipped_only_for_ranking_and_a_wrong_answer_fails_alone():
+def test_a_check_is_skipped_only_in_the_search_and_a_wrong_answer_fails_alone():
     changed = {"TUNE_CHANNELS_LAST": "true"}
     broken = LaunchPlan(env=changed | {"OMP_WAIT_POLICY": "passive"})
     with after_the_baseline(factory()) as measurer:
@@ -92,7 +96,13 @@ def test_a_check_is_skipped_only_for_ranking_and_a_wrong_answer_fails_alone():
         assert wrong.failure.cause is Cause.ACCURACY and right.failure is None
         assert len(lines_of("starts")) == 4
         assert measurer.measure(Request(broken, BASELINE, cutoff=1e-3)).sample.fast_path.channels_last
-        assert measurer.measure(Request(broken, BASELINE, whole=True)).failure.cause is Cause.ACCURACY
+        assert measurer.measure(Request(broken, BASELINE)).failure.cause is Cause.ACCURACY
+
+
+def test_a_nan_in_a_turn_counts_against_its_trial_and_no_other():
+    with after_the_baseline(factory()) as measurer:
+        sound, faulty = measurer.measure_group([beside_the_baseline(NAP="0.06"), beside_the_baseline(NAN_AFTER="4")])
+    assert sound is None and faulty.failure.cause is Cause.NAN
 
 
 def test_a_fused_update_is_seen_in_a_trial_that_skips_the_check():
@@ -111,7 +121,7 @@ def test_of_equal_finalists_the_one_with_fewer_changes_goes_on():
 
 
 @pytest.mark.quick
-def test_a_group_is_as_large_as_memory_allows(monkeypatch):
+def test_a_group_is_as_large_as_memory_and_a_trial_timeout_allow(monkeypatch):
     class Pairing:
         can_group = True
         measure = SimulatedSteps(Machine(lambda settings: 1), memory=100).measure
@@ -119,12 +129,14 @@ def test_a_group_is_as_large_as_memory_allows(monkeypatch):
 
     sizes = []
     monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "pairing", lambda *_: Pairing())
-    for room in (500, 1000, 10_000):
+    for room, limit in ((500, None), (1000, None), (10_000, None), (10_000, 60)):
         monkeypatch.setattr(local, "memory_for_trials", lambda hardware, room=room: room)
-        with contextlib.closing(LocalMeasurer(STEPS_JOB, SimulatedSteps.HOST)) as measurer:
+        with contextlib.closing(
+            LocalMeasurer(replace(STEPS_JOB, trial_timeout=limit), SimulatedSteps.HOST)
+        ) as measurer:
             measurer.measure(Request(BASELINE, BASELINE))
             sizes.append(measurer.group_size)
-    assert sizes == [1, 2, 4]
+    assert sizes == [1, 2, 4, 1]
 
 
 @pytest.mark.quick
@@ -141,6 +153,44 @@ def test_a_guess_waits_for_the_trials_that_it_builds_on():
     alone, grouped = first_guesses(1), first_guesses(4)
     assert [trial.settings for trial in grouped] == [trial.settings for trial in alone]
     assert {trial.group for trial in alone} == {1} and max(trial.group for trial in grouped) == 4
+
+
+@pytest.mark.quick
+def test_no_trial_is_chosen_before_a_compilation_has_its_result():
+    measurer, groups = SimulatedSteps(Machine(lambda settings: 1)), []
+    measurer.measure_group = lambda requests: groups.append(requests) or measurer.interleave_group(requests)
+    space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
+    trials = simulate(space, measurer, 16, job=STEPS_JOB)[1].trials()
+    assert any(trial.settings["backend"] == "compile" for trial in trials)
+    assert not any(each.plan.backend.compiles for group in groups if group[0].cutoff for each in group[:-1])
+
+
+@pytest.mark.quick
+def test_a_trial_that_the_timeout_cuts_off_is_not_blamed_though_its_group_was_quick():
+    simulated = Machine(lambda settings: 1, noise=0)
+    measurer, were_cut = SimulatedSteps(simulated), []
+
+    def measure_group(requests):
+        if were_cut:
+            return measurer.interleave_group(requests)
+        were_cut.append(requests[-1].plan.settings)
+        return [*(measurer.interleave_group(requests[:1]) * (len(requests) - 1)), None]
+
+    def measure(request):
+        if were_cut != [request.plan.settings]:
+            return measurer.interleave(request)
+        were_cut.append(None)
+        simulated.now += request.time_limit
+        return Measurement(failure=Failure(Cause.TIMEOUT, "it was not done"))
+
+    def slow_at_first(request):
+        simulated.now += 0 if were_cut else 50
+        return measure(request)
+
+    measurer.measure_group, measurer.measure = measure_group, slow_at_first
+    space = space_of({"A": range(9), "B": range(9)}, {"A": 0, "B": 0})
+    trials = simulate(space, measurer, 12, timeout=2000, job=STEPS_JOB)[1].trials()
+    assert len(were_cut) == 2 and not any(trial.failure for trial in trials)
 
 
 @pytest.mark.quick

@@ -36,6 +36,8 @@ class LocalMeasurer:
         self._pairing = scenario_of(job).pairing(host, self._memory_room)
         self._memory_an_instance = 0.0
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
+        # A group could not tell which of its trials was throttled, or hold each to a limit of its own.
+        self._may_group = not self._cgroups and job.trial_timeout is None
         self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         needed = _OTHER_FILES + _FILES_A_CPU * len(host.hardware.cpus)
         with contextlib.suppress(ValueError):
@@ -43,8 +45,7 @@ class LocalMeasurer:
 
     @property
     def group_size(self) -> int:
-        # Under a quota, a group could not tell which of its trials was throttled.
-        can_group = isinstance(self._pairing, GroupPairing) and self._pairing.can_group and not self._cgroups
+        can_group = isinstance(self._pairing, GroupPairing) and self._pairing.can_group and self._may_group
         if not (can_group and self._memory_an_instance):
             return 1
         return max(1, int(min(_GROUP_SIZE, self._memory_room / (_HEADROOM * self._memory_an_instance) - 1)))
@@ -57,7 +58,8 @@ class LocalMeasurer:
             return finished(failed, 1)
 
     def measure_group(self, requests: Sequence[Request]) -> list[Measurement | None]:
-        members = {index: each for index, each in enumerate(requests) if self._can_join(each, len(requests))}
+        first = requests[: self.group_size]
+        members = {index: each for index, each in enumerate(first) if self._can_join(each, len(first))}
         measured: list[Measurement | None] = [None] * len(requests)
         if len(members) < 2 or not isinstance(self._pairing, GroupPairing):
             return measured

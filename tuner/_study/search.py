@@ -135,7 +135,9 @@ class Search:
             return len(self._running) < self._experiment.measurer.slots
         # Until one trial has run, nothing says how much of --timeout the finals need.
         may_grow = len(self.trials) > 1 and len(self._group) < self._experiment.group_size
-        return may_grow and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
+        # Each compilation takes minutes, so the next choice waits for its result.
+        compiles = self._space.plan(self._group[-1].settings).backend.compiles
+        return may_grow and not compiles and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
 
     def _is_the_recipes_turn(self) -> bool:
         started = self._started()
@@ -186,8 +188,9 @@ class Search:
     def _measure_group(self) -> None:
         group, self._group = self._group, []
         requests = [self._request(asked.settings) for asked in group]
+        ends = self._experiment.clock() + (requests[0].time_limit or math.inf)
         for asked, request, measurement in zip(group, requests, self._experiment.measure_all(requests), strict=True):
-            self._finish(asked, self._checked(request, measurement))
+            self._finish(asked, self._checked(request, measurement), is_late=self._experiment.clock() >= ends)
 
     def _request(self, settings: Settings) -> Request:
         request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
@@ -205,7 +208,7 @@ class Search:
     def _checked(self, request: Request, measurement: Measurement) -> Measurement:
         if not self._is_doubtful(request.plan.settings, measurement):
             return measurement
-        again = self._experiment.measure(request)
+        again = self._experiment.measure(self._request(request.plan.settings))
         self._were_quicker.append(again.log_ratio < measurement.log_ratio - SURPRISE)
         better = min(measurement, again, key=lambda each: each.log_ratio)
         return replace(better, seconds=measurement.seconds + again.seconds)
@@ -218,10 +221,10 @@ class Search:
         start_cold = 2 * sum(self._were_quicker) > len(self._were_quicker)
         return start_cold or (measurement.log_ratio > SURPRISE and not key_of(settings) <= known)
 
-    def _finish(self, asked: _Asked, measurement: Measurement) -> None:
+    def _finish(self, asked: _Asked, measurement: Measurement, *, is_late: bool = False) -> None:
         experiment, number = self._experiment, asked.trial.number
         sample, failure = measurement.sample, measurement.failure
-        if failure and failure.cause is Cause.TIMEOUT and self.trials and self._spare_time() <= 0:
+        if failure and failure.cause is Cause.TIMEOUT and self.trials and (is_late or self._spare_time() <= 0):
             # The study's clock ran out, which says nothing about these settings.
             self._store.interrupt_trial(number)
             return

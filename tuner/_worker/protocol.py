@@ -70,7 +70,7 @@ class Built(Message):
 class Prepare(Message):
     """Order: apply the model's settings, and make the first step."""
 
-    # An earlier launch has checked this fast path, and this one's figure is only for ranking.
+    # An earlier launch has checked this fast path, and this one is a trial of the search, which proves nothing.
     is_checked: bool
     # Profile the first step, so that `Prove` needs no step of its own.
     observe_fast_path: bool

@@ -39,7 +39,7 @@ class InterleavedIfItFits:
     def can_group(self) -> bool:
         return self._interleaves
 
-    def measure_group(self, requests: Sequence[Request]) -> list[Measurement | Failed]:
+    def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | Failed | None]:
         return self._interleaved.interleave_group(requests)
 
     def close(self) -> None:

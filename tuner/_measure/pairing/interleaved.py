@@ -28,6 +28,12 @@ _PATIENCE_STEPS = 30
 _PREPARING = 6
 
 
+def _has_short_slices(pair: list[Side], group: list[Side]) -> bool:
+    """Whether the pair is sliced about as it would be on its own. The group's shortest turn sets the slices' number."""
+    own, everyone = ([side.session.step_seconds for side in sides] for sides in (pair, group))
+    return max(own) > TURN_SECONDS and min(own) <= 2 * max(TURN_SECONDS, min(everyone))
+
+
 class Interleaved:
     """Keeps the reference running between trials, unless a fresh pair is asked for."""
 
@@ -42,10 +48,11 @@ class Interleaved:
         (outcome,) = self.interleave_group([request])
         if isinstance(outcome, Failed):
             raise outcome
+        assert outcome is not None
         return outcome
 
-    def interleave_group(self, requests: Sequence[Request]) -> list[Measurement | Failed]:
-        """A trial that fails before or after the turns leaves the others running."""
+    def interleave_group(self, requests: Sequence[Request]) -> Sequence[Measurement | Failed | None]:
+        """A trial that fails in its turn leaves the others without a figure. At any other time, they go on."""
         first = requests[0]
         deadline = max(deadline_for(self._scenario, each, self._start_seconds, len(requests)) for each in requests)
         resident = self._resident
@@ -67,7 +74,12 @@ class Interleaved:
                 trials[-1].session.launch.memory_room = room / len(requests)
             self._bring_up(*[side for side in (reference, *trials) if not side.session.ready])
             began = time.monotonic()
-            self._take_turns([trial for trial in trials if not trial.failed], reference)
+            try:
+                self._take_turns([trial for trial in trials if not trial.failed], reference)
+            except Failed:
+                if reference.failed:
+                    raise
+                return [trial.failed for trial in trials]
             seconds = time.monotonic() - began
             outcomes = [self._outcome(trial, reference, seconds, len(trials)) for trial in trials]
             # A reference that is far slower than its own copy is cold or has stalled, and would flatter every trial.
@@ -131,8 +143,8 @@ class Interleaved:
         side.session.wait_until_built()
 
     def _start(self, side: Side) -> None:
-        # A claim rests on processes that start as they will in production.
-        is_checked = not side.request.whole and self._scenario.is_checked(side.plan)
+        # Only the search has a cutoff. After it, processes start as they will in production.
+        is_checked = side.request.cutoff is not None and self._scenario.is_checked(side.plan)
         has_long_steps = self._step_seconds > TURN_SECONDS
         side.session.start(self._preparing_patience(side.plan), is_checked=is_checked, has_long_steps=has_long_steps)
 
@@ -193,7 +205,8 @@ class Interleaved:
             for side in left:
                 self._take_turn(side, TURN_SECONDS if sliced else UNSLICED_SECONDS, watch_cpus=not sliced)
             for trial in trials:
-                trial.add_round(reference, self._scenario.objective, finely_sliced=not {trial, reference} & {*left})
+                is_fine = not {trial, reference} & {*left} and _has_short_slices([trial, reference or trial], order)
+                trial.add_round(reference, self._scenario.objective, finely_sliced=is_fine)
             trials = [trial for trial in trials if not trial.is_done]
             order, number = [side for side in order if side in trials or side is reference], number + 1
 

@@ -78,7 +78,7 @@ class ScriptPairing:
         return self._interleaves and self._look is not None and not self._look.whole_runs
 
     def measure_group(self, requests: Sequence[Request]) -> list[Measurement | Failed | None]:
-        members = {index: request for index, request in enumerate(requests) if not _changes_workers(request)}
+        members = {index: request for index, request in enumerate(requests) if _does_the_same_work(request)}
         outcomes: list[Measurement | Failed | None] = [None] * len(requests)
         if len(group := list(members.values())) < 2:
             return outcomes
@@ -249,6 +249,11 @@ def _limit_of(request: Request) -> float:
 
 def _changes_workers(request: Request) -> bool:
     return request.plan.env.get(LOADER_WORKERS) != request.reference.env.get(LOADER_WORKERS)
+
+
+def _does_the_same_work(request: Request) -> bool:
+    """With other arguments a run may warm up for longer or end sooner, and a group goes through the job together."""
+    return request.plan.placeholders == request.reference.placeholders and not _changes_workers(request)
 
 
 def _samples_a_step(run: Run) -> float:

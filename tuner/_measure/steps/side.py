@@ -30,6 +30,7 @@ class Side:
             # The sides share one deadline, which a slow trial can use up just before the reference's turn.
             shared = failed.failure.cause is Cause.TIMEOUT and bool(self.turns.seconds)
             failed.failure = replace(failed.failure, in_reference=self.is_reference and not shared)
+            self.failed = failed
             raise
 
     @contextlib.contextmanager
@@ -38,10 +39,9 @@ class Side:
         try:
             with self.blamed():
                 yield
-        except Failed as failed:
+        except Failed:
             if self.is_reference:
                 raise
-            self.failed = failed
 
     def add_round(self, reference: "Side | None", objective: StepObjective, *, finely_sliced: bool) -> None:
         """Sets this trial's latest turn against the reference's, and decides whether it needs more."""
