@@ -26,14 +26,15 @@ def imports_in(folder):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("folder", "not_from"), [("tuner", {"dev", "bench"}), ("tests", {"bench"}), ("benchmarks", ())]
+    ("folder", "not_from"), [("tuner", ("dev", "bench")), ("tests", ("bench",)), ("benchmarks", ())]
 )
 def test_every_imported_package_is_declared(folder, not_from):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    extras = [lines for name, lines in project["optional-dependencies"].items() if name not in not_from]
+    extras = [lines for name, lines in project["optional-dependencies"].items() if not name.startswith(not_from)]
     lines = [line for group in (project["dependencies"], *extras) for line in group]
     declared = {canonicalize_name(Requirement(line).name) for line in lines}
-    providers = packages_distributions()
+    # The benchmarks' packages may not be installed, and this one is not named after its module.
+    providers = {"mlperf_loadgen": ["mlcommons-loadgen"], **packages_distributions()}
     outside = {name.partition(".")[0] for name in imports_in(folder)} - {"tuner", "tests", "benchmarks"}
     for module in outside - sys.stdlib_module_names:
         assert declared & set(map(canonicalize_name, providers.get(module, [module]))), module
