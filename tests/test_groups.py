@@ -211,3 +211,39 @@ def test_a_setting_whose_gain_the_search_has_shown_is_not_measured_again():
     result, _ = simulate(space, SimulatedSteps(simulated), 4, job=STEPS_JOB, observer=steps)
     assert [step for step in steps.seen if "pays" in step] == ["checking that B pays"]
     assert {each.name: each.gain for each in result.effects} == pytest.approx({"A": 1.25, "B": 1.075}, rel=0.02)
+
+
+class LuckyHeaps(SimulatedSteps):
+    """Each measurement has a reference of its own, and glibc slows each process by its own amount."""
+
+    def __init__(self, breaks_after=math.inf):
+        super().__init__(Machine(self.cost, noise=0.002))
+        self.breaks_after = breaks_after
+
+    def cost(self, settings):
+        luck = self.machine.random.uniform(1, 1.3) if settings["allocator"] == "system" else 1
+        return luck * (0.9 if settings["channels_last"] else 1)
+
+    def interleave_group(self, requests):
+        self.close()
+        self.breaks_after -= requests[0].reference.settings["allocator"] == "tcmalloc"
+        if self.breaks_after < 0 and requests[0].cutoff and requests[0].reference.settings["allocator"] == "tcmalloc":
+            return [Measurement(failure=Failure(Cause.CRASH, "it crashed", in_reference=True))] * len(requests)
+        return super().interleave_group(requests)
+
+    def study(self):
+        space = narrow(built_in_space("script"), Context(amx_xeon(), EVERYTHING, hooked=True), {})
+        return simulate(space, self, 24, job=STEPS_JOB)[1].trials()[1:]
+
+
+@pytest.mark.quick
+def test_equal_settings_of_a_program_read_alike_though_its_baselines_differ():
+    measurer = LuckyHeaps()
+    scales = [t.speedup * measurer.cost(t.settings) for t in measurer.study() if t.settings["allocator"] != "system"]
+    assert len(scales) > 8 and max(scales) / min(scales) < 1.03 and 1.02 < min(scales) < 1.3
+
+
+@pytest.mark.quick
+def test_the_search_goes_on_beside_the_baseline_when_its_stand_in_fails():
+    trials = LuckyHeaps(breaks_after=2).study()
+    assert len(trials) == 23 and not any(trial.failure for trial in trials)

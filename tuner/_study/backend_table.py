@@ -31,7 +31,7 @@ def _untried(space: Space, tried: set[str]) -> Iterator[BackendRow]:
     left_out = {value for out in space.left_out if out.name == "backend" for value in out.values}
     for value in space.axes["backend"].values:
         if value not in tried | left_out:
-            yield BackendRow(str(value), refused="not tried; more --trials would reach it")
+            yield BackendRow(str(value), refused="not tried; a longer search would reach it")
     for out in space.left_out:
         if out.name == "backend":
             yield from (BackendRow(str(value), refused=out.reason) for value in out.values)

@@ -11,10 +11,10 @@ from tuner._space.space import Space
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 
-# A share of the trials race, within these bounds: one alone may be luck, and each costs launches.
+# A share of the trials race, within these bounds: one alone may be luck, and more would not fit in one group.
 _TRIALS_A_FINALIST = 4
 _FEWEST = 2
-_MOST = 5
+_MOST = 4
 # A model that is new takes a few fits to settle.
 _FITS = 4
 

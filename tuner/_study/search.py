@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import optuna
@@ -25,6 +25,7 @@ from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
+from tuner._study.steady_reference import SteadyReference, steady_reference
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.06
@@ -76,6 +77,12 @@ class Search:
         return (
             min(self._total, trials_until_settled(self._space, self.trials)) if self._stops_by_itself else self._total
         )
+
+    @cached_property
+    def _steady(self) -> SteadyReference | None:
+        launch = self._experiment.launch_seconds
+        in_time = (1 - _FINALS_SHARE) * self._experiment.time_left / launch if launch else math.inf
+        return steady_reference(self._experiment, self._space, min(self.wanted - len(self.trials), in_time))
 
     def run(self) -> None:
         experiment = self._experiment
@@ -195,6 +202,7 @@ class Search:
     def _request(self, settings: Settings) -> Request:
         request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
         if self.trials:
+            steady = self._steady
             # fp32 trials compete among themselves too, since the best of them is always reported.
             rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
             first, second, *_ = sorted([*rivals, math.inf, math.inf])
@@ -203,12 +211,25 @@ class Search:
             request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
             if self._allowance < math.inf:
                 request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
+            request = steady.asked_of(request) if steady else request
         return request
 
+    def _against_baseline(self, request: Request, measurement: Measurement) -> Measurement:
+        if request.reference == self._space.baseline_plan:
+            return measurement
+        failure = measurement.failure
+        if self._steady and not (failure and failure.in_reference and failure.cause is not Cause.TIMEOUT):
+            return self._steady.against_baseline(measurement)
+        # The stand-in has failed, which says nothing about the baseline.
+        self._steady = None
+        return self._experiment.measure(self._request(request.plan.settings))
+
     def _checked(self, request: Request, measurement: Measurement) -> Measurement:
+        measurement = self._against_baseline(request, measurement)
         if not self._is_doubtful(request.plan.settings, measurement):
             return measurement
-        again = self._experiment.measure(self._request(request.plan.settings))
+        request = self._request(request.plan.settings)
+        again = self._against_baseline(request, self._experiment.measure(request))
         self._were_quicker.append(again.log_ratio < measurement.log_ratio - SURPRISE)
         better = min(measurement, again, key=lambda each: each.log_ratio)
         return replace(better, seconds=measurement.seconds + again.seconds)
