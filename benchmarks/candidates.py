@@ -41,8 +41,7 @@ def backend(name, dtype="fp32"):
     def prepare(model):
         context = install(model, example, ModelOptions(backend=name, dtype=dtype), None, calibration, 1.0)
         model(example)
-        assert context.fast_seconds, f"{name} did not run"
-        return model
+        return model if context.fast_seconds else None
 
     return prepare
 
@@ -55,7 +54,8 @@ def aotinductor(model):
 def zentorch(model):
     import zentorch  # noqa: F401
 
-    return torch.compile(model, backend="zentorch")
+    # Without AVX-512 it leaves the graph as it is.
+    return torch.compile(model, backend="zentorch") if torch.backends.cpu.get_cpu_capability() == "AVX512" else None
 
 
 def torchao(model):
@@ -89,13 +89,16 @@ expected = original(unseen)
 runners, notes = {}, {}
 for way, prepare in WAYS.items():
     began = time.monotonic()
-    runners[way] = prepare(copy.deepcopy(original))
+    if (runner := prepare(copy.deepcopy(original))) is None:
+        print(f"{way}: refused, or it cannot run here")
+        continue
+    runners[way] = runner
     error = (runners[way](unseen) - expected).norm() / expected.norm()
     notes[way] = f"error {error:.1e}, {time.monotonic() - began:.0f} s to prepare"
 
-seconds = {way: [] for way in WAYS}
+seconds = {way: [] for way in runners}
 for _ in range(ROUNDS):
-    for way in random.sample(list(WAYS), len(WAYS)):
+    for way in random.sample(list(runners), len(runners)):
         time.sleep(PAUSE_SECONDS)
         began = time.perf_counter()
         runners[way](unseen)
