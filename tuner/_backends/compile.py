@@ -54,6 +54,9 @@ def _prepare(source: Source) -> Runner:
     own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
     # With fallback_random, dropout draws the numbers that it would have drawn.
     options: dict[str, Any] = {"freezing": not source.live, "fallback_random": True}
+    if "avx2" in cpu_flags():
+        # Inductor would test the compiler for each vector width at every start, in processes that import torch.
+        options["cpp.vec_isa_ok"] = True
     compiled = torch.compile(own, options=options)
 
     before = config.freezing

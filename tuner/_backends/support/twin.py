@@ -97,7 +97,8 @@ def use_channels_last(twin: nn.Module, *, live: bool) -> None:
 
 
 def _convert_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    is_batch = bool(args) and args[0].dim() == len(module.kernel_size) + 2
+    # Dynamo in torch 2.8 cannot trace bool() of a tuple, and would end its graph at every convolution.
+    is_batch = len(args) > 0 and args[0].dim() == len(module.kernel_size) + 2
     return (channels_last(args[0]), *args[1:]) if is_batch else args
 
 
