@@ -30,6 +30,8 @@ MODEL = """
 class Model(nn.Sequential):
     def forward(self, x):
         time.sleep(float(os.environ.get("NAP", 0.12)))
+        if "SETS_ITSELF_UP" in os.environ:
+            self.is_set_up = True
         # As if one setting of the host's broke the kernels for one layout.
         is_broken = "OMP_WAIT_POLICY" in os.environ and not self[0].weight.is_contiguous()
         if "NAN_AFTER" in os.environ and next(calls) > int(os.environ["NAN_AFTER"]):
@@ -103,6 +105,12 @@ def test_a_nan_in_a_turn_counts_against_its_trial_and_no_other():
     with after_the_baseline(factory()) as measurer:
         sound, faulty = measurer.measure_group([beside_the_baseline(NAP="0.06"), beside_the_baseline(NAN_AFTER="4")])
     assert sound is None and faulty.failure.cause is Cause.NAN
+
+
+def test_a_model_that_sets_itself_up_passes_with_the_gate_and_without():
+    request = beside_the_baseline(TUNE_CHANNELS_LAST="true", SETS_ITSELF_UP="1")
+    with after_the_baseline(factory()) as measurer:
+        assert [measurer.measure(request).sample.fast_path.refusal for _ in range(2)] == [None, None]
 
 
 def test_a_fused_update_is_seen_in_a_trial_that_skips_the_check():

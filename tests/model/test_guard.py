@@ -139,6 +139,18 @@ def test_a_model_that_keeps_state_sees_each_call_once():
     assert observed(context, lambda: model(x)).backend == "packed"
 
 
+def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path_afterwards():
+    def noting(self, x):
+        self.notes.setdefault("scale", 2)
+        return self.body(x) * self.notes["scale"]
+
+    model, x = Custom(noting).eval(), torch.randn(8, 16)
+    model.notes = {}
+    context = fast(model, x, backend="eager", dtype="int8", tolerance=0.1)
+    assert model(x).equal(2 * model.body(x)) and model.notes == {"scale": 2}
+    assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and context.refusals == []
+
+
 def test_a_model_that_writes_to_its_input_still_does_so_once():
     model, x = Custom(lambda self, x: self.body(x.add_(1))).eval(), torch.zeros(8, 16)
     fast(model, x, backend="traced")

@@ -27,6 +27,8 @@ class Context:
         self.is_bypassed = False
         # Only in a trial that repeats an earlier one's model settings, and never in a confirmation or in production.
         self.skips_one_check = False
+        # No check may then be put off, or the gate would judge the original in place of the fast path.
+        self.is_gated = False
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None

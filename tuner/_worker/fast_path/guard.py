@@ -138,8 +138,8 @@ class Guard:
             self._require_possible(signature, live=live)
             runner = routes.builder.runner_for(call)
         except CannotCopy as refusal:
-            # Hugging Face's classifiers note their kind of loss at the first call. A gated model cannot wait for that.
-            if isinstance(refusal, ChangesItself) and context.root() is None and self.postponed < _MOST_POSTPONED:
+            # Hugging Face's classifiers note their kind of loss at the first call.
+            if isinstance(refusal, ChangesItself) and not context.is_gated and self.postponed < _MOST_POSTPONED:
                 self.postponed += 1
                 return None
             self._turn_off(str(refusal), try_parts=True)

@@ -29,12 +29,13 @@ def install(
     calibration: Iterable[Any],
     tolerance: float,
     *,
+    is_gated: bool = False,
     is_checked: bool = False,
 ) -> Context:
     _check_request(model, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
     context = new_context(model, options, tolerance, trains=optimizer is not None, calibration=calls)
-    context.skips_one_check = is_checked
+    context.is_gated, context.skips_one_check = is_gated, is_checked
     if options.flush_denormal:
         denormals.flush()
     if optimizer is not None:

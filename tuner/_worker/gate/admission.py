@@ -58,9 +58,14 @@ def admit(
                 with contextlib.suppress(*[TypeError] * bool(workload.accuracy)):
                     outputs = OutputGate(forward, unseen, list(map(Call.of, examples)))
             score = workload.accuracy and AccuracyGate(model, workload.accuracy)
+    elif options.changes_calls and not is_checked:
+        # Like the gate's run of the original, this lets a model set itself up before it is checked.
+        with torch.set_grad_enabled(training):
+            calls[0].copied().on(forward)
     # With a call of its own, the batches are not the model's arguments, so its first call is the example.
     own = [] if workload.call else examples
-    context = install(model, own[0] if own else None, options, optimizer, own, tolerance, is_checked=is_checked)
+    example = own[0] if own else None
+    context = install(model, example, options, optimizer, own, tolerance, is_gated=True, is_checked=is_checked)
     error = spec.passed_with
     if steps:
         error = steps.error(tolerance, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
