@@ -135,10 +135,11 @@ class Ablation:
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
         if key_of(simpler) in self._crashed | {key_of(settings) for settings, _ in experiment.crashes}:
             return math.inf, True
-        # The search may have shown it already. A surprise there can have been a stall.
+        # The search may have shown it already. A surprise there can have been a stall, so it needs a second figure.
         searched = self._searched.get(key_of(simpler), math.inf) - self._winner.log_ratio
         if max(_PLAIN_LOSS, 3 * self._noise.deviation + _ONE_PROCESS) < searched < SURPRISE:
             return searched, True
+        highest = math.inf if SURPRISE <= searched < math.inf else SURPRISE
         while experiment.has_time_for(1 + RESERVED_LAUNCHES):
             if not losses:
                 experiment.observer.step(announcement)
@@ -147,7 +148,7 @@ class Ablation:
             if not experiment.passes(measurement):
                 return math.inf, True
             losses.append(measurement.log_ratio)
-            is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < SURPRISE
+            is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < highest
             if is_surprising and len(losses) < _MOST_REPEATS and experiment.has_time_for(1 + RESERVED_LAUNCHES):
                 continue
             loss, error = statistics.fmean(usual(losses)), self._noise.deviation / math.sqrt(len(usual(losses)))

@@ -12,6 +12,8 @@ from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS,
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
 _FRESH_PAIR = 1.4
+# The finals check every launch and seldom stop one early, so each takes as long as this many trials.
+_IN_THE_FINALS = 1.2
 # Each finalist runs about this often, and so does each setting that is put back.
 _REPEATS = 1.6
 # The minor settings go back together, so the ablation seldom looks at more than this many.
@@ -36,10 +38,17 @@ def seconds_alone(trial: Trial) -> float:
     return trial.seconds / share_in_group(trial.group)
 
 
+def _gate_seconds(trial: Trial) -> float:
+    """Nearly all of the first trials go through the gate, and few of the later ones."""
+    fast_path = trial.sample and trial.sample.fast_path
+    return max(0, trial.phases.get("build", 0) - fast_path.prepare_seconds) if fast_path else 0.0
+
+
 def seconds_left(space: Space, trials: Sequence[Trial], total: int, group: int) -> float:
     """By the median, since the baseline and a first compilation take far longer than what follows."""
-    typical = statistics.median(map(seconds_alone, trials[1:] or trials))
-    return typical * (max(0, total - len(trials)) * share_in_group(group) + finals_launches(space, trials, total))
+    typical = statistics.median(seconds_alone(trial) - _gate_seconds(trial) for trial in trials[1:] or trials)
+    to_search = max(0, total - len(trials)) * share_in_group(group)
+    return typical * (to_search + _IN_THE_FINALS * finals_launches(space, trials, total))
 
 
 def trials_until_settled(space: Space, trials: Sequence[Trial]) -> int:

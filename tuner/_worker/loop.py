@@ -56,11 +56,8 @@ class Loop:
         return survey(self._workload.model, self._optimizer, Call.of(self._workload.inputs), self._workload.call)
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
-        error = admit(self._workload, spec, batches, self._train_on, is_checked=self._order.is_checked)
-        # An optimizer's first update is never fused.
-        if self._order.observe_fast_path and not ModelOptions.from_environment().fused_optimizer:
-            self._control.start_observing()
-        return error
+        self._control.observes_warm_up = self._order.observe_fast_path
+        return admit(self._workload, spec, batches, self._train_on, is_checked=self._order.is_checked)
 
     def _step(self, batch: tuple[Any, Any]) -> int:
         """The units of work that it did."""

@@ -72,7 +72,7 @@ class Prepare(Message):
 
     # An earlier launch has checked this fast path, and this one is a trial of the search, which proves nothing.
     is_checked: bool
-    # Profile the first step, so that `Prove` needs no step of its own.
+    # Profile the first turn of the warm-up, so that `Prove` needs no step of its own.
     observe_fast_path: bool
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Callable, NoReturn
 
@@ -37,6 +38,8 @@ class StepControl:
         self._detail = 1
         # Whether the next step is profiled rather than timed.
         self.is_observed = False
+        # The first step would not do, since an optimizer's first update is never fused.
+        self.observes_warm_up = False
         self._observation: Observation | None = None
         self._loop = self._follow_orders()
         next(self._loop)
@@ -51,12 +54,6 @@ class StepControl:
         order: Prepare = decode(line)
         return order
 
-    def start_observing(self) -> None:
-        from tuner._worker.fast_path.observe import Observation
-
-        self._observation = Observation()
-        self._observation.start()
-
     def fail(self, cause: Cause, detail: str) -> NoReturn:
         self.send(GaveUp(cause.value, detail))
         self._orders.read()
@@ -69,8 +66,6 @@ class StepControl:
     def _follow_orders(self) -> _Steps:
         samples = yield
         at = time.monotonic()
-        if self._observation:
-            self._observation.stop()
         self.send(Ready(at, samples, os.getpgrp(), self._facts().training, self.imported_at, self.prepared_at))
         for order in map(decode, self._orders):
             self.is_observed = not isinstance(order, Run)
@@ -86,12 +81,13 @@ class StepControl:
         self._detail = order.detail
         until, least, most = order.until, order.least, order.most
         ends, samples, now = self._ends, self._samples, time.monotonic
-        computed = time.thread_time()
-        ends.append(now())
-        while len(samples) < most and (len(samples) < least or ends[-1] < until):
-            samples.append((yield))
+        with self._observing(self.observes_warm_up):
+            computed = time.thread_time()
             ends.append(now())
-        computed = time.thread_time() - computed
+            while len(samples) < most and (len(samples) < least or ends[-1] < until):
+                samples.append((yield))
+                ends.append(now())
+            computed = time.thread_time() - computed
         self._check()
         self.send(self._turn(computed))
 
@@ -104,16 +100,25 @@ class StepControl:
         latencies = [ends[index] - ends[index - 1] for index in kept[1:]]
         return Ran(steps, [(ends[index], totals[index]) for index in kept], latencies, computed)
 
+    @contextlib.contextmanager
+    def _observing(self, is_wanted: bool) -> Iterator[bool]:
+        """Profiles what runs within, unless that has been done before. It yields whether it does."""
+        if self._observation or not is_wanted:
+            yield False
+            return
+        from tuner._worker.fast_path.observe import Observation
+
+        self._observation = Observation()
+        self._observation.start()
+        yield True
+        self._observation.stop()
+
     def _prove(self, order: Prove) -> _Steps:
-        observes = order.observe_fast_path and not self._observation
-        if observes:
-            self.start_observing()
-        trace = evidence.OneDnnTrace() if order.trace_step else None
-        if observes or trace:
-            yield
-        step_trace, observation = trace.stop() if trace else None, self._observation
-        if observation and observes:
-            observation.stop()
-        fast_path = observation.fast_path() if observation else None
+        with self._observing(order.observe_fast_path) as observes:
+            trace = evidence.OneDnnTrace() if order.trace_step else None
+            if observes or trace:
+                yield
+            step_trace = trace.stop() if trace else None
+        fast_path = self._observation.fast_path() if self._observation else None
         survey = self._survey() if order.survey_model else None
         self.send(evidence.collect(self._facts(), step_trace, fast_path, survey))

@@ -8,7 +8,6 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Iterator
 
 from tuner._core.folders import cache_folder
 from tuner._core.messages import decode
@@ -24,19 +23,25 @@ def _ensure_bytecode() -> None:
         sys.dont_write_bytecode = False
 
 
-@contextlib.contextmanager
-def _on_any_cpu() -> Iterator[None]:
-    """GNU's binding puts every main thread on the same CPU as torch loads, where their imports would queue."""
-    allowed = os.sched_getaffinity(0)
-    import torch  # noqa: F401
+class _OnAnyCpu:
+    """GNU's binding puts every main thread on the same CPU as torch loads, where their imports would queue.
 
-    bound = os.sched_getaffinity(0)
-    if bound == allowed:
-        yield
-        return
-    os.sched_setaffinity(0, allowed)
-    yield
-    os.sched_setaffinity(0, bound)
+    It finds no modules. As a finder it hears of each import, and so of the first after torch has counted its threads.
+    """
+
+    def __enter__(self) -> None:
+        self._allowed = os.sched_getaffinity(0)
+        self._bound: set[int] | None = None
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if self._bound is None and "_C" in vars(sys.modules.get("torch", self)):
+            self._bound = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, self._allowed)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+        os.sched_setaffinity(0, self._bound or self._allowed)
 
 
 def main() -> None:
@@ -46,7 +51,7 @@ def main() -> None:
     # Imports create millions of objects and no garbage.
     gc.disable()
     # A factory's imports may size pools by the CPUs that they see, so they run as they will in production.
-    with contextlib.nullcontext() if spec.file else _on_any_cpu():
+    with contextlib.nullcontext() if spec.file else _OnAnyCpu():
         from tuner._worker import workloads
         from tuner._worker.generation_loop import GenerationLoop
         from tuner._worker.loop import Loop

@@ -144,9 +144,12 @@ class Interleaved:
 
     def _start(self, side: Side) -> None:
         # Only the search has a cutoff. After it, processes start as they will in production.
-        is_checked = side.request.cutoff is not None and self._scenario.is_checked(side.plan)
-        has_long_steps = self._step_seconds > TURN_SECONDS
-        side.session.start(self._preparing_patience(side.plan), is_checked=is_checked, has_long_steps=has_long_steps)
+        in_search = side.request.cutoff is not None
+        side.session.start(
+            self._preparing_patience(side.plan),
+            is_checked=in_search and self._scenario.is_checked(side.plan),
+            may_observe_early=in_search and self._step_seconds > TURN_SECONDS,
+        )
 
     def _warm_up(self, side: Side) -> None:
         side.session.warm_up(self._patience(side.plan))
