@@ -40,6 +40,19 @@ def test_a_backend_that_the_gate_refused_is_not_tried_again_in_that_dtype():
     assert refused and len(refused) == len(set(refused))
 
 
+@pytest.mark.parametrize(("gain", "backend"), [(1, "eager"), (1.1, "compile")])
+def test_compiling_gets_more_than_one_launch_only_if_it_is_ahead(gain, backend):
+    launched = []
+
+    def cost(settings):
+        launched.append(settings["backend"])
+        return (0.8 if settings["allocator"] == "tcmalloc" else 1) / (gain if settings["backend"] == "compile" else 1)
+
+    space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
+    result, _ = simulate(space, SimulatedMeasurer(Machine(cost, noise=0.001)), 30)
+    assert result.plan.settings["backend"] == backend and (launched.count("compile") == 1) == (gain == 1)
+
+
 def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():
     early = tried(amx_xeon(), lambda settings: 1, 16)[7:13]
     assert len({trial.settings["backend"] for trial in early}) == 6

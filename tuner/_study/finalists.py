@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from threadpoolctl import threadpool_limits
 
 from tuner._results.result import Trial
+from tuner._space.catalog.model import backend_in
 from tuner._space.space import Space
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
+from tuner._study.sampling.known_slow import KnownSlow
 
 # A share of the trials race, within these bounds: one alone may be luck, and more would not fit in one group.
 _TRIALS_A_FINALIST = 4
@@ -26,7 +28,11 @@ def how_many_race(trials: int) -> int:
 def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
     """The best as measured and as modelled, in turn: one is lucky with noise, the other blind to narrow peaks."""
     trials = sorted(trials, key=lambda trial: trial.number)
+    history = History([Observation(trial.number, trial.settings, trial.score) for trial in trials], [])
+    is_slow = KnownSlow(space, history.finished)
     others = [trial for trial in trials if trial.score < math.inf and space.changes(trial.settings)]
+    # Racing a compiled model takes long, and is of no use unless it was ahead.
+    others = [each for each in others if not (backend_in(each.settings).compiles and is_slow(each.settings))] or others
     # One figure may be bad luck, so the best run again even if they read slower than the baseline.
     best = sorted(others, key=lambda trial: trial.score)[:_FEWEST]
     eligible = {trial.number: trial for trial in others if trial.score < 0 or trial in best}
@@ -34,7 +40,6 @@ def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
     modelled = []
     if space.searched:
         model = GaussianProcess(space)
-        history = History([Observation(trial.number, trial.settings, trial.score) for trial in trials], [])
         with threadpool_limits(1):
             for _ in range(_FITS):
                 modelled = [each.number for each in model.rank(history)]

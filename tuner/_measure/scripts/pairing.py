@@ -31,6 +31,8 @@ _NOTICEABLE_SECONDS = 0.5
 _WHOLE_RUNS = 8
 # A job that lasts this many of its start-ups loses under a tenth of its gain to them.
 _START_UPS = 12
+# A trial that is this far within its cutoff is 3% ahead of the best ones.
+_LEADING = 1.09
 _BATCHES_READ_AHEAD = 2
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
@@ -183,8 +185,9 @@ class ScriptPairing:
         steady = on_the_same_stretch(pair.runs, pair.stretches) if has_steps else []
         preparations = list(map(preparation_of, pair.runs))
         rates = [each.seconds / each.samples for each in steady]
-        # Whether its preparation pays cannot matter to a trial that is behind without it.
-        unpaid = 0.0 if pair.is_pruned else preparations[0] - preparations[1]
+        # Watching the job takes minutes, so the search asks whether preparing pays only of a trial that leads without.
+        leads = not (request.cutoff and rates and rates[0] / rates[1] * _LEADING > request.cutoff)
+        unpaid = preparations[0] - preparations[1] if leads else 0.0
         pays_after = self._pays_after(reference, rates, unpaid, look, limit)
         if whole_runs:
             times = [self._whole(run, look, steady[index] if steady else None) for index, run in enumerate(pair.runs)]

@@ -9,6 +9,7 @@ from tuner._space.catalog.model import backend_in
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._study.sampling.history import Observation
+from tuner._study.thresholds import TIE
 
 # No setting of the host's makes up for a model that is this much slower on the same cores.
 _FAR_BEHIND = math.log(1.25)
@@ -41,8 +42,10 @@ class KnownSlow:
     def _has_lost(self, own: list[Observation]) -> bool:
         if all(each.is_refused for each in own):
             return True
-        is_costly = backend_in(own[0].settings).compiles
-        return self._are_behind(own, 1 if is_costly else _RUNS_TO_BELIEVE, _FAR_BEHIND)
+        # Compiling costs every trial, and later every start, so it must be ahead to be worth more of them.
+        if backend_in(own[0].settings).compiles:
+            return self._are_behind(own, 1, -TIE)
+        return self._are_behind(own, _RUNS_TO_BELIEVE, _FAR_BEHIND)
 
     def _are_behind(self, own: list[Observation], runs: int, margin: float) -> bool:
         gaps = [
