@@ -164,13 +164,28 @@ def test_a_guess_waits_for_the_trials_that_it_builds_on():
 
 
 @pytest.mark.quick
-def test_no_trial_is_chosen_before_a_compilation_has_its_result():
-    measurer, groups = SimulatedSteps(Machine(lambda settings: 1)), []
+def test_the_search_waits_for_a_first_compilation_and_for_no_later_one():
+    measurer, groups = SimulatedSteps(Machine(lambda settings: 0.5 if settings["backend"] == "compile" else 1)), []
     measurer.measure_group = lambda requests: groups.append(requests) or measurer.interleave_group(requests)
     space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
-    trials = simulate(space, measurer, 16, job=STEPS_JOB)[1].trials()
-    assert any(trial.settings["backend"] == "compile" for trial in trials)
-    assert not any(each.plan.backend.compiles for group in groups if group[0].cutoff for each in group[:-1])
+    trials = simulate(space, measurer, 30, job=STEPS_JOB)[1].trials()
+    compilations = {space.plan(trial.settings).compilation: trial.settings for trial in reversed(trials)}
+    followed = [each.plan for group in groups if group[0].cutoff for each in group[:-1] if each.plan.compilation]
+    assert followed and not any(plan.settings == compilations[plan.compilation] for plan in followed)
+
+
+@pytest.mark.quick
+def test_a_compiled_trial_joins_a_group_once_its_code_is_cached(monkeypatch):
+    pairing = SimulatedSteps(Machine(lambda settings: 1), memory=100)
+    pairing.can_group = True
+    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "pairing", lambda *_: pairing)
+    variants = ({}, {"OMP_WAIT_POLICY": "ACTIVE"}, {"KMP_BLOCKTIME": "1"}, {"TUNE_DTYPE": "bf16"})
+    first, *others = (beside_the_baseline(TUNE_BACKEND="compile", **env) for env in variants)
+    with contextlib.closing(LocalMeasurer(STEPS_JOB, SimulatedSteps.HOST)) as measurer:
+        measurer.measure(Request(BASELINE, BASELINE))
+        assert measurer.measure_group(others) == [None] * 3
+        measurer.measure(first)
+        assert [each is not None for each in measurer.measure_group(others)] == [True, True, False]
 
 
 @pytest.mark.quick

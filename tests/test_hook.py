@@ -132,6 +132,23 @@ def test_compiling_is_cut_off_where_the_whole_job_is_shorter(monkeypatch, tmp_pa
     assert measure(job, "backend=compile").failure.cause == "preparation"
 
 
+@pytest.mark.parametrize(("cutoff", "is_watched"), [(0.52, False), (1, True)])
+def test_a_job_is_watched_for_its_length_only_for_a_trial_that_leads(cutoff, is_watched):
+    job = program("""
+class Napping(nn.Sequential):
+    def forward(self, x):
+        time.sleep(0.2 if "TUNE_BACKEND" in os.environ else 0.4)
+        return super().forward(x)
+
+model = Napping(nn.Linear(64, 64)).eval()
+with torch.no_grad():
+    for _ in range(14):
+        model(torch.ones(2, 64))
+""")
+    measurement = measure(job, "backend=packed", cutoff=cutoff)
+    assert applied(measurement) and (measurement.sample.counting.length is not None) == is_watched
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("got", "problem"),

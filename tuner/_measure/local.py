@@ -2,7 +2,7 @@
 
 import contextlib
 import resource
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tuner._core.failures import PASSING, Cause, Failed
@@ -35,6 +35,7 @@ class LocalMeasurer:
         self._host, self._memory_room = host, memory_for_trials(host.hardware)
         self._pairing = scenario_of(job).pairing(host, self._memory_room)
         self._memory_an_instance = 0.0
+        self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
         # A group could not tell which of its trials was throttled, or hold each to a limit of its own.
         self._may_group = not self._cgroups and job.trial_timeout is None
@@ -53,9 +54,11 @@ class LocalMeasurer:
     def measure(self, request: Request) -> Measurement:
         finished = self._watch()
         try:
-            return finished(self._pairing.measure(request), 1)
+            measurement = self._pairing.measure(request)
         except Failed as failed:
             return finished(failed, 1)
+        self._compiled.add(request.plan.compilation)
+        return finished(measurement, 1)
 
     def measure_group(self, requests: Sequence[Request]) -> list[Measurement | None]:
         first = requests[: self.group_size]
@@ -76,9 +79,9 @@ class LocalMeasurer:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
 
     def _can_join(self, request: Request, group: int) -> bool:
-        """Compiling would hold the others up for minutes."""
+        """Compiling anew would hold the others up for minutes."""
         needed = _HEADROOM * self._memory_an_instance * len(place(request.plan.layout, self._host.hardware))
-        return needed * (group + 1) <= self._memory_room and not request.plan.backend.compiles
+        return needed * (group + 1) <= self._memory_room and request.plan.compilation in self._compiled
 
     def _watch(self) -> Callable[[Measurement | Failed, int], Measurement]:
         """The function adds what the host did from now on to the outcome of one trial of so many."""

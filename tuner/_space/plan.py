@@ -1,7 +1,7 @@
 """`LaunchPlan`: the one description of a launch, from which trials, `tune run` and every export are made."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from tuner._backends import BACKENDS
@@ -14,6 +14,8 @@ from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
 from tuner._worker.options import ModelOptions
+
+_SHAPE_COMPILED_CODE = ("TUNE_DTYPE", "TUNE_STATIC_CACHE", "OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class LaunchPlan:
     @property
     def backend(self) -> Backend:
         return BACKENDS[self.env.get("TUNE_BACKEND", "eager")]
+
+    @property
+    def compilation(self) -> Hashable | None:
+        """Plans that are equal in this find each other's compiled code in the cache. None if nothing is compiled."""
+        variables = tuple(map(self.env.get, _SHAPE_COMPILED_CODE))
+        return (self.layout, variables, frozenset(self.placeholders.items())) if self.backend.compiles else None
 
 
 @dataclass(frozen=True)

@@ -142,9 +142,15 @@ class Search:
             return len(self._running) < self._experiment.measurer.slots
         # Until one trial has run, nothing says how much of --timeout the finals need.
         may_grow = len(self.trials) > 1 and len(self._group) < self._experiment.group_size
-        # Each compilation takes minutes, so the next choice waits for its result.
-        compiles = self._space.plan(self._group[-1].settings).backend.compiles
-        return may_grow and not compiles and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
+        if not may_grow or self._compiles_anew(self._group[-1].settings):
+            return False
+        return self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
+
+    def _compiles_anew(self, settings: Settings) -> bool:
+        """That takes minutes, so the next choice waits for its result."""
+        compilation = self._space.plan(settings).compilation
+        done = (self._space.plan(trial.settings).compilation for trial in self.trials if trial.sample)
+        return compilation is not None and compilation not in done
 
     def _is_the_recipes_turn(self) -> bool:
         started = self._started()
