@@ -1,5 +1,6 @@
 """No trial goes to what is already known, and a study knows how much it has left. All simulated."""
 
+import math
 from pathlib import Path
 
 import optuna
@@ -51,6 +52,18 @@ def test_compiling_gets_more_than_one_launch_only_if_it_is_ahead(gain, backend):
     space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
     result, _ = simulate(space, SimulatedMeasurer(Machine(cost, noise=0.001)), 30)
     assert result.plan.settings["backend"] == backend and (launched.count("compile") == 1) == (gain == 1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_hosts_settings_are_searched_without_compiling_and_still_reach_the_compiled_winner(seed):
+    def cost(settings):
+        gains = {"backend": {"compile": 1.15}, "allocator": {"tcmalloc": 1.1, "jemalloc": 1.25}}
+        return 1 / math.prod(values.get(settings[name], 1) for name, values in gains.items())
+
+    space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
+    result, store = simulate(space, SimulatedMeasurer(Machine(cost, seed, noise=0.005)), 50, seed)
+    assert cost(result.plan.settings) == pytest.approx(1 / 1.15 / 1.25)
+    assert sum(trial.settings["backend"] == "compile" for trial in store.trials()) <= 15
 
 
 def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():

@@ -23,7 +23,7 @@ from tuner._measure.scenarios.model import with_workload
 from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
-from tuner._space.spec import built_in_space
+from tuner._space.spec import built_in_space, with_overrides
 from tuner._study.observer import Observer
 
 MODEL = """
@@ -165,9 +165,10 @@ def test_a_guess_waits_for_the_trials_that_it_builds_on():
 
 @pytest.mark.quick
 def test_the_search_waits_for_a_first_compilation_and_for_no_later_one():
-    measurer, groups = SimulatedSteps(Machine(lambda settings: 0.5 if settings["backend"] == "compile" else 1)), []
+    measurer, groups = SimulatedSteps(Machine(lambda settings: 1)), []
     measurer.measure_group = lambda requests: groups.append(requests) or measurer.interleave_group(requests)
-    space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
+    spec = with_overrides(built_in_space("infer"), ["backend=compile"], set())
+    space = narrow(spec, Context(amx_xeon(), EVERYTHING), {})
     trials = simulate(space, measurer, 30, job=STEPS_JOB)[1].trials()
     compilations = {space.plan(trial.settings).compilation: trial.settings for trial in reversed(trials)}
     followed = [each.plan for group in groups if group[0].cutoff for each in group[:-1] if each.plan.compilation]

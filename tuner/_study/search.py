@@ -142,9 +142,8 @@ class Search:
             return len(self._running) < self._experiment.measurer.slots
         # Until one trial has run, nothing says how much of --timeout the finals need.
         may_grow = len(self.trials) > 1 and len(self._group) < self._experiment.group_size
-        if not may_grow or self._compiles_anew(self._group[-1].settings):
-            return False
-        return self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
+        waits = self._compiles_anew(self._group[-1].settings)
+        return may_grow and not waits and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
 
     def _compiles_anew(self, settings: Settings) -> bool:
         """That takes minutes, so the next choice waits for its result."""

@@ -16,6 +16,7 @@ from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.known_slow import KnownSlow
 from tuner._study.sampling.space_sampler import SpaceSampler
+from tuner._study.sampling.uncompiled import Uncompiled
 
 # A third of the trials are seeds, within these bounds: enough to fit a model, and no more than it needs.
 _FEWEST_SEEDS = 3
@@ -52,12 +53,19 @@ class DefaultSampler(SpaceSampler):
         if seeds := open_among([*spread, *guesses]):
             return seeds[0]
         ranked = self._model.rank(history)
-        if len(tried) % _FP32_EVERY == 0 and (alternatives := open_among(self._fp32_candidates(ranked))):
+        uncompiled = Uncompiled(self.candidates, history, is_slow)
+        if compiled := open_among([uncompiled.best_with_compiling(ranked)]):
+            return compiled[0]
+
+        def to_explore(candidates: Iterable[Settings | None]) -> list[Settings]:
+            return open_among(map(uncompiled.in_place_of, candidates))
+
+        if len(tried) % _FP32_EVERY == 0 and (alternatives := to_explore(self._fp32_candidates(ranked))):
             return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
         found = []
         if ranked and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
-            found = open_among(self.candidates.neighbours(ranked[0].settings))
-        found = found or open_among(self._around(ranked[:_LEADERS]))
+            found = to_explore(self.candidates.neighbours(ranked[0].settings))
+        found = found or to_explore(self._around(ranked[:_LEADERS]))
         # Nearly all of a space that is too large to list has been tried.
         found = found or distinct(self.candidates.untried(history.settings, tried))
         return found[int(np.argmax(self._model.predict(found)[1]))] if found else None

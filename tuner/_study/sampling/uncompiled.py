@@ -1,0 +1,35 @@
+"""Even from its cache, a compiled model is slow to start, so the host's settings are searched without compiling."""
+
+from collections.abc import Callable, Sequence
+
+from tuner._space.catalog.model import backend_in
+from tuner._space.values import Settings
+from tuner._study.sampling.candidates import Candidates
+from tuner._study.sampling.history import History, Observation
+
+
+class Uncompiled:
+    def __init__(self, candidates: Candidates, history: History, is_slow: Callable[[Settings], bool]) -> None:
+        self._candidates, self._space, self._is_slow = candidates, candidates.space, is_slow
+        self._compiled = {self._work_of(each) for each in history.settings if backend_in(each).compiles}
+
+    def in_place_of(self, settings: Settings | None) -> Settings | None:
+        """The same with `eager`, once this work has been compiled, unless `eager` is too far behind to tell much."""
+        if settings is None or not backend_in(settings).compiles or self._work_of(settings) not in self._compiled:
+            return settings
+        plain = self._with_backend(settings, "eager")
+        return settings if plain is None or self._is_slow(plain) else plain
+
+    def best_with_compiling(self, ranked: Sequence[Observation]) -> Settings | None:
+        """While a compiled model leads, it gets the best settings that were found without it."""
+        others = [each.settings for each in ranked if not backend_in(each.settings).compiles]
+        if not others or not (leader := backend_in(ranked[0].settings)).compiles:
+            return None
+        return self._with_backend(others[0], leader.name)
+
+    def _with_backend(self, settings: Settings, name: str) -> Settings | None:
+        return self._candidates.listed(self._space.vary(settings, "backend", name))
+
+    def _work_of(self, settings: Settings) -> tuple[object, ...]:
+        counts = self._space.instances(settings), self._space.cores(settings)
+        return *counts, *map(settings.get, ("dtype", "batch_size", "static_cache"))
