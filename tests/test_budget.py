@@ -16,6 +16,10 @@ from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
 from tuner._storage.store import Store
 from tuner._study.observer import Observer
+from tuner._study.sampling.candidates import Candidates
+from tuner._study.sampling.history import History, Observation
+from tuner._study.sampling.known_slow import KnownSlow
+from tuner._study.sampling.uncompiled import Uncompiled
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[4]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
@@ -29,6 +33,14 @@ def tried(hardware, cost, trials=40, **options):
 def test_emulated_bf16_gets_one_trial():
     trials = tried(SKYLAKE, lambda settings: 1.15 if settings["dtype"] == "bf16" else 1)
     assert sum(trial.settings["dtype"] == "bf16" for trial in trials) == 1
+
+
+@pytest.mark.parametrize(("slowdown", "is_out"), [(25, True), (1.5, False)])
+def test_fp16_is_out_on_every_backend_once_it_was_many_times_slower(slowdown, is_out):
+    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
+    in_fp16 = space.start | {"dtype": "fp16"}
+    is_slow = KnownSlow(space, [Observation(0, space.start, 0), Observation(1, in_fp16, math.log(slowdown))])
+    assert is_slow(in_fp16 | {"backend": "compile"}) == is_out and not is_slow(space.start | {"dtype": "bf16"})
 
 
 def test_a_backend_that_the_gate_refused_is_not_tried_again_in_that_dtype():
@@ -64,6 +76,14 @@ def test_the_hosts_settings_are_searched_without_compiling_and_still_reach_the_c
     result, store = simulate(space, SimulatedMeasurer(Machine(cost, seed, noise=0.005)), 50, seed)
     assert cost(result.plan.settings) == pytest.approx(1 / 1.15 / 1.25)
     assert sum(trial.settings["backend"] == "compile" for trial in store.trials()) <= 15
+
+
+def test_the_uncompiled_trial_keeps_the_memory_format_that_compiling_would_choose():
+    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
+    compiled = space.vary(space.start, "backend", "compile")
+    uncompiled = Uncompiled(Candidates(space, 0), History([], [compiled]), lambda settings: False)
+    plain = uncompiled.in_place_of(space.vary(compiled, "allocator", "jemalloc"))
+    assert (plain["backend"], plain["channels_last"], plain["allocator"]) == ("eager", True, "jemalloc")
 
 
 def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():

@@ -13,6 +13,8 @@ from tuner._study.thresholds import TIE
 
 # No setting of the host's makes up for a model that is this much slower on the same cores.
 _FAR_BEHIND = math.log(1.25)
+# Where torch has no fast kernels for fp16, it is this far behind or more, whatever the backend.
+_NO_KERNELS = math.log(4)
 # One run may have stalled, so it takes two, unless the result was to be expected or a second is costly.
 _RUNS_TO_BELIEVE = 2
 
@@ -30,14 +32,18 @@ class KnownSlow:
         for each in finished if space.setting("backend") and space.setting("dtype") else ():
             runs.setdefault(_model_of(each.settings), []).append(each)
         self._lost = {model for model, own in runs.items() if self._has_lost(own)}
-        in_bf16 = [each for own in runs.values() for each in own if each.settings.get("dtype") == "bf16"]
-        self._bf16_lost = self._emulates and self._are_behind(in_bf16, 1, 0)
+        margins = {"fp16": _NO_KERNELS} | ({"bf16": 0.0} if self._emulates else {})
+        self._lost_dtypes = {
+            dtype
+            for dtype, margin in margins.items()
+            if runs and self._are_behind([each for each in finished if each.settings.get("dtype") == dtype], 1, margin)
+        }
 
     def __call__(self, settings: Settings) -> bool:
         is_bf16, cap = settings.get("dtype") == "bf16", settings.get("isa")
         # A cap would make oneDNN emulate what the CPU has.
         is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
-        return is_hobbled or (is_bf16 and self._bf16_lost) or _model_of(settings) in self._lost
+        return is_hobbled or settings.get("dtype") in self._lost_dtypes or _model_of(settings) in self._lost
 
     def _has_lost(self, own: list[Observation]) -> bool:
         if all(each.is_refused for each in own):

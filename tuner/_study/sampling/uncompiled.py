@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from tuner._results.result import is_fp32
 from tuner._space.catalog.model import backend_in
-from tuner._space.values import Settings
+from tuner._space.values import Settings, Value
 from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.history import History, Observation
 
@@ -17,7 +18,10 @@ class Uncompiled:
         """The same with `eager`, once this work has been compiled, unless `eager` is too far behind to tell much."""
         if settings is None or not backend_in(settings).compiles or self._work_of(settings) not in self._compiled:
             return settings
-        plain = self._with_backend(settings, "eager")
+        plain = self._changed(settings, "backend", "eager")
+        if plain and "channels_last" in self._space.axes:
+            # Compiling would have chosen this format.
+            plain = self._changed(plain, "channels_last", True)
         return settings if plain is None or self._is_slow(plain) else plain
 
     def best_with_compiling(self, ranked: Sequence[Observation]) -> Settings | None:
@@ -25,11 +29,11 @@ class Uncompiled:
         others = [each.settings for each in ranked if not backend_in(each.settings).compiles]
         if not others or not (leader := backend_in(ranked[0].settings)).compiles:
             return None
-        return self._with_backend(others[0], leader.name)
+        return self._changed(others[0], "backend", leader.name)
 
-    def _with_backend(self, settings: Settings, name: str) -> Settings | None:
-        return self._candidates.listed(self._space.vary(settings, "backend", name))
+    def _changed(self, settings: Settings, name: str, value: Value) -> Settings | None:
+        return self._candidates.listed(self._space.vary(settings, name, value))
 
     def _work_of(self, settings: Settings) -> tuple[object, ...]:
         counts = self._space.instances(settings), self._space.cores(settings)
-        return *counts, *map(settings.get, ("dtype", "batch_size", "static_cache"))
+        return *counts, is_fp32(settings), settings.get("batch_size"), settings.get("static_cache")
