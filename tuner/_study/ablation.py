@@ -14,7 +14,12 @@ from tuner._study.race import Finalist
 from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
 # A setting that is still undecided after this many measurements matters too little to spend more on.
-_MOST_REPEATS = 4
+_MOST_REPEATS = 6
+# Figures that disagree about a stall get no more than this many.
+_MOST_SURPRISED = 4
+# In standard errors: a loss that settles the question at once, and the margin for the other decisions.
+_SURE = 3
+_LIKELY = 1.5
 # A setting stays if it gives at least the first, and is not dropped early while it may give the second.
 _WORTHWHILE = 0.015
 _VALUABLE = 0.035
@@ -42,7 +47,7 @@ class Ablation:
         trials: Sequence[Trial],
     ) -> None:
         self._searched = {key_of(trial.settings): trial.score for trial in trials}
-        self._crashed = crashed
+        self._crashed, self._trials = crashed, trials
         self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
         self._loss = 0.0
@@ -126,6 +131,18 @@ class Ablation:
             else:
                 fewer = fewer[middle + 1 :]
 
+    def _plausible_loss(self, simpler: Settings) -> float:
+        """A greater loss may be a stall. Fewer cores explain one, and so do slow trials of the same major settings."""
+        space, winner = self._space, self._winner
+        alike = [
+            trial.score
+            for trial in self._trials
+            if all(trial.settings.get(name) == simpler.get(name) for name, axis in space.axes.items() if axis.major)
+        ]
+        if SURPRISE <= self._searched.get(key_of(simpler), min(alike, default=math.inf)) - winner.log_ratio < math.inf:
+            return math.inf
+        return SURPRISE + max(0, math.log(space.cores(winner.settings) / space.cores(simpler)))
+
     def _compare(self, simpler: Settings, announcement: str, bar: float | None = None) -> tuple[float, bool]:
         """How much slower the simpler settings are, and whether that is reason to refuse them.
 
@@ -139,7 +156,7 @@ class Ablation:
         searched = self._searched.get(key_of(simpler), math.inf) - self._winner.log_ratio
         if max(_PLAIN_LOSS, 3 * self._noise.deviation + _ONE_PROCESS) < searched < SURPRISE:
             return searched, True
-        highest = math.inf if SURPRISE <= searched < math.inf else SURPRISE
+        highest = self._plausible_loss(simpler)
         while experiment.has_time_for(1 + RESERVED_LAUNCHES):
             if not losses:
                 experiment.observer.step(announcement)
@@ -149,15 +166,16 @@ class Ablation:
                 return math.inf, True
             losses.append(measurement.log_ratio)
             is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < highest
-            if is_surprising and len(losses) < _MOST_REPEATS and experiment.has_time_for(1 + RESERVED_LAUNCHES):
+            if is_surprising and len(losses) < _MOST_SURPRISED and experiment.has_time_for(1 + RESERVED_LAUNCHES):
                 continue
             loss, error = statistics.fmean(usual(losses)), self._noise.deviation / math.sqrt(len(usual(losses)))
-            if loss > max(_WORTHWHILE, 3 * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
+            if loss > max(_WORTHWHILE, _SURE * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
                 return loss, True
+            is_small = loss < _WORTHWHILE and (loss + error < bar if bar else loss + _LIKELY * error < _VALUABLE)
             # One process can be as far off on the other side too, and a setting that is dropped is lost for good.
-            if len(losses) > (bar is None) and loss + error < (bar or _VALUABLE) and loss < _WORTHWHILE:
+            if len(losses) > (bar is None) and is_small:
                 return loss, False
             if len(losses) == _MOST_REPEATS:
-                return loss, loss > (bar or max(_WORTHWHILE, 1.5 * error))
+                return loss, loss > (bar or max(_WORTHWHILE, _LIKELY * error))
         self.out_of_time = True
         return math.inf, True
