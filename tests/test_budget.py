@@ -126,16 +126,35 @@ def test_a_later_study_tries_the_earlier_winner_first_and_confirms_afresh():
     assert study("c", 1).verdict == "no_gain"
 
 
-def test_the_time_left_is_about_right_from_the_first_trials():
-    simulated, ends = Machine(lambda s: 0.5 if s["dtype"] == "bf16" else 1, noise=0.01), []
+def forecasts(space, simulated, seed=0):
+    """For each of 50 trials, the time left that was stated, as a share of the true one."""
+    ends = []
 
     class Forecasts(Observer):
         def trial(self, trial, best, total, seconds_left):
             ends.append((simulated.now, seconds_left))
 
+    simulate(space, SimulatedMeasurer(simulated), 50, seed, observer=Forecasts())
+    return [left / (simulated.now - then) for then, left in ends]
+
+
+def test_the_time_left_is_about_right_from_the_first_trials():
     space = narrow(built_in_space("infer"), Context(amx_xeon(), EVERYTHING), {})
-    simulate(space, SimulatedMeasurer(simulated), 50, observer=Forecasts())
-    assert all(left == pytest.approx(simulated.now - then, rel=0.25) for then, left in ends[4:25])
+    shares = forecasts(space, Machine(lambda s: 0.5 if s["dtype"] == "bf16" else 1, noise=0.01))
+    assert all(0.75 < share < 1.25 for share in shares[4:25])
+
+
+def test_the_time_left_counts_a_leader_that_is_slow_to_start():
+    class SlowToCompile(Machine):
+        def run(self, settings):
+            self.now += 5 * (settings["backend"] == "compile")
+            return super().run(settings)
+
+    def cost(settings):
+        return (0.8 if settings["backend"] == "compile" else 1) * (0.8 if settings["allocator"] == "tcmalloc" else 1)
+
+    space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
+    assert all(0.75 < share < 1.25 for share in forecasts(space, SlowToCompile(cost, 1, noise=0.01), 1)[10:25])
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "no_gain"), (1.3, "faster")])

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from tuner._results.result import Trial, is_fp32
+from tuner._space.catalog.model import backend_in
 from tuner._space.narrow import recipe
 from tuner._space.space import Space
 from tuner._study.finalists import how_many_race
@@ -24,14 +25,34 @@ _PATIENCE = 10
 _SEEDS = 10
 
 
-def finals_launches(space: Space, trials: Sequence[Trial], total: int) -> float:
-    """As a multiple of one trial's time. Until something is clearly ahead, that is little more than a confirmation."""
+def _clear_leader(trials: Sequence[Trial]) -> Trial | None:
     leader = min(trials[1:], key=lambda trial: trial.score, default=None)
-    if leader is None or leader.score >= -CLEAR_LEAD:
+    return leader if leader and leader.score < -CLEAR_LEAD else None
+
+
+def _ablation_launches(space: Space, leader: Trial) -> float:
+    return _REPEATS * min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
+
+
+def _finals_launches(space: Space, trials: Sequence[Trial], total: int) -> float:
+    """As a multiple of one trial's time. Until something is clearly ahead, that is little more than a confirmation."""
+    if (leader := _clear_leader(trials)) is None:
         return RESERVED_LAUNCHES
-    repeated = how_many_race(total) + min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
     pairs = PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
-    return _REPEATS * repeated + _FRESH_PAIR * pairs
+    return _REPEATS * how_many_race(total) + _ablation_launches(space, leader) + _FRESH_PAIR * pairs
+
+
+def finals_seconds(space: Space, trials: Sequence[Trial], total: int, typical: float) -> float:
+    """The leader's backend can be far slower to start than a `typical` trial, and the ablation starts it twice."""
+    launches, leader = _finals_launches(space, trials, total), _clear_leader(trials)
+    own = [
+        each for each in trials if leader and each.sample and backend_in(each.settings) == backend_in(leader.settings)
+    ]
+    # The first of them filled the backend's caches.
+    if not (leader and own[1:]):
+        return typical * launches
+    slower_by = max(0, _typical_seconds(own[1:]) - typical)
+    return typical * launches + slower_by * (launches + _ablation_launches(space, leader))
 
 
 def seconds_alone(trial: Trial) -> float:
@@ -44,11 +65,15 @@ def _gate_seconds(trial: Trial) -> float:
     return max(0, trial.phases.get("build", 0) - fast_path.prepare_seconds) if fast_path else 0.0
 
 
-def seconds_left(space: Space, trials: Sequence[Trial], total: int, group: int) -> float:
+def _typical_seconds(trials: Sequence[Trial]) -> float:
     """By the median, since the baseline and a first compilation take far longer than what follows."""
-    typical = statistics.median(seconds_alone(trial) - _gate_seconds(trial) for trial in trials[1:] or trials)
-    to_search = max(0, total - len(trials)) * share_in_group(group)
-    return typical * (to_search + _IN_THE_FINALS * finals_launches(space, trials, total))
+    return statistics.median(seconds_alone(trial) - _gate_seconds(trial) for trial in trials)
+
+
+def seconds_left(space: Space, trials: Sequence[Trial], total: int, group: int) -> float:
+    typical = _typical_seconds(trials[1:] or trials)
+    search = typical * max(0, total - len(trials)) * share_in_group(group)
+    return search + _IN_THE_FINALS * finals_seconds(space, trials, total, typical)
 
 
 def trials_until_settled(space: Space, trials: Sequence[Trial]) -> int:

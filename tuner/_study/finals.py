@@ -10,7 +10,7 @@ from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
 from tuner._study.alternatives import best_fp32, best_same_text, over_recipe
-from tuner._study.budget import finals_launches
+from tuner._study.budget import finals_seconds
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
 from tuner._study.experiment import Experiment
 from tuner._study.finalists import finalists
@@ -149,9 +149,11 @@ class Finals:
 
     def _out_of_time(self, result: Result, what: str) -> Result:
         experiment = self._experiment
-        launches = self._wanted - len(self._trials) + finals_launches(self._space, self._trials, self._wanted)
+        launch = experiment.launch_seconds
+        search = (self._wanted - len(self._trials)) * launch
+        seconds = search + finals_seconds(self._space, self._trials, self._wanted, launch)
         # A later trial may yet take the lead, and then needs finals of its own.
-        needed = math.ceil(max(launches, _LEAST_LAUNCHES) * experiment.launch_seconds / experiment.measurer.slots)
+        needed = math.ceil(max(seconds, _LEAST_LAUNCHES * launch) / experiment.measurer.slots)
         allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
         used = experiment.clock() - self._began
         reason = f"After {used:.0f} s, {what}. The same command resumes the study; allow it --timeout {allow}."

@@ -20,7 +20,7 @@ from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._storage.winners import Winners
-from tuner._study.budget import finals_launches, seconds_alone, seconds_left, trials_until_settled
+from tuner._study.budget import finals_seconds, seconds_alone, seconds_left, trials_until_settled
 from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
@@ -185,8 +185,9 @@ class Search:
         experiment = self._experiment
         if not any(trial.sample for trial in self.trials[1:]):
             return experiment.time_left
-        launches = finals_launches(self._space, self.trials, len(self.trials)) + experiment.last_launches
-        return experiment.time_left - min(launches * experiment.launch_seconds, _FINALS_SHARE * self._allowance)
+        launch = experiment.launch_seconds
+        seconds = finals_seconds(self._space, self.trials, len(self.trials), launch) + experiment.last_launches * launch
+        return experiment.time_left - min(seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings
