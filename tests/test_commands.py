@@ -159,11 +159,16 @@ def run_main(setup, *arguments):
 
 @pytest.mark.parametrize(
     ("arguments", "heavy"),
-    [(["--help"], {"optuna", "pandas", "torch"}), (["run", "-h"], {"pydantic", "rich", "numpy"})],
+    [
+        (["--help"], {"optuna", "pandas", "torch"}),
+        (["run", "-h"], {"pydantic", "rich", "numpy"}),
+        (["--trials", "1", *METRIC, "--", "echo", "cost: 1"], {"sklearn.base", "torch"}),
+    ],
 )
 def test_start_up_imports_nothing_heavy(arguments, heavy):
-    imported = set(run_main("atexit.register(lambda: print(*sys.modules))", *arguments).stdout.split())
-    assert "click" in imported and not heavy & imported
+    done = run_main("atexit.register(lambda: print(*sys.modules))", *arguments)
+    imported = set(done.stdout.split())
+    assert done.returncode == 0 and "click" in imported and not heavy & imported
 
 
 def test_off_linux_it_says_so():

@@ -12,6 +12,7 @@ from tuner._api import values
 from tuner._cli import options
 from tuner._cli.main import COMMANDS
 from tuner._core.errors import InputError
+from tuner._core.imports import hidden
 
 _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
     f"  {name:<10} {text}" for name, text in COMMANDS.items()
@@ -66,7 +67,9 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
             with set_up(chosen, view, sysroot) as setup:
                 show_space(setup.job, setup.space, chosen.trials, as_json=as_json)
             return
-        finished = run(chosen, view)
+        # optuna-dashboard would spend seconds importing it for a chart that a study does not draw.
+        with hidden("sklearn"):
+            finished = run(chosen, view)
     if as_json:
         show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
     else:
