@@ -3,13 +3,17 @@ BIN := .venv/bin
 # Holds the newest torch and no tune, to test --python and current PyTorch.
 STOCK := .venv-stock
 
-.PHONY: run test test-quick test-slow test-numa lint
+.PHONY: run install-tests test test-quick test-slow test-numa lint
 
 run: .venv/.run
 	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 4 --timeout 2m50s
 	@printf '\nThat was a short study. The full one, on ResNet-50:\n  $(BIN)/tune --target train --trials 50\n'
 
-test: .venv/.test $(STOCK)/.ready
+install-tests: .venv/.test $(STOCK)/.ready
+
+test: install-tests
+# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
+	$(BIN)/python -m compileall -q tuner
 	TUNE_TEST_STOCK_PYTHON=$(abspath $(STOCK))/bin/python $(BIN)/pytest
 	$(STOCK)/bin/python -m pytest tests/model
 

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.dask_cluster import cluster
 from tests.helpers import (
     CPUS,
@@ -67,12 +69,14 @@ def test_a_worker_that_was_lost_can_come_back_under_its_address(tmp_path):
     assert after.failure is None and after.host == before, notices
 
 
+@pytest.mark.slow
 def test_a_worker_that_differs_is_left_out_with_the_reason(tmp_path):
     with cluster([CPUS[:1], CPUS[:1], CPUS], tmp_path) as (address, _):
         done = tune("--scheduler", address, *knob_study())
     assert done.stderr.count("is left out: ") == 2 and "Faster" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_factory_reaches_a_worker_that_lacks_its_file(tmp_path):
     source = "import torch, tuner\ndef build():\n    return tuner.Workload(torch.nn.Linear(4, 4), torch.ones(3, 4))\n"
     job = Job("workload", sys.executable, "/absent", "infer", "factory", "build", "/absent/model.py", source)

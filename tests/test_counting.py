@@ -162,6 +162,7 @@ def test_both_sides_are_timed_on_the_same_stretch_of_uneven_work():
     assert speedup(measure(program(SLEEPER + loop, "{n}"), "n=2,3", cutoff=None)) == pytest.approx(1.5, rel=0.08)
 
 
+@pytest.mark.slow
 def test_every_thread_and_process_counts():
     code = f"""import multiprocessing, threading
 {SLEEPER}
@@ -183,6 +184,7 @@ if __name__ == "__main__":
 DDP = 'torch.distributed.init_process_group("gloo"); model = nn.parallel.DistributedDataParallel(model)'
 
 
+@pytest.mark.slow
 def test_every_rank_under_torchrun_counts_and_takes_the_fast_path():
     job = training(DDP)
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
@@ -232,6 +234,7 @@ def test_two_copies_that_clash_run_one_after_the_other():
     assert applied(measurement) and "could not run at once" in measurement.sample.warnings[0].text
 
 
+@pytest.mark.slow
 def test_one_at_a_time_never_has_two_copies():
     measurement = measure(training(EXCLUSIVE, one_at_a_time=True))
     assert applied(measurement) and measurement.sample.warnings == ()

@@ -164,6 +164,7 @@ def test_systemd_accepts_the_unit(study):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @needs("systemd-analyze")
 def test_systemd_accepts_a_relative_program_and_the_unit_names_its_user():
     Path(write("job.sh", '#!/bin/sh\necho "cost: $((10 - $1))"')).chmod(0o755)

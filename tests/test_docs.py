@@ -60,7 +60,9 @@ def examples():
     return {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("pages", [("programs", "deploy"), ("servers",)], ids="-".join)
+@pytest.mark.parametrize(
+    "pages", [("programs", "deploy"), pytest.param(("servers",), marks=pytest.mark.slow)], ids="-".join
+)
 def test_the_walk_throughs_run(examples, pages):
     """Each study is cut to its first trial."""
     lines = [shlex.split(line) for page in pages for line in typed(f"docs/{page}.md")]

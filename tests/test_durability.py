@@ -35,7 +35,12 @@ def stalls_at(run):
 
 @pytest.mark.parametrize(
     ("number", "run", "code"),
-    [(signal.SIGKILL, 6, -9), (signal.SIGTERM, 6, 130), (signal.SIGINT, 9, 130), (signal.SIGKILL, 16, -9)],
+    [
+        (signal.SIGINT, 9, 130),
+        (signal.SIGKILL, 16, -9),
+        pytest.param(signal.SIGKILL, 6, -9, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, 6, 130, marks=pytest.mark.slow),
+    ],
 )
 def test_an_interrupted_study_leaves_nothing_running_and_resumes(number, run, code):
     study = knob_study(stalls_at(run))

@@ -105,6 +105,7 @@ def test_a_study_that_inherited_a_bound_on_memory_resumes_under_the_same_one():
     assert tune_json(*arguments, env={"MALLOC_ARENA_MAX": "2"})["verdict"] == "faster"
 
 
+@pytest.mark.slow
 def test_the_result_survives_the_dashboards_rename():
     study = knob_study("echo >> runs; echo cost: $((10 - $1))")
     tune(*study)

@@ -36,6 +36,7 @@ def test_the_openmp_example():
     )
 
 
+@pytest.mark.slow
 def test_the_tabular_example():
     script = [sys.executable, EXAMPLES / "tabular.py"]
     write("space.toml", subprocess.check_output([*script, "--print-space"], text=True))

@@ -97,6 +97,7 @@ def test_a_wrong_password_is_not_repeated(server):
     assert "authentication failed" in refused and "wrong-guess" not in refused
 
 
+@pytest.mark.slow
 @needs_two_cpus
 def test_a_second_controller_is_refused(server):
     refuses_a_second_controller(server.url)

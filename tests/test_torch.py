@@ -17,6 +17,8 @@ from tuner._measure.scenarios.model import with_workload
 
 LEVELS = detect().isa_levels
 HAS_BF16 = "AVX512_CORE" in LEVELS
+# On a noisy machine an open confirmation goes on for minutes, and no test here needs its verdict.
+BRIEFLY = ("--timeout", "90s")
 
 
 def workload(name, target="infer", **fields):
@@ -26,7 +28,7 @@ def workload(name, target="infer", **fields):
 @needs_ipex
 def test_a_training_study_with_ipex():
     write("s.toml", "[settings]\nbackend = 'ipex'\nopenmp = 'intel'")
-    result = tune_json("--target", "train", "--workload", "mlp", "--space", "s.toml")
+    result = tune_json("--target", "train", "--workload", "mlp", "--space", "s.toml", *BRIEFLY)
     baseline, ipex = (trial.user_attrs for trial in stored_trials("mlp-train"))
     assert (baseline["applied"]["openmp"], baseline["applied"]["backend"]) == ("gnu", "eager")
     assert (ipex["applied"]["openmp"], ipex["applied"]["backend"]) == ("intel", "ipex")
@@ -37,7 +39,7 @@ def test_a_training_study_with_ipex():
 def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
     write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'")
-    result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml")
+    result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml", *BRIEFLY)
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
     ask = "from importlib.metadata import version; print(version('torch'))"
