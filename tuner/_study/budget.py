@@ -25,34 +25,22 @@ _PATIENCE = 10
 _SEEDS = 10
 
 
-def _clear_leader(trials: Sequence[Trial]) -> Trial | None:
-    leader = min(trials[1:], key=lambda trial: trial.score, default=None)
-    return leader if leader and leader.score < -CLEAR_LEAD else None
-
-
-def _ablation_launches(space: Space, leader: Trial) -> float:
-    return _REPEATS * min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
-
-
-def _finals_launches(space: Space, trials: Sequence[Trial], total: int) -> float:
-    """As a multiple of one trial's time. Until something is clearly ahead, that is little more than a confirmation."""
-    if (leader := _clear_leader(trials)) is None:
-        return RESERVED_LAUNCHES
-    pairs = PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
-    return _REPEATS * how_many_race(total) + _ablation_launches(space, leader) + _FRESH_PAIR * pairs
+def _slower_start(leader: Trial, trials: Sequence[Trial], typical: float) -> float:
+    """The first trial of a backend fills its caches, so only the later ones tell."""
+    own = [trial for trial in trials if trial.sample and backend_in(trial.settings) == backend_in(leader.settings)]
+    return max(0, _typical_seconds(own[1:]) - typical) if own[1:] else 0.0
 
 
 def finals_seconds(space: Space, trials: Sequence[Trial], total: int, typical: float) -> float:
-    """The leader's backend can be far slower to start than a `typical` trial, and the ablation starts it twice."""
-    launches, leader = _finals_launches(space, trials, total), _clear_leader(trials)
-    own = [
-        each for each in trials if leader and each.sample and backend_in(each.settings) == backend_in(leader.settings)
-    ]
-    # The first of them filled the backend's caches.
-    if not (leader and own[1:]):
-        return typical * launches
-    slower_by = max(0, _typical_seconds(own[1:]) - typical)
-    return typical * launches + slower_by * (launches + _ablation_launches(space, leader))
+    """`typical` is one trial's time. Until something is clearly ahead, the finals are little more than confirming."""
+    leader = min(trials[1:], key=lambda trial: trial.score, default=None)
+    if leader is None or leader.score >= -CLEAR_LEAD:
+        return typical * RESERVED_LAUNCHES
+    ablation = _REPEATS * min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
+    pairs = PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
+    launches = _REPEATS * how_many_race(total) + ablation + _FRESH_PAIR * pairs
+    # The ablation starts the leader's backend on both sides.
+    return typical * launches + _slower_start(leader, trials, typical) * (launches + ablation)
 
 
 def seconds_alone(trial: Trial) -> float:
