@@ -178,3 +178,10 @@ def test_off_linux_it_says_so():
 def test_set_alone_fills_a_placeholder_and_verbose_logs_each_launch():
     done = tune("--verbose", "--set", "workers=0,1", "--trials", 2, *METRIC, "--", "echo", "cost: 1{workers}")
     assert "starting 1 instance(s) with" in done.stderr and "workers=0" in done.stderr
+
+
+def test_a_failed_trial_has_one_number_in_the_progress_the_warning_and_its_log():
+    command = "sh", "-c", "echo cost: 1{code}; exit {code}"
+    done = tune("--study", "s", "--set", "code=0,3", "--trials", 2, *METRIC, "--", *command)
+    assert "trial 1, code=3: failed" in done.stderr and "Trial 1: it exited with code 3" in done.stdout
+    assert "cost: 13" in Path("studies/s/logs/1.log").read_text()

@@ -27,6 +27,16 @@ def large_space(*assignments):
     return narrow(spec, Context(amx_xeon(), EVERYTHING, batch_size=4), {"OMP_NUM_THREADS": "3"})
 
 
+class Surveying(SimulatedMeasurer):
+    def __init__(self, survey):
+        super().__init__(Machine(lambda settings: 1))
+        self.survey = survey
+
+    def measure(self, request):
+        measurement = super().measure(request)
+        return replace(measurement, sample=replace(measurement.sample, survey=self.survey))
+
+
 def flat():
     return SimulatedMeasurer(Machine(lambda settings: 1))
 
@@ -105,13 +115,8 @@ def test_interrupted_finals_go_on_from_their_last_pair(cut_at):
 
 @pytest.mark.parametrize("has_denormals", [False, True])
 def test_trials_go_to_flush_denormal_only_where_the_baseline_showed_denormals(has_denormals):
-    class Surveying(SimulatedMeasurer):
-        def measure(self, request):
-            measurement = super().measure(request)
-            survey = ModelSurvey(has_convolutions=True, has_denormals=has_denormals, can_fuse_optimizer=False)
-            return replace(measurement, sample=replace(measurement.sample, survey=survey))
-
-    _, store = simulate(large_space(), Surveying(Machine(lambda settings: 1)), 12)
+    survey = ModelSurvey(has_convolutions=True, has_denormals=has_denormals, can_fuse_optimizer=False)
+    _, store = simulate(large_space(), Surveying(survey), 12)
     assert any(trial.params["flush_denormal"] == "true" for trial in store.study.trials) == has_denormals
 
 
@@ -126,6 +131,14 @@ def test_a_short_study_tries_every_backend_and_the_table_says_why_others_were_no
     assert result.backends[0].backend == "traced" and rows["traced"].speedup == pytest.approx(2, rel=0.15)
     assert rows["packed"].refused == "it was wrong" and "[openvino] extra" in rows["openvino"].refused
     assert all(rows[name].speedup for name in ("eager", "ipex", "traced_onednn", "ipex_traced", "compile"))
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_the_table_names_a_missing_extra_only_if_it_could_run_the_model(is_frozen):
+    survey = ModelSurvey(has_convolutions=True, has_denormals=False, can_fuse_optimizer=False, is_frozen=is_frozen)
+    result, _ = simulate(large_space("dtype=fp32"), Surveying(survey), 2)
+    (row,) = (row for row in result.backends if row.backend == "onnxruntime")
+    assert ("[onnxruntime] extra" if is_frozen else "needs inference in eval mode") in row.refused
 
 
 @pytest.mark.parametrize("seed", [100, 103, 105])

@@ -3,19 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from tuner._results.result import BackendRow, Trial
+from tuner._space.catalog import CATALOG
 from tuner._space.space import Space
+from tuner._worker.protocol import ModelSurvey
 
 
 def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:
     if "backend" not in space.axes or not space.setting("backend"):
         return ()
-    if trials[0].sample and trials[0].sample.survey:
-        space = space.after(trials[0].sample.survey)
+    if survey := trials[0].sample and trials[0].sample.survey:
+        space = space.after(survey)
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         groups.setdefault((str(trial.settings["backend"]), str(trial.settings.get("dtype", "fp32"))), []).append(trial)
     rows = sorted((_row(*key, group) for key, group in groups.items()), key=lambda row: -(row.speedup or 0))
-    return (*rows, *_untried(space, {backend for backend, _ in groups}))
+    return (*rows, *_untried(space, {backend for backend, _ in groups}, survey))
 
 
 def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
@@ -27,11 +29,13 @@ def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
     return BackendRow(backend, dtype, best.speedup, best.sample.error, seconds)
 
 
-def _untried(space: Space, tried: set[str]) -> Iterator[BackendRow]:
+def _untried(space: Space, tried: set[str], survey: ModelSurvey | None) -> Iterator[BackendRow]:
     left_out = {value for out in space.left_out if out.name == "backend" for value in out.values}
     for value in space.axes["backend"].values:
         if value not in tried | left_out:
             yield BackendRow(str(value), refused="not tried; a longer search would reach it")
     for out in space.left_out:
-        if out.name == "backend":
-            yield from (BackendRow(str(value), refused=out.reason) for value in out.values)
+        for value in out.values if out.name == "backend" else ():
+            # Nobody should be told to install a backend that could not run this model anyway.
+            pointless = CATALOG["backend"].pointless(value, survey) if survey else None
+            yield BackendRow(str(value), refused=pointless or out.reason)

@@ -15,7 +15,7 @@ def held(experiment: Experiment, plan: LaunchPlan, sample: Sample) -> Sample:
     """The sample with the rate that was held, and the latencies at that rate. Other work's is returned as it is."""
     if not experiment.scenario.serves or not sample.throughput or sample.lateness:
         return sample
-    experiment.observer.step(f"holding {sample.throughput:.3g} requests/s")
+    experiment.observer.step(f"checking that the server keeps up with {sample.throughput:.3g} requests/s")
     measurement = experiment.measure(experiment.request(plan, plan, sliced=False, holds=sample.throughput))
     if (own := measurement.sample) is None:
         if experiment.time_left <= 0:

@@ -19,7 +19,7 @@ class Observer:
             self.notice(f"Resuming after {done} trials.")
 
     def trial(self, trial: Trial, best: float, total: int, seconds_left: float) -> None:
-        self.notice(f"trial {trial.number}, {self.outcome(trial)}; best so far {best:.2f}x")
+        self.notice(f"{self.outcome(trial)}; best so far {best:.2f}x")
 
     def step(self, description: str) -> None:
         self.notice(description)
@@ -32,8 +32,9 @@ class Observer:
         _log.debug("%s", text)
 
     def outcome(self, trial: Trial) -> str:
+        """With the number that warnings, logs and the dashboard know the trial by."""
         outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x as fast"
         outcome += " (stopped early)" * (trial.state == "pruned") + " (over a limit)" * (not trial.within_limits)
         if trial.is_baseline and trial.speedup:
-            return f"the baseline, with nothing changed: two timings of it differ by {abs(trial.speedup - 1):.0%}"
-        return f"{changes(trial.settings, self.baseline)}: {outcome}"
+            return f"trial {trial.number}, the baseline: two timings of it differ by {abs(trial.speedup - 1):.0%}"
+        return f"trial {trial.number}, {changes(trial.settings, self.baseline)}: {outcome}"

@@ -46,7 +46,8 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
     for lap in range(_ROUNDS):
         if not finalists or not experiment.has_time_for(len(finalists) + RESERVED_LAUNCHES):
             break
-        experiment.observer.step(f"racing {len(finalists)} finalist(s)")
+        which = f"{len(finalists)} best trials" if finalists[1:] else "best trial"
+        experiment.observer.step(f"measuring the {which} again, round {lap + 1}")
         out = _run(experiment, space, finalists)
         for _ in range(_MOST_REPEATS):
             doubtful = [each for each in finalists if each not in out and disagree([each.searched, *each.raced])]
