@@ -1,6 +1,7 @@
 """Text generation, and factories with a call of their own, on tiny models of transformers' real classes."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -56,6 +57,28 @@ def test_a_static_cache_is_seen_to_be_compiled():
     job = factory(f"Workload({DECODER}, {{'input_ids': torch.tensor([[5, 6, 7]])}})")
     seen = applied(measure(job, "backend=compile", "static_cache=true"))
     assert (seen["backend"], seen["cache"]) == ("compile", "static")
+
+
+def test_the_static_cache_raises_no_warning_and_gives_way_to_the_programs_own():
+    write(
+        "ask.py",
+        f"""
+import inspect, warnings, torch, transformers
+from tuner._worker.fast_path import static_cache
+
+model, tokens = {DECODER}.eval(), torch.tensor([[5, 6, 7]])
+plain = model.generate(tokens, max_new_tokens=4)
+static_cache.enable()
+warnings.simplefilter("error", FutureWarning)
+name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+own = transformers.DynamicCache()
+assert model.generate(tokens, max_new_tokens=4, **{{name: own}}).equal(plain)
+assert own.get_seq_length() and not static_cache.was_used
+assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.was_used
+""",
+    )
+    done = subprocess.run([sys.executable, "ask.py"], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("shift", "same_text"), [(0.001, True), (0.004, False), (3.0, None)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch.nn import Module
 
 # Sizes are rounded up to this, so that prompts of similar lengths share a graph.
 _TOKENS_A_BLOCK = 128
+# The names under which `generate` takes a cache. The first has replaced the others.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # With any of these, the program has chosen its own way to cache or to search.
-_OWN_WAY = ("past_key_values", "cache_implementation", "assistant_model", "prompt_lookup_num_tokens", "custom_generate")
+_OWN_WAY = ("cache_implementation", "assistant_model", "prompt_lookup_num_tokens", "custom_generate")
 # Whether `generate` has filled such a cache in this process.
 was_used = False
 
@@ -36,6 +39,8 @@ def enable() -> None:
 def _patch_generate() -> None:
     mixin = sys.modules["transformers.generation.utils"].GenerationMixin
     generate = mixin.generate
+    is_renamed = "cache" in inspect.signature(mixin.prepare_inputs_for_generation).parameters
+    name = "cache" if is_renamed else "past_key_values"
 
     @functools.wraps(generate)
     def with_static_cache(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +48,7 @@ def _patch_generate() -> None:
         if len(args) > 1 or (cache := _cache_for(model, args[0] if args else kwargs.get("input_ids"), kwargs)) is None:
             return generate(model, *args, **kwargs)
         try:
-            return generate(model, *args, **kwargs, past_key_values=cache)
+            return generate(model, *args, **kwargs, **{name: cache})
         finally:
             was_used = was_used or bool(cache.get_seq_length())
 
@@ -58,7 +63,7 @@ def _cache_for(model: Any, tokens: Any, kwargs: dict[str, Any]) -> Any:
 
     is_plain = (option("num_beams") or 1) == 1 and option("use_cache") is not False
     is_plain &= not option("return_dict_in_generate") and all(option(name) is None for name in _OWN_WAY)
-    is_able = getattr(model, "_can_compile_fullgraph", False) and "past_key_values" not in kwargs
+    is_able = getattr(model, "_can_compile_fullgraph", False) and kwargs.keys().isdisjoint(_CACHE_NAMES)
     if not (is_plain and is_able and option("max_new_tokens") and torch.is_tensor(tokens) and tokens.dim() == 2):
         return None
     config, length = model.config.get_text_config(decoder=True), tokens.shape[1]
