@@ -182,6 +182,7 @@ def test_set_alone_fills_a_placeholder_and_verbose_logs_each_launch():
 
 def test_a_failed_trial_has_one_number_in_the_progress_the_warning_and_its_log():
     command = "sh", "-c", "echo cost: 1{code}; exit {code}"
-    done = tune("--study", "s", "--set", "code=0,3", "--trials", 2, *METRIC, "--", *command)
+    write("space.toml", "[args]\ncode = [0, 3]")
+    done = tune("--study", "s", "--space", "space.toml", *METRIC, "--", *command)
     assert "trial 1, code=3: failed" in done.stderr and "Trial 1: it exited with code 3" in done.stdout
     assert "cost: 13" in Path("studies/s/logs/1.log").read_text()

@@ -56,4 +56,5 @@ def costs(result: Result) -> list[list[str]]:
     first = max(fast.first_prepare_seconds, after.counting.preparation if after.counting else 0)
     later = first - fast.first_prepare_seconds + fast.prepare_seconds
     figure = f"{first:.1f} s more at the first start, {later:.1f} s at later ones"
+    figure += "; inputs of other shapes can cost as much again" * result.plan.backend.compiles
     return [*rows, ["Start-up", figure if first >= _NOTICEABLE_SECONDS else "under half a second more", "measured"]]

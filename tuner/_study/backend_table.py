@@ -11,7 +11,7 @@ from tuner._worker.protocol import ModelSurvey
 def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:
     if "backend" not in space.axes or not space.setting("backend"):
         return ()
-    if survey := trials[0].sample and trials[0].sample.survey:
+    if survey := trials[0].sample.survey if trials[0].sample else None:
         space = space.after(survey)
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
@@ -34,8 +34,9 @@ def _untried(space: Space, tried: set[str], survey: ModelSurvey | None) -> Itera
     for value in space.axes["backend"].values:
         if value not in tried | left_out:
             yield BackendRow(str(value), refused="not tried; a longer search would reach it")
+    setting = CATALOG["backend"]
     for out in space.left_out:
         for value in out.values if out.name == "backend" else ():
             # Nobody should be told to install a backend that could not run this model anyway.
-            pointless = CATALOG["backend"].pointless(value, survey) if survey else None
-            yield BackendRow(str(value), refused=pointless or out.reason)
+            unfit = setting.futile(value, space.context) or (setting.pointless(value, survey) if survey else None)
+            yield BackendRow(str(value), refused=unfit or out.reason)
