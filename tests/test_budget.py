@@ -35,6 +35,23 @@ def test_emulated_bf16_gets_one_trial():
     assert sum(trial.settings["dtype"] == "bf16" for trial in trials) == 1
 
 
+@pytest.mark.parametrize(("bf16_time", "winner"), [(0.7, "bf16"), (1.5, "fp32")])
+def test_generation_tries_bf16_on_avx2_but_never_with_packed_weights(bf16_time, winner):
+    def cost(settings):
+        return bf16_time if settings["dtype"] == "bf16" else 1
+
+    space = narrow(built_in_space("generate"), Context(machine([[4]]), EVERYTHING, generates=True), {})
+    result, store = simulate(space, SimulatedMeasurer(Machine(cost)), 30)
+    backends = [trial.settings["backend"] for trial in store.trials() if trial.settings["dtype"] == "bf16"]
+    assert result.plan.settings["dtype"] == winner
+    assert set(backends) == {"eager", "compile"} if winner == "bf16" else backends == ["eager"]
+    assert all("cannot hold the cache" in row.refused for row in result.backends if row.backend == "onnxruntime")
+
+
+def test_other_work_leaves_bf16_out_on_avx2():
+    assert {trial.settings["dtype"] for trial in tried(machine([[4]]), lambda settings: 1, 8)} == {"fp32"}
+
+
 @pytest.mark.parametrize(("slowdown", "is_out"), [(25, True), (1.5, False)])
 def test_fp16_is_out_on_every_backend_once_it_was_many_times_slower(slowdown, is_out):
     space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
@@ -124,6 +141,19 @@ def test_a_later_study_tries_the_earlier_winner_first_and_confirms_afresh():
     later = study("b", 1.5)
     assert later.plan.settings["backend"] == "traced" and later.speedup.estimate == pytest.approx(1.5, rel=0.03)
     assert study("c", 1).verdict == "no_gain"
+
+
+def test_an_earlier_winner_that_compiles_comes_after_the_usual_advice():
+    def backends(name, trials):
+        space = narrow(built_in_space("generate"), Context(SKYLAKE, EVERYTHING, generates=True), {})
+        measurer = SimulatedMeasurer(Machine(lambda settings: 0.5 if settings["backend"] == "compile" else 1))
+        store = Store(optuna.storages.InMemoryStorage(), name, Path(name))
+        simulate(space, measurer, trials, store=store, job=Job("wall", "python", "/", command=(name,)))
+        return [trial.settings["backend"] for trial in store.trials()]
+
+    assert backends("a", 15).index("compile") > 3
+    assert backends("b", 6).index("compile") == 3
+    assert backends("c", 2) == ["eager", "compile"]
 
 
 def forecasts(space, simulated, seed=0):

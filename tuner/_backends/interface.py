@@ -96,6 +96,8 @@ class Backend:
     # The distributions that the extra of the backend's name installs.
     packages: tuple[str, ...] = ()
     chooses_memory_format: bool = False
+    # It lays the weights out for oneDNN, and so runs only the dtypes that oneDNN has on this CPU.
+    packs_weights: bool = False
     # It has kernels and threads of its own, which OpenMP's and oneDNN's variables do not reach.
     own_runtime: bool = False
     needs_system_malloc: bool = False

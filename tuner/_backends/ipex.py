@@ -62,5 +62,6 @@ BACKEND = Backend(
     trains=True,
     prepare_optimizer=_fuse_update,
     needs_ipex=True,
+    packs_weights=True,
     chooses_memory_format=True,
 )

@@ -19,5 +19,6 @@ BACKEND = Backend(
     captures=True,
     load=import_ipex,
     needs_ipex=True,
+    packs_weights=True,
     chooses_memory_format=True,
 )

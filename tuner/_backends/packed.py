@@ -73,4 +73,5 @@ BACKEND = Backend(
     _prepare,
     lambda observed: observed.ran("mkldnn::_linear_pointwise", "mkldnn::_convolution_pointwise"),
     chooses_memory_format=True,
+    packs_weights=True,
 )

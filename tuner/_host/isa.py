@@ -75,5 +75,10 @@ def runs_dtype(level: str, dtype: str) -> bool:
     return True
 
 
+def lacks_bf16(levels: Collection[str]) -> bool:
+    """On such a CPU, bf16 runs only through torch's own AVX2 kernels."""
+    return "AVX2" in levels and not any(runs_dtype(level, "bf16") for level in levels)
+
+
 def emulates_bf16(level: str) -> bool:
     return level in ("AVX512_CORE", "AVX512_CORE_VNNI")

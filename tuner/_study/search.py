@@ -36,6 +36,8 @@ _FINALS_SHARE = 0.6
 # One thread waits for each Dask worker.
 _MOST_WORKERS = 1024
 _RECIPE_AFTER = 2
+# Compiling can take all of a short study, so an earlier winner that compiles waits for the usual advice.
+_COMPILING_AFTER = 3
 _TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
 
 
@@ -124,8 +126,8 @@ class Search:
             if self._spare_time() < experiment.launch_seconds * (1 + len(self._group)):
                 self.out_of_time = not self._group
                 return None
-            if self._wants_more() and (earlier := distinct(self._earlier_winners, set(map(key_of, self._started())))):
-                return _Asked(store.add_trial(), earlier[0])
+            if self._wants_more() and (earlier := self._earlier_winner()):
+                return _Asked(store.add_trial(), earlier)
             if self._recipe and self._is_the_recipes_turn() and self._wants_more():
                 return _Asked(store.add_trial(), self._recipe)
             trial = store.ask()
@@ -150,6 +152,12 @@ class Search:
         compilation = self._space.plan(settings).compilation
         done = (self._space.plan(trial.settings).compilation for trial in self.trials if trial.sample)
         return compilation is not None and compilation not in done
+
+    def _earlier_winner(self) -> Settings | None:
+        started = self._started()
+        may_compile = len(started) >= min(_COMPILING_AFTER, self._total - 1)
+        untried = distinct(self._earlier_winners, set(map(key_of, started)))
+        return next((each for each in untried if may_compile or not self._space.plan(each).backend.compiles), None)
 
     def _is_the_recipes_turn(self) -> bool:
         started = self._started()

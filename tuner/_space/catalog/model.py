@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tuner._backends import BACKENDS
 from tuner._backends.interface import DTYPES, Backend
-from tuner._host.isa import runs_dtype
+from tuner._host.isa import lacks_bf16, runs_dtype
 from tuner._space.placeholders import placeholders_in
 from tuner._space.proof import Proof
 from tuner._space.setting import Context, Setting, differs, when
@@ -56,6 +56,9 @@ def _dtype_futile(value: Value, context: Context) -> str | None:
     if value == "int8":
         return None
     levels, probed = context.hardware.isa_levels, context.software.dtypes
+    # A token takes as long as reading the weights does, so halving them pays even without fast arithmetic.
+    if value == "bf16" and context.generates and lacks_bf16(levels):
+        return None
     if "ADVANCED_SIMD" in levels:
         usable = value in (probed if probed is not None else context.hardware.flags)
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from tuner._host.isa import lacks_bf16
 from tuner._space.catalog.model import backend_in
 from tuner._space.space import INSTANCES, Space
 from tuner._space.values import Settings, Value, as_number
@@ -16,6 +17,7 @@ _EXACT: _Wanted = {
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
 _LOSSY: _Wanted = {"dtype": ("bf16",)}
+_UNPACKED: _Wanted = {"backend": ("eager",)}
 _LOCAL_MEMORY: _Wanted = {"numa_bind": (True,)}
 _HOST: _Wanted = {"openmp": ("intel",), "kmp_affinity": ("compact",), "huge_pages": (True,)}
 # Of the instance counts, this many are tried before the model of the search takes over.
@@ -37,7 +39,8 @@ def _listed(space: Space, name: str) -> list[Value]:
 
 def _usual(space: Space, leader: Settings) -> Iterator[Settings | None]:
     """With bf16 and without, since the best fp32 settings are always reported."""
-    for wanted in (_EXACT | _LOSSY, _EXACT):
+    is_unpackable = lacks_bf16(space.context.hardware.isa_levels) and _choice(space, _LOSSY)
+    for wanted in (_EXACT | _LOSSY | (_UNPACKED if is_unpackable else {}), _EXACT):
         choice = _choice(space, wanted)
         yield space.try_resolve(leader | choice) if choice else None
 

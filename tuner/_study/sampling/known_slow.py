@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tuner._host.isa import emulates_bf16
+from tuner._host.isa import emulates_bf16, lacks_bf16
 from tuner._results.result import is_fp32
 from tuner._space.catalog.model import backend_in
 from tuner._space.space import Space
@@ -27,7 +27,8 @@ class KnownSlow:
     def __init__(self, space: Space, finished: Sequence[Observation]) -> None:
         self._space, self._finished = space, finished
         levels = space.context.hardware.isa_levels
-        self._emulates = bool(levels) and emulates_bf16(levels[-1])
+        self._lacks_bf16 = lacks_bf16(levels)
+        self._emulates = self._lacks_bf16 or (bool(levels) and emulates_bf16(levels[-1]))
         runs: dict[tuple[object, ...], list[Observation]] = {}
         for each in finished if space.setting("backend") and space.setting("dtype") else ():
             runs.setdefault(_model_of(each.settings), []).append(each)
@@ -41,6 +42,8 @@ class KnownSlow:
 
     def __call__(self, settings: Settings) -> bool:
         is_bf16, cap = settings.get("dtype") == "bf16", settings.get("isa")
+        if is_bf16 and self._lacks_bf16 and backend_in(settings).packs_weights:
+            return True
         # A cap would make oneDNN emulate what the CPU has.
         is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
         return is_hobbled or settings.get("dtype") in self._lost_dtypes or _model_of(settings) in self._lost
