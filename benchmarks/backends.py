@@ -72,7 +72,9 @@ class Contender:
                 sum(max(0, min(end, m) - start) for start, end in self.turns) for m in moments if m > self.turns[0][0]
             ]
             count = (len(ends) - 1) // 2 * 2
-            total += count / (ends[count] - ends[0])
+            span, turns = ends[count] - ends[0], sum(end - start for start, end in self.turns)
+            assert span > turns / 2, f"{self.name} worked for only {span:.1f} s of {turns:.1f} s; did it compile again?"
+            total += count / span
         return total
 
 

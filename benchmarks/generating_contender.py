@@ -25,7 +25,12 @@ if "compiled" in way:
     torch._inductor.config.freezing = True
     compiling = transformers.CompileConfig(mode="default")
     compiling._compile_all_devices = True
-    options |= {"cache_implementation": "static", "compile_config": compiling}
+    # One cache serves all prompts, since every new one would be compiled for again.
+    config = model.config.get_text_config(decoder=True)
+    cache = transformers.StaticCache(config=config, max_cache_len=2 * TOKENS)
+    if model.config.is_encoder_decoder:
+        cache = transformers.EncoderDecoderCache(cache, transformers.StaticCache(config=config, max_cache_len=TOKENS))
+    options |= {"cache": cache, "compile_config": compiling}
 log = os.open(f"{folder}/{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
 
@@ -35,4 +40,6 @@ def done(tokens, scores):
 
 
 for count, (inputs, _) in enumerate(itertools.cycle(workload.batches)):
+    if "cache" in options:
+        options["cache"].reset()
     model.generate(**inputs, **options, logits_processor=[done] * (count >= len(workload.batches)))
