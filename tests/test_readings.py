@@ -1,16 +1,21 @@
 """Turning output and step times into numbers."""
 
+from dataclasses import replace
+
 import pytest
 
 from tuner._core.failures import Failed
+from tuner._measure.interface import Request
 from tuner._measure.pairing.stopping_rule import Rounds
 from tuner._measure.process.output import Output
 from tuner._measure.steps.pauses import without_pauses
 from tuner._measure.steps.turns import Turns
 from tuner._measure.whole_runs.metric import read_metric
+from tuner._space.plan import LaunchPlan
 from tuner._worker.protocol import Ran
 
 pytestmark = pytest.mark.quick
+PAIR = Request(LaunchPlan(), LaunchPlan())
 
 
 def read(printed, pattern=r"cost: (.+)", mark=None):
@@ -97,5 +102,12 @@ def test_pauses_are_taken_out_of_a_turn():
 
 def test_only_finely_sliced_rounds_decide_early():
     assert Rounds([0.5], 3).clearly_above(1.1) and not Rounds([0.5], 3, finely_sliced=False).clearly_above(1.1)
-    assert Rounds([0.01, 0.02], 6).are_enough and not Rounds([0.01, 0.02], 6, finely_sliced=False).are_enough
-    assert not Rounds([0.01, 0.1], 6).are_enough and not Rounds([0.15], 3).clearly_above(1.1)
+    assert Rounds([0.01, 0.02], 6).are_enough(PAIR)
+    assert not Rounds([0.01, 0.02], 6, finely_sliced=False).are_enough(PAIR)
+    assert not Rounds([0.01, 0.1], 6).are_enough(PAIR) and not Rounds([0.15], 3).clearly_above(1.1)
+
+
+def test_only_a_trial_of_the_search_that_cannot_lead_makes_do_with_few_rounds():
+    level, ahead, trial = Rounds([0.03, -0.01], 1), Rounds([-0.03, -0.07], 1), replace(PAIR, cutoff=1.06)
+    assert level.are_enough(trial) and not level.are_enough(PAIR) and not ahead.are_enough(trial)
+    assert [Rounds([0.03, -0.01] * n, 1, finely_sliced=False).are_enough(trial) for n in (1, 2)] == [False, True]

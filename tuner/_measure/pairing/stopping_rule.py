@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from tuner._core.statistics import standard_error
+from tuner._measure.interface import Request
 
 # Short enough that the machine's speed is the same for both sides, and long enough to hide the switch.
 TURN_SECONDS = 0.1
@@ -23,6 +24,8 @@ _LEAST_SLICED_ROUNDS = 3
 _ENOUGH_SLICED_SECONDS = 2.5
 # A few rounds can agree by chance, so their error is taken to be at least this, divided by their number.
 _ROUND_ERROR = 0.06
+# A trial that is this far within its cutoff is 3% ahead of the best ones.
+LEADING = 1.09
 
 
 @dataclass
@@ -42,16 +45,24 @@ class Rounds:
         return standard_error(self.log_ratios) if len(self) > 1 else 0.0
 
     def clearly_above(self, cutoff: float) -> bool:
-        margin = 2 * max(self._error, _ROUND_ERROR / len(self))
-        return (len(self) > 1 or self.finely_sliced) and statistics.fmean(self.log_ratios) - margin > math.log(cutoff)
+        return (len(self) > 1 or self.finely_sliced) and self._is_above(cutoff, errors=2)
+
+    def are_enough(self, request: Request) -> bool:
+        # Whole turns come in mirrored pairs, so that a trend cancels.
+        are_balanced = len(self) > 1 and (self.finely_sliced or len(self) % 2 == 0)
+        return are_balanced and (not request.sliced or self._are_precise or self._cannot_lead(request.cutoff))
+
+    def _cannot_lead(self, cutoff: float | None) -> bool:
+        """Most trials are about as good as the best ones, and more rounds would only rank them by chance."""
+        least = 2 if self.finely_sliced else _LEAST_SLOW_ROUNDS
+        return cutoff is not None and len(self) >= least and self._is_above(cutoff / LEADING, errors=1)
+
+    def _is_above(self, ratio: float, errors: int) -> bool:
+        margin = errors * max(self._error, _ROUND_ERROR / len(self))
+        return statistics.fmean(self.log_ratios) - margin > math.log(ratio)
 
     @property
-    def are_balanced(self) -> bool:
-        """Whole turns come in mirrored pairs, so that a trend cancels."""
-        return len(self) > 1 and (self.finely_sliced or len(self) % 2 == 0)
-
-    @property
-    def are_enough(self) -> bool:
+    def _are_precise(self) -> bool:
         agree = self._error < _GOOD_ERROR
         if agree and self.finely_sliced and len(self) >= _LEAST_SLICED_ROUNDS and self.seconds > _ENOUGH_SLICED_SECONDS:
             return True

@@ -12,6 +12,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.files import kept
 from tuner._measure.interface import Counting, Measurement, Request
+from tuner._measure.pairing.stopping_rule import LEADING
 from tuner._measure.process.timeouts import deadline_for
 from tuner._measure.scenario import SteppedScenario
 from tuner._measure.scripts import pairs
@@ -31,8 +32,6 @@ _NOTICEABLE_SECONDS = 0.5
 _WHOLE_RUNS = 8
 # A job that lasts this many of its start-ups loses under a tenth of its gain to them.
 _START_UPS = 12
-# A trial that is this far within its cutoff is 3% ahead of the best ones.
-_LEADING = 1.09
 _BATCHES_READ_AHEAD = 2
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
@@ -186,7 +185,7 @@ class ScriptPairing:
         preparations = list(map(preparation_of, pair.runs))
         rates = [each.seconds / each.samples for each in steady]
         # Watching the job takes minutes, so the search asks whether preparing pays only of a trial that leads without.
-        leads = not (request.cutoff and rates and rates[0] / rates[1] * _LEADING > request.cutoff)
+        leads = not (request.cutoff and rates and rates[0] / rates[1] * LEADING > request.cutoff)
         unpaid = preparations[0] - preparations[1] if leads else 0.0
         pays_after = self._pays_after(reference, rates, unpaid, look, limit)
         if whole_runs:

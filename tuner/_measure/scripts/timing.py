@@ -149,10 +149,7 @@ def in_turns(
             if request.cutoff and rounds.clearly_above(request.cutoff):
                 pruned.add(side)
             timed = min(len(timeline.between(start, reached).latencies) for timeline in timelines)
-            is_known = (
-                rounds.are_balanced and timed >= request.least_steps and (rounds.are_enough or not request.sliced)
-            )
-            if is_known or side in pruned:
+            if side in pruned or (timed >= request.least_steps and rounds.are_enough(request)):
                 del going[side]
         order, number = [side for side in order if side in going or side is beside], number + 1
     for side in sides:

@@ -52,8 +52,7 @@ class Side:
         rounds.finely_sliced &= finely_sliced
         self.is_pruned = bool(request.cutoff and rounds.clearly_above(request.cutoff))
         steps = min(side.turns.steps for side in sides[: 2 if objective.is_tail else 1])
-        is_known = rounds.are_balanced and steps >= request.least_steps and (rounds.are_enough or not request.sliced)
-        self.is_done = self.is_pruned or is_known
+        self.is_done = self.is_pruned or (steps >= request.least_steps and rounds.are_enough(request))
 
     def timed(self, objective: StepObjective, host: Host, *, rounds: int) -> Sample:
         """Of the first rounds only, since a reference goes on for as long as any trial of its group does."""
