@@ -11,6 +11,7 @@ from tests.simulated_steps import STEPS_JOB, SimulatedSteps
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.job import Job
+from tuner._results.result import is_fp32
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
@@ -46,6 +47,14 @@ def test_generation_tries_bf16_on_avx2_but_never_with_packed_weights(bf16_time, 
     assert result.plan.settings["dtype"] == winner
     assert set(backends) == {"eager", "compile"} if winner == "bf16" else backends == ["eager"]
     assert all("cannot hold the cache" in row.refused for row in result.backends if row.backend == "onnxruntime")
+
+
+def test_fp32_gets_no_cap_that_leaves_its_kernels_as_they_are():
+    def cost(settings):
+        return (1 if settings["dtype"] == "fp32" else 2) * (0.9 if settings.get("isa") else 1)
+
+    exact = [trial.settings for trial in tried(amx_xeon(), cost, 50) if is_fp32(trial.settings)]
+    assert {settings.get("isa") for settings in exact} == {None, "AVX2"}
 
 
 def test_other_work_leaves_bf16_out_on_avx2():

@@ -46,7 +46,19 @@ class KnownSlow:
             return True
         # A cap would make oneDNN emulate what the CPU has.
         is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
-        return is_hobbled or settings.get("dtype") in self._lost_dtypes or _model_of(settings) in self._lost
+        has_lost = settings.get("dtype") in self._lost_dtypes or _model_of(settings) in self._lost
+        return is_hobbled or has_lost or self._cap_repeats_another(settings)
+
+    def _cap_repeats_another(self, settings: Settings) -> bool:
+        """For fp32, oneDNN's x86 levels differ only in their vectors' width, so AVX2 is the one cap to try."""
+        space, cap = self._space, settings.get("isa")
+        axis = space.axes.get("isa")
+        if not axis or axis.explicit or cap in (None, "ADVANCED_SIMD") or not is_fp32(settings):
+            return False
+        # A program may choose a precision of its own, and then its dtype is not searched.
+        is_ours = space.context.hooked and any(axis.name == "dtype" for axis in space.searched)
+        is_narrower = cap == "AVX2" and "AVX512_CORE" in space.context.hardware.isa_levels
+        return (is_ours or not space.context.command) and not is_narrower
 
     def _has_lost(self, own: list[Observation]) -> bool:
         if all(each.is_refused for each in own):
