@@ -225,6 +225,16 @@ def test_verify_passes_an_unchanged_gain_and_fails_a_fallen_one():
 
 
 @pytest.mark.quick
+def test_a_confirmations_interval_holds_the_truth_though_it_stops_when_the_answer_is_clear():
+    def holds(seed):
+        measurer = gaining(1.1, noise=0.03, drift=0.1, stalls=0.05, seed=seed)
+        speedup = confirm(Experiment(JOB, measurer), FAST, TWO.baseline_plan).speedup
+        return speedup.low <= 1.1 <= speedup.high
+
+    assert 0.95 <= sum(map(holds, range(1000))) / 1000 < 0.985
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("pairs", [3, 10])
 def test_an_interval_gives_its_standard_error_back(pairs):
     ratios = [0.1 * index for index in range(pairs)]

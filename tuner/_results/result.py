@@ -19,6 +19,9 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
 from tuner._worker.options import lowers_math_mode
 
+# Of Student's distribution, for an interval of 95% from a number of pairs that was fixed beforehand.
+ONE_LOOK = 0.975
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -29,19 +32,19 @@ class Interval:
     high: float = 1.0
 
     @classmethod
-    def from_log_ratios(cls, log_ratios: Sequence[float]) -> "Interval":
+    def from_log_ratios(cls, log_ratios: Sequence[float], quantile: float = ONE_LOOK) -> "Interval":
         """Each ratio must come from its own pair of processes: the steps of one process are not independent."""
         from scipy.special import stdtrit
 
         count, gain = len(log_ratios), -statistics.fmean(log_ratios)
-        margin = float(stdtrit(count - 1, 0.975)) * standard_error(log_ratios)
+        margin = float(stdtrit(count - 1, quantile)) * standard_error(log_ratios)
         return cls(math.exp(gain), math.exp(gain - margin), math.exp(gain + margin))
 
-    def log_error(self, pairs: int) -> float:
+    def log_error(self, pairs: int, quantile: float = ONE_LOOK) -> float:
         """The standard error that an interval from so many pairs was made from."""
         from scipy.special import stdtrit
 
-        return math.log(self.high / self.estimate) / float(stdtrit(pairs - 1, 0.975))
+        return math.log(self.high / self.estimate) / float(stdtrit(pairs - 1, quantile))
 
     def __str__(self) -> str:
         return f"{self.estimate:.2f}x (95% interval {self.low:.2f} to {self.high:.2f})"
@@ -142,12 +145,6 @@ class Confirmed:
     set_aside: int = 0
     # Pairs in which the settings stalled, where that was too often to blame the machine.
     own_stalls: int = 0
-
-    def widening(self, certainty: float) -> float:
-        """How many times as wide the interval's lower half is at that one-sided certainty."""
-        from scipy.special import stdtrit
-
-        return float(stdtrit(self.pairs - 1, certainty) / stdtrit(self.pairs - 1, 0.975))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,9 @@
 """Measures one set of settings against a reference on fresh pairs. Only these runs give a reported gain."""
 
+import math
+
+from scipy.special import stdtrit
+
 from tuner._measure.interface import Measurement
 from tuner._results.result import Confirmed
 from tuner._space.plan import LaunchPlan
@@ -17,6 +21,8 @@ from tuner._study.thresholds import (
 
 # A confirmation looks at its pairs up to five times, so each look may err this seldom.
 _CERTAINTY = 0.997
+# Stopping once the answer is clear favours intervals that are narrow by chance. This is Pocock's level for two looks.
+_SEVERAL_LOOKS = 0.985
 # The first pairs alone do not rule out a gain while their interval reaches this.
 _WORTH_A_SECOND_LOOK = 1.06
 # A few whole runs settle a gain if its interval starts above the first, and within the second of the estimate.
@@ -38,8 +44,9 @@ class NotConfirmed(Exception):
 
 
 def is_gain(measured: Confirmed) -> bool:
-    speedup = measured.speedup
-    is_sure = speedup.estimate > (speedup.estimate / speedup.low) ** measured.widening(_CERTAINTY)
+    """Of a result of `confirm`."""
+    speedup, pairs = measured.speedup, measured.pairs
+    is_sure = math.log(speedup.estimate) > stdtrit(pairs - 1, _CERTAINTY) * speedup.log_error(pairs, _SEVERAL_LOOKS)
     return speedup.estimate >= LEAST_GAIN and speedup.low >= LEAST_LOW and is_sure
 
 
@@ -56,10 +63,11 @@ def compare(
 
 
 def compare_briefly(experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan) -> Confirmed:
-    """The fewest pairs, and one more if they leave open which side is faster."""
+    """The fewest pairs, and one more if they show neither which side is faster nor that the two are alike."""
     done: list[Measurement] = []
     _add_pairs(experiment, plan, reference, done, FEWEST_PAIRS, FEWEST_PAIRS)
-    if (speedup := summary_of(plan, done).speedup).low < 1 < speedup.high:
+    speedup = summary_of(plan, done).speedup
+    if speedup.low < 1 < speedup.high and max(speedup.high, 1 / speedup.low) > _WORTH_A_SECOND_LOOK:
         _add_pairs(experiment, plan, reference, done, FEWEST_PAIRS + 1, FEWEST_PAIRS)
     return summary_of(plan, done)
 
@@ -73,17 +81,19 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
         _add_pairs(experiment, plan, baseline, done, total, least, whole=True, sliced=False, profile=profile)
         return done[known:]
 
+    def so_far() -> Confirmed:
+        return summary_of(plan, done, _SEVERAL_LOOKS)
+
     add(1, profile=True)
     add(FEWEST_CONFIRMING_PAIRS)
-    measured = summary_of(plan, done)
-    if _is_plain(measured):
+    if _is_plain(measured := so_far()):
         return measured
     add(PAIRS)
     latest = len(done)
-    while len(done) < MOST_PAIRS and (has_stalled(done, latest) or _is_open(summary_of(plan, done))):
+    while len(done) < MOST_PAIRS and (has_stalled(done, latest) or _is_open(so_far())):
         if not (latest := len(add(len(done) + PAIRS))):
             break
-    return summary_of(plan, done)
+    return so_far()
 
 
 def _is_plain(measured: Confirmed) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tuner._core.statistics import surprises
 from tuner._measure.interface import Measurement, Sample
-from tuner._results.result import Confirmed, Interval
+from tuner._results.result import ONE_LOOK, Confirmed, Interval
 from tuner._space.plan import LaunchPlan
 
 # The machine stalls both sides alike. Settings that stall this many more times, or in this share more, are to blame.
@@ -20,12 +20,12 @@ def has_stalled(measurements: list[Measurement], latest: int) -> bool:
     return 1 in sides[-latest:] and 0 < sum(sides) < _OWN_STALLS
 
 
-def summary_of(plan: LaunchPlan, measurements: list[Measurement]) -> Confirmed:
+def summary_of(plan: LaunchPlan, measurements: list[Measurement], quantile: float = ONE_LOOK) -> Confirmed:
     sides = _sides(measurements)
     stalls_itself = sum(sides) >= min(_OWN_STALLS, max(2, _OWN_SHARE * len(sides)))
     kept = [each for each, side in zip(measurements, sides, strict=True) if side == 0 or (side > 0 and stalls_itself)]
     log_ratios = [measurement.log_ratio for measurement in kept]
-    speedup = Interval.from_log_ratios(log_ratios)
+    speedup = Interval.from_log_ratios(log_ratios, quantile)
     if stalls_itself:
         # A stall costs its whole time, which a mean of logarithms would understate.
         shift = 1 / statistics.fmean(map(math.exp, log_ratios)) / speedup.estimate
