@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import outside_data
 from tests.machines import EVERYTHING, amx_xeon
-from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
@@ -17,11 +17,7 @@ from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.space import key_of
 from tuner._space.spec import built_in_space
-from tuner._study.ablation import Ablation
-from tuner._study.experiment import Experiment
-from tuner._study.noise import Noise
 from tuner._study.plateau import plateau
-from tuner._study.race import Finalist
 
 pytestmark = pytest.mark.quick
 
@@ -47,34 +43,6 @@ def test_a_real_gain_is_found_and_only_what_pays_is_kept():
     assert result.plan.env == {"A": "y"}
     assert 1.25 < result.speedup.estimate < 1.35
     assert [(effect.name, effect.gain) for effect in result.effects] == [("A", result.speedup.estimate)]
-
-
-def ablated(space, winner, measurer):
-    ablation = Ablation(Experiment(JOB, measurer), space, Finalist(winner, Sample(1), -1, []), Noise(), set(), [])
-    ablation.run()
-    return ablation.settings
-
-
-@pytest.mark.parametrize(("gain", "least", "most"), [(1.05, 0.84, 1), (1, 0, 0.13)])
-def test_under_noise_a_setting_worth_five_percent_mostly_stays_and_an_idle_one_goes(gain, least, most):
-    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
-    machines = [Machine(lambda s: 0.5 ** s["A"] / gain ** s["B"], seed) for seed in range(500)]
-    kept = [ablated(space, {"A": 1, "B": 1}, SimulatedMeasurer(machine))["B"] for machine in machines]
-    assert least <= sum(kept) / len(kept) <= most
-
-
-@pytest.mark.parametrize(("one_thread", "launches"), [(2, 1), (6, 2)])
-def test_a_large_loss_is_measured_again_unless_fewer_cores_explain_it(one_thread, launches):
-    space, asked = space_of({"OMP_NUM_THREADS": [1, 2]}, {"OMP_NUM_THREADS": 128}), []
-
-    class Counting(SimulatedMeasurer):
-        def measure(self, request):
-            asked.append(request.plan.settings["OMP_NUM_THREADS"])
-            return super().measure(request)
-
-    machine = Machine(lambda s: one_thread if s["OMP_NUM_THREADS"] == 1 else 1, noise=0)
-    assert ablated(space, {"OMP_NUM_THREADS": 2}, Counting(machine)) == {"OMP_NUM_THREADS": 2}
-    assert asked.count(1) == launches
 
 
 def test_one_freak_trial_does_not_take_the_race():

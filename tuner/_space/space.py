@@ -18,6 +18,7 @@ THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
 # A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.
 INHERITED = "inherited_variables"
 _IMPLY_PINNING = ("smt", "performance_cores_only", "numa_bind")
+_LAYOUT = (THREADS, "pinned", *_IMPLY_PINNING)
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,16 @@ class Space:
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""
         return CATALOG.get(name) if name not in self.axes or self.axes[name].kind == "settings" else None
+
+    def is_minor(self, name: str) -> bool:
+        """Whether it seldom gives much, and leaves the work and its CPUs as they are."""
+        axis = self.axes.get(name)
+        return bool(axis and (name == "openmp" or not axis.major) and self.setting(name) and name not in _LAYOUT)
+
+    def are_alike(self, one: Settings, other: Settings) -> bool:
+        """Whether they differ only in minor settings. A thread count may spell out the default."""
+        differing = {name for name in one | other if one.get(name) != other.get(name)} - {THREADS}
+        return self.cores(one) == self.cores(other) and all(map(self.is_minor, differing))
 
     def resolve(self, choice: Settings) -> Settings:
         """The effective settings: implied values filled in, and those with no effect taken out."""

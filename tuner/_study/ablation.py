@@ -1,42 +1,24 @@
 """Puts each of the winner's settings back in turn, and keeps only those that pay."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
-from tuner._core.statistics import SURPRISE, disagree, usual
+from tuner._core.statistics import SURPRISE, usual
 from tuner._results.result import Effect, Trial
-from tuner._space.space import INHERITED, THREADS, SettingsKey, Space, key_of
+from tuner._space.space import INHERITED, THREADS, SettingsKey, Space
 from tuner._space.values import Settings, Value, as_number
+from tuner._study.comparison import Comparison
 from tuner._study.experiment import Experiment
+from tuner._study.minor_settings import MinorSettings
 from tuner._study.noise import Noise
 from tuner._study.race import Finalist
-from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
+from tuner._study.thresholds import TIE
 
-# A setting that is still undecided after this many measurements matters too little to spend more on.
-_MOST_REPEATS = 6
-# Figures that disagree about a stall get no more than this many.
-_MOST_SURPRISED = 4
-# In standard errors: a loss that settles the question at once, and the margin for the other decisions.
-_SURE = 3
-_LIKELY = 1.5
-# A setting stays if it gives at least the first, and is not dropped early while it may give the second.
-_WORTHWHILE = 0.015
-_VALUABLE = 0.035
-# One process can keep a speed of its own, so a single measurement must clear the bar by this much more.
-_ONE_PROCESS = 0.03
-# That the winner gains this much by losing a setting more likely means that its run stalled.
-_UNLIKELY_GAIN = 0.1
-# The winner was picked partly for its luck, so a trial of the search must be this far behind it to settle a setting.
-_PLAIN_LOSS = 0.12
 _THREAD_COUNTS = (THREADS, "OMP_NUM_THREADS")
-_LAYOUT = (THREADS, "pinned", "smt", "numa_bind")
 _ONEDNN = ("isa", "onednn_cache", "onednn_fpmath", "ONEDNN_MAX_CPU_ISA")
 
 
 class Ablation:
-    """Every change is measured against the winner as it came, so that small losses cannot add up unseen."""
-
     def __init__(
         self,
         experiment: Experiment,
@@ -46,13 +28,15 @@ class Ablation:
         crashed: set[SettingsKey],
         trials: Sequence[Trial],
     ) -> None:
-        self._searched = {key_of(trial.settings): trial.score for trial in trials}
-        self._crashed, self._trials = crashed, trials
+        self._comparison = Comparison(experiment, space, winner, noise, crashed, trials)
         self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
         self._loss = 0.0
         self.settings = winner.settings
-        self.out_of_time = False
+
+    @property
+    def out_of_time(self) -> bool:
+        return self._comparison.out_of_time
 
     def run(self) -> tuple[Effect, ...]:
         space = self._space
@@ -78,18 +62,36 @@ class Ablation:
         minor = {
             name: space.baseline.get(name)
             for name in space.changes(self.settings)
-            if name in space.axes and not space.axes[name].major and name not in _LAYOUT
+            if space.is_minor(name) and self._may_put_back(name)
         }
         simpler = space.try_resolve(self.settings | minor) if len(minor) > 1 else None
-        if simpler and space.changes(simpler):
-            loss, pays = self._compare(simpler, f"checking that {', '.join(minor)} pay")
-            if not pays:
-                self.settings, self._loss = simpler, max(0, loss)
+        if not (simpler and space.changes(simpler)):
+            return
+        loss, pays = self._comparison.measure(simpler, f"checking that {', '.join(minor)} pay")
+        if not pays:
+            self.settings, self._loss = simpler, max(0, loss)
+        # Among larger effects, a stall could not be told from a loss.
+        elif loss < SURPRISE / 2:
+            together = MinorSettings(self._experiment, space, self.settings, list(minor), self._noise.deviation)
+            if (kept := together.sort_out(usual(self._comparison.losses))) and not self._comparison.has_crashed(
+                kept.settings
+            ):
+                self.settings, self._loss = kept.settings, max(0, kept.loss)
+                self._effects |= {name: self._effect(name, gain) for name, gain in kept.gains.items()}
+
+    def _may_put_back(self, name: str) -> bool:
+        axis, original = self._space.axes[name], self._space.baseline.get(name)
+        return not axis.fixed and (original is None or original in axis.values or axis.kind == "env")
+
+    def _compare(self, simpler: Settings, announcement: str, bar: float | None = None) -> tuple[float, bool]:
+        if (loss := self._comparison.shown_by_the_search(self.settings, simpler)) is not None:
+            return self._loss + loss, True
+        return self._comparison.measure(simpler, announcement, bar)
 
     def _put_back(self, name: str) -> None:
         space = self._space
-        axis, original = space.axes[name], space.baseline.get(name)
-        if axis.fixed or (original is not None and original not in axis.values and axis.kind != "env"):
+        original = space.baseline.get(name)
+        if not self._may_put_back(name):
             self._effects[name] = self._effect(name, reason="as in every trial" if name == INHERITED else "set by you")
             return
         simpler = space.vary(self.settings, name, original)
@@ -130,52 +132,3 @@ class Ablation:
                 self._effects[name] = self._effect(name, gain, reason="as fast on fewer cores")
             else:
                 fewer = fewer[middle + 1 :]
-
-    def _plausible_loss(self, simpler: Settings) -> float:
-        """A greater loss may be a stall. Fewer cores explain one, and so do slow trials of the same major settings."""
-        space, winner = self._space, self._winner
-        alike = [
-            trial.score
-            for trial in self._trials
-            if all(trial.settings.get(name) == simpler.get(name) for name, axis in space.axes.items() if axis.major)
-        ]
-        if SURPRISE <= self._searched.get(key_of(simpler), min(alike, default=math.inf)) - winner.log_ratio < math.inf:
-            return math.inf
-        return SURPRISE + max(0, math.log(space.cores(winner.settings) / space.cores(simpler)))
-
-    def _compare(self, simpler: Settings, announcement: str, bar: float | None = None) -> tuple[float, bool]:
-        """How much slower the simpler settings are, and whether that is reason to refuse them.
-
-        With `bar`, a loss above it is enough. Without, the loss must also stand out from the noise.
-        """
-        experiment, losses = self._experiment, self._noise.series()
-        plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
-        if key_of(simpler) in self._crashed | {key_of(settings) for settings, _ in experiment.crashes}:
-            return math.inf, True
-        # The search may have shown it already. A surprise there can have been a stall, so it needs a second figure.
-        searched = self._searched.get(key_of(simpler), math.inf) - self._winner.log_ratio
-        if max(_PLAIN_LOSS, 3 * self._noise.deviation + _ONE_PROCESS) < searched < SURPRISE:
-            return searched, True
-        highest = self._plausible_loss(simpler)
-        while experiment.has_time_for(1 + RESERVED_LAUNCHES):
-            if not losses:
-                experiment.observer.step(announcement)
-            # Repeats get a reference of their own, or one lucky process would make every setting look good.
-            measurement = experiment.measure(experiment.request(plan, winner, fresh=bool(losses)))
-            if not experiment.passes(measurement):
-                return math.inf, True
-            losses.append(measurement.log_ratio)
-            is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < highest
-            if is_surprising and len(losses) < _MOST_SURPRISED and experiment.has_time_for(1 + RESERVED_LAUNCHES):
-                continue
-            loss, error = statistics.fmean(usual(losses)), self._noise.deviation / math.sqrt(len(usual(losses)))
-            if loss > max(_WORTHWHILE, _SURE * error) + (_ONE_PROCESS if len(losses) == 1 else 0):
-                return loss, True
-            is_small = loss < _WORTHWHILE and (loss + error < bar if bar else loss + _LIKELY * error < _VALUABLE)
-            # One process can be as far off on the other side too, and a setting that is dropped is lost for good.
-            if len(losses) > (bar is None) and is_small:
-                return loss, False
-            if len(losses) == _MOST_REPEATS:
-                return loss, loss > (bar or max(_WORTHWHILE, _LIKELY * error))
-        self.out_of_time = True
-        return math.inf, True

@@ -56,7 +56,9 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
         reach = 3 * noise.deviation / math.sqrt(lap + 1)
         close = [finalist for finalist in finalists if finalist.log_ratio <= finalists[0].log_ratio + reach]
         finalists = close[: max(2, math.ceil(len(finalists) / 2))]
-        if len(finalists) == 1 and (lap or abs(finalists[0].log_ratio) > reach):
+        # The ablation measures the minor settings better than more rounds would.
+        is_settled = all(space.are_alike(each.settings, finalists[0].settings) for each in finalists)
+        if finalists and is_settled and (lap or abs(finalists[0].log_ratio) > reach):
             break
     best = min((finalist.log_ratio for finalist in finalists), default=0)
     tied = [finalist for finalist in finalists if finalist.log_ratio <= best + TIE]
