@@ -92,15 +92,15 @@ def test_compiling_gets_more_than_one_launch_only_if_it_is_ahead(gain, backend):
     assert result.plan.settings["backend"] == backend and (launched.count("compile") == 1) == (gain == 1)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_hosts_settings_are_searched_without_compiling_and_still_reach_the_compiled_winner(seed):
+@pytest.mark.parametrize(("seed", "jemalloc"), [(0, 1.25), (1, 1.25), (2, 1.5)])
+def test_the_hosts_settings_are_searched_without_compiling_and_still_reach_the_compiled_winner(seed, jemalloc):
     def cost(settings):
-        gains = {"backend": {"compile": 1.15}, "allocator": {"tcmalloc": 1.1, "jemalloc": 1.25}}
+        gains = {"backend": {"compile": 1.15}, "allocator": {"tcmalloc": 1.1, "jemalloc": jemalloc}}
         return 1 / math.prod(values.get(settings[name], 1) for name, values in gains.items())
 
     space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
     result, store = simulate(space, SimulatedMeasurer(Machine(cost, seed, noise=0.005)), 50, seed)
-    assert cost(result.plan.settings) == pytest.approx(1 / 1.15 / 1.25)
+    assert cost(result.plan.settings) == pytest.approx(1 / 1.15 / jemalloc)
     assert sum(trial.settings["backend"] == "compile" for trial in store.trials()) <= 15
 
 
@@ -110,6 +110,14 @@ def test_the_uncompiled_trial_keeps_the_memory_format_that_compiling_would_choos
     uncompiled = Uncompiled(Candidates(space, 0), History([], [compiled]), lambda settings: False)
     plain = uncompiled.in_place_of(space.vary(compiled, "allocator", "jemalloc"))
     assert (plain["backend"], plain["channels_last"], plain["allocator"]) == ("eager", True, "jemalloc")
+
+
+def test_another_layout_is_tried_before_it_is_compiled():
+    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
+    compiled = space.vary(space.start, "backend", "compile")
+    uncompiled = Uncompiled(Candidates(space, 0), History([], [compiled]), lambda settings: False)
+    assert uncompiled.in_place_of(space.vary(compiled, "threads_per_instance", 8))["backend"] == "eager"
+    assert uncompiled.in_place_of(space.vary(compiled, "dtype", "bf16"))["backend"] == "compile"
 
 
 def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():

@@ -9,7 +9,7 @@ from tuner._space.catalog.model import backend_in
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._study.sampling.history import Observation
-from tuner._study.thresholds import TIE
+from tuner._study.thresholds import CLEAR_LEAD, TIE
 
 # No setting of the host's makes up for a model that is this much slower on the same cores.
 _FAR_BEHIND = math.log(1.25)
@@ -65,8 +65,12 @@ class KnownSlow:
             return True
         # Compiling costs every trial, and later every start, so it must be ahead to be worth more of them.
         if backend_in(own[0].settings).compiles:
-            return self._are_behind(own, 1, -TIE)
+            return self._are_behind(own, 1, -TIE) and not self._was_ahead(max(own, key=lambda each: each.number), own)
         return self._are_behind(own, _RUNS_TO_BELIEVE, _FAR_BEHIND)
+
+    def _was_ahead(self, latest: Observation, own: list[Observation]) -> bool:
+        """Later trials may have passed it with better settings of the host's, which it has yet to be given."""
+        return latest.score < min(self._rivals(latest, own, before=latest.number), default=-math.inf) - CLEAR_LEAD
 
     def _are_behind(self, own: list[Observation], runs: int, margin: float) -> bool:
         gaps = [
@@ -74,12 +78,13 @@ class KnownSlow:
         ]
         return len(gaps) >= runs and min(gaps) > margin
 
-    def _rivals(self, one: Observation, own: list[Observation]) -> list[float]:
+    def _rivals(self, one: Observation, own: list[Observation], before: float = math.inf) -> list[float]:
         """Other models on the same cores. fp32 competes only with fp32, since the best of it is always reported."""
         return [
             other.score
             for other in self._finished
             if other not in own
+            and other.number < before
             and other.score < math.inf
             and self._host_of(other.settings) == self._host_of(one.settings)
             and (is_fp32(other.settings) or not is_fp32(one.settings))

@@ -1,4 +1,4 @@
-"""Even from its cache, a compiled model is slow to start, so the host's settings are searched without compiling."""
+"""A compiled model is slow to start, so layouts and the host's settings are searched without it."""
 
 from collections.abc import Callable, Sequence
 
@@ -25,15 +25,15 @@ class Uncompiled:
         return settings if plain is None or self._is_slow(plain) else plain
 
     def best_with_compiling(self, ranked: Sequence[Observation]) -> Settings | None:
-        """While a compiled model leads, it gets the best settings that were found without it."""
+        """Until a compiled model is known to lose, it gets the best settings that were found without it."""
         others = [each.settings for each in ranked if not backend_in(each.settings).compiles]
-        if not others or not (leader := backend_in(ranked[0].settings)).compiles:
+        compiled = [each.settings for each in ranked if backend_in(each.settings).compiles]
+        if not (others and compiled) or self._is_slow(compiled[0]):
             return None
-        return self._changed(others[0], "backend", leader.name)
+        return self._changed(others[0], "backend", compiled[0]["backend"])
 
     def _changed(self, settings: Settings, name: str, value: Value) -> Settings | None:
         return self._candidates.listed(self._space.vary(settings, name, value))
 
     def _work_of(self, settings: Settings) -> tuple[object, ...]:
-        counts = self._space.instances(settings), self._space.cores(settings)
-        return *counts, is_fp32(settings), settings.get("batch_size"), settings.get("static_cache")
+        return is_fp32(settings), settings.get("batch_size"), settings.get("static_cache")
