@@ -17,6 +17,7 @@ from tuner._deploy.hook_archive import write_archive
 from tuner._host.host import Host
 from tuner._measure.interface import Sample
 from tuner._measure.scripts.agreement import disagreement
+from tuner._measure.scripts.job_length import JobLength
 from tuner._results.result import Confirmed, Interval, Limits, Result
 from tuner._space.narrow import narrow, recipe
 from tuner._space.setting import Context
@@ -130,6 +131,22 @@ def test_compiling_is_cut_off_where_the_whole_job_is_shorter(monkeypatch, tmp_pa
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "empty"))
     job = program("model = nn.Linear(8, 8)\nfor _ in range(20): model(torch.ones(2, 8)).relu(); time.sleep(0.04)")
     assert measure(job, "backend=compile").failure.cause == "preparation"
+
+
+def test_what_a_trial_compiles_outlives_it_in_the_named_cache_and_nothing_else_there_changes(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
+    write("notes", "mine")
+    job = program("""
+open("notes", "w").write("spoiled")
+model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Softmax(1))
+while True:
+    model(torch.ones(2, 8)).sum().backward()
+""")
+    # The job never ends, so watching it would only take time.
+    monkeypatch.setattr(JobLength, "watch", lambda *_: None)
+    assert applied(measure(job, "backend=compile"))["backend"] == "compile"
+    assert {".so", ".gch"} <= {path.suffix for path in Path("tune").rglob("*")}
+    assert Path("notes").read_text() == "mine"
 
 
 @pytest.mark.parametrize(("cutoff", "is_watched"), [(0.52, False), (1, True)])

@@ -8,26 +8,28 @@ import types
 from typing import Any
 
 from tuner._backends.interface import Backend, Runner, Source
+from tuner._core.folders import INDUCTOR_CACHE, chosen_inductor_folder
 from tuner._core.linux import cpu_flags
-
-_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def _use_own_cache() -> None:
     """Inductor builds for this CPU and can write the thread count into its code. Its own folder is under /tmp."""
     import torch
+    from torch._inductor import codecache
 
     from tuner._backends.support import cache
 
     if base := _chosen_cache() or cache.folder("inductor"):
-        os.environ[_CACHE] = os.path.join(base, cache.key(cpu_flags(), torch.get_num_threads()))
+        os.environ[INDUCTOR_CACHE] = os.path.join(base, cache.key(cpu_flags(), torch.get_num_threads()))
+        # No variable moves these. Where /tmp starts empty, as in a trial or a container, each start would build them.
+        headers = os.path.join(base, f"headers-{cache.key(cpu_flags())}")
+        vars(codecache).update(_HEADER_DIR=headers, _HEADER_LOCK_DIR=os.path.join(headers, "locks"))
 
 
 @functools.cache
 def _chosen_cache() -> str | None:
-    """Importing Inductor sets the variable to its default, which is not the user's choice."""
-    chosen = os.environ.get(_CACHE, "")
-    return None if os.path.basename(chosen).startswith("torchinductor_") else chosen
+    """As it was before we set the variable."""
+    return chosen_inductor_folder(os.environ)
 
 
 def _load() -> None:

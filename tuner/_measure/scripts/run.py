@@ -1,5 +1,6 @@
 """One launch of a hooked program, and all that its processes have reported."""
 
+import contextlib
 import math
 import os
 import signal
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tuner._core.failures import Cause
-from tuner._core.folders import cache_folder
+from tuner._core.folders import cache_folder, chosen_inductor_folder
 from tuner._core.messages import Message
 from tuner._host.host import Host
 from tuner._measure.job import Job
@@ -72,7 +73,7 @@ class Run:
         # A data-parallel program asks for its rank even when it is alone.
         variables |= rank_variables(0, 1) if job.data_parallel and not plan.data_parallel else {}
         argv = fill(job.command, plan.placeholders)
-        privacy = None if job.in_place else _privacy(setup, argv, self._channels.folder, keeps)
+        privacy = None if job.in_place else _privacy(setup, plan, argv, self._channels.folder, keeps)
         extra = [own | variables for own in self._channels.variables]
         meeting = replace(plan, data_parallel=job.data_parallel) if count == 1 else plan
         self.launch = Launch(job, setup.host, meeting, argv, extra, privacy)
@@ -188,7 +189,7 @@ class Run:
             self.operators = self.operators or message.operators
 
 
-def _privacy(setup: Setup, argv: list[str], channels: str, keeps: bool) -> Privacy:
+def _privacy(setup: Setup, plan: LaunchPlan, argv: list[str], channels: str, keeps: bool) -> Privacy:
     folder = setup.job.folder
     named = [os.path.join(folder, word.rpartition("=")[2]) for word in argv if os.sep in word]
     written = [folder, os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix, *named, *map(os.path.dirname, named)]
@@ -196,4 +197,8 @@ def _privacy(setup: Setup, argv: list[str], channels: str, keeps: bool) -> Priva
     shared = [channels, cache_folder()]
     if os.access(os.path.dirname(os.path.dirname(cache_folder())), os.W_OK):
         os.makedirs(cache_folder(), exist_ok=True)
+    if plan.backend.compiles and (chosen := chosen_inductor_folder(os.environ | plan.env)):
+        with contextlib.suppress(OSError):
+            os.makedirs(compiled := os.path.join(folder, chosen), exist_ok=True)
+            shared.append(compiled)
     return Privacy(list(map(os.path.realpath, written)), list(map(os.path.realpath, shared)), setup.kept, keeps)
