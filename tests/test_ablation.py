@@ -5,13 +5,14 @@ import statistics
 
 import pytest
 
-from tests.machines import EVERYTHING, amx_xeon
+from tests.machines import EVERYTHING, amx_xeon, machine
 from tests.simulation import JOB, Machine, SimulatedMeasurer, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Sample
 from tuner._results.result import Trial
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
+from tuner._space.space import THREADS
 from tuner._space.spec import built_in_space
 from tuner._study.ablation import Ablation
 from tuner._study.experiment import Experiment
@@ -25,8 +26,8 @@ INTEL = {"openmp": "intel", "kmp_affinity": "compact", "kmp_blocktime": 20}
 
 
 class Counting(SimulatedMeasurer):
-    def __init__(self, machine):
-        super().__init__(machine)
+    def __init__(self, simulated):
+        super().__init__(simulated)
         self.asked = []
 
     def measure(self, request):
@@ -51,15 +52,15 @@ def ablated(space, winner, measurer, trials=()):
     return ablation.settings, {effect.name: effect.gain for effect in effects}
 
 
-def gains_left(choice, machine):
-    return ablated(SPACE, SPACE.resolve(choice | {"dtype": "bf16"}), SimulatedMeasurer(machine))[1]
+def gains_left(choice, simulated):
+    return ablated(SPACE, SPACE.resolve(choice | {"dtype": "bf16"}), SimulatedMeasurer(simulated))[1]
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(1.05, 0.84, 1), (1, 0, 0.13)])
 def test_under_noise_a_setting_worth_five_percent_mostly_stays_and_an_idle_one_goes(gain, least, most):
     space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
     machines = [Machine(lambda s: 0.5 ** s["A"] / gain ** s["B"], seed) for seed in range(500)]
-    kept = [ablated(space, {"A": 1, "B": 1}, SimulatedMeasurer(machine))[0]["B"] for machine in machines]
+    kept = [ablated(space, {"A": 1, "B": 1}, SimulatedMeasurer(each))[0]["B"] for each in machines]
     assert least <= sum(kept) / len(kept) <= most
 
 
@@ -116,6 +117,15 @@ def test_two_trials_of_the_search_settle_a_setting_only_if_they_are_like_the_win
     gains = ablated(SPACE, SPACE.resolve(winner), measurer, trials)[1]
     assert gains["allocator"] == pytest.approx(1.2)
     assert any(settings["allocator"] == "system" for settings in measurer.asked) == is_measured
+
+
+@pytest.mark.parametrize(("seen", "stays"), [("2", False), ("1", True)])
+def test_a_thread_count_that_the_baseline_was_seen_to_have_goes_whatever_it_reads(seen, stays):
+    space = narrow(built_in_space("infer"), Context(machine([[2]]), EVERYTHING), {})
+    baseline = Trial(0, space.baseline, "complete", 0, Sample(1, applied={"threads": seen}), is_baseline=True)
+    lucky = Machine(lambda s: (0.5 if s["backend"] == "packed" else 1) * (0.8 if s.get(THREADS) == 2 else 1), noise=0)
+    winner = space.resolve({"backend": "packed", THREADS: 2})
+    assert (THREADS in ablated(space, winner, SimulatedMeasurer(lucky), [baseline])[0]) == stays
 
 
 @pytest.mark.parametrize(("rival", "launches"), [({"huge_pages": True}, 2), ({"allocator": "tcmalloc"}, 6)])

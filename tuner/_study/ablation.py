@@ -31,6 +31,9 @@ class Ablation:
         self._comparison = Comparison(experiment, space, winner, noise, crashed, trials)
         self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
+        self._baseline_threads = next(
+            (t.sample.applied.get("threads") for t in trials if t.is_baseline and t.sample), None
+        )
         self._loss = 0.0
         self.settings = winner.settings
 
@@ -73,9 +76,8 @@ class Ablation:
         # Among larger effects, a stall could not be told from a loss.
         elif loss < SURPRISE / 2:
             together = MinorSettings(self._experiment, space, self.settings, list(minor), self._noise.deviation)
-            if (kept := together.sort_out(usual(self._comparison.losses))) and not self._comparison.has_crashed(
-                kept.settings
-            ):
+            kept = together.sort_out(usual(self._comparison.losses))
+            if kept and not self._comparison.has_crashed(kept.settings):
                 self.settings, self._loss = kept.settings, max(0, kept.loss)
                 self._effects |= {name: self._effect(name, gain) for name, gain in kept.gains.items()}
 
@@ -101,7 +103,7 @@ class Ablation:
             # The confirmation makes just this comparison.
             self._effects[name] = self._effect(name, reason="")
             return
-        if name in _ONEDNN and self._winner.sample.reaches_onednn is False:
+        if self._changes_nothing(name):
             self.settings = simpler
             return
         loss, pays = self._compare(simpler, f"checking that {name} pays")
@@ -113,6 +115,15 @@ class Ablation:
             self._effects[name] = self._effect(name, reason="as fast on fewer cores")
         else:
             self.settings, self._loss = simpler, max(0, loss)
+
+    def _changes_nothing(self, name: str) -> bool:
+        """By what the processes were seen to do, so that no noise can make it stay."""
+        if name != THREADS:
+            return name in _ONEDNN and self._winner.sample.reaches_onednn is False
+        # Other libraries read the count too, and without it take one thread for each CPU.
+        cpus = len(self._space.context.hardware.cpus)
+        is_default = self._baseline_threads == str(cpus) and self.settings[THREADS] == cpus
+        return is_default and not self.settings.get("pinned") and INHERITED not in self.settings
 
     def _shed_cores(self, name: str) -> None:
         """Bisect for the start of the plateau."""
