@@ -144,7 +144,8 @@ while True:
 """)
     # The job never ends, so watching it would only take time.
     monkeypatch.setattr(JobLength, "watch", lambda *_: None)
-    assert applied(measure(job, "backend=compile"))["backend"] == "compile"
+    first, later = (measure(job, "backend=compile", *more).sample.fast_path for more in ([], ["flush_denormal=true"]))
+    assert first.backend == later.backend == "compile" and later.first_prepare_seconds >= first.prepare_seconds
     assert {".so", ".gch"} <= {path.suffix for path in Path("tune").rglob("*")}
     assert Path("notes").read_text() == "mine"
 

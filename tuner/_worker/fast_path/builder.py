@@ -108,7 +108,9 @@ class Builder:
     def _prepare(self, call: Call) -> Runner:
         context, options, earlier = self._context, self._context.options, list(self._examples)
         shapes = [tensor.shape for tensor in (*self._model.parameters(), *tensors_in(call))]
-        context.prepared.append(repr((type(self._model).__qualname__, shapes, options, self._live)))
+        # The other options find the same entries in the caches, and would make a first start seem quick.
+        built = options.backend, options.dtype, options.static_cache
+        context.prepared.append(repr((type(self._model).__qualname__, shapes, built, self._live)))
         # What is made in inference mode cannot be used outside it.
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
             self._examples.append(call.copied())
