@@ -44,10 +44,10 @@ def trial_of(number, choice, cost):
     return Trial(number, settings, "complete", math.log(cost(settings)), Sample(1))
 
 
-def ablated(space, winner, measurer, trials=()):
+def ablated(space, winner, measurer, trials=(), nulls=()):
     """What is left of the winner, and what each setting is said to give."""
     finalist = Finalist(winner, Sample(1), math.log(measurer.machine.cost(winner)), [])
-    ablation = Ablation(Experiment(JOB, measurer), space, finalist, Noise(), set(), trials)
+    ablation = Ablation(Experiment(JOB, measurer), space, finalist, Noise(nulls), set(), trials)
     effects = ablation.run()
     return ablation.settings, {effect.name: effect.gain for effect in effects}
 
@@ -70,6 +70,22 @@ def test_a_large_loss_is_measured_again_unless_fewer_cores_explain_it(one_thread
     measurer = Counting(Machine(lambda s: one_thread if s["OMP_NUM_THREADS"] == 1 else 1, noise=0))
     assert ablated(space, {"OMP_NUM_THREADS": 2}, measurer)[0] == {"OMP_NUM_THREADS": 2}
     assert measurer.asked.count({"OMP_NUM_THREADS": 1}) == launches
+
+
+def test_an_unsteady_baseline_does_not_hide_what_a_setting_gives_the_winner():
+    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
+    machines = [Machine(lambda s: 0.5 ** s["A"] / 1.035 ** s["B"], seed, noise=0.007) for seed in range(20)]
+    assert all(ablated(space, {"A": 1, "B": 1}, SimulatedMeasurer(each), nulls=[0.25])[0]["B"] for each in machines)
+
+
+@pytest.mark.parametrize(("times", "is_measured"), [((2, 2), False), ((2,), True), ((2, 1.1), True)])
+def test_fewer_threads_are_measured_unless_the_search_has_shown_them_slow_twice(times, is_measured):
+    space = space_of({"OMP_NUM_THREADS": [1, 2], "A": [0, 1, 2]}, {"OMP_NUM_THREADS": 128, "A": 0})
+    rows = [(2, 0, 1), *((1, index + 1, time) for index, time in enumerate(times))]
+    trials = [Trial(a, {"OMP_NUM_THREADS": n, "A": a}, "complete", math.log(time), Sample(1)) for n, a, time in rows]
+    measurer = Counting(Machine(lambda s: 2 if s["OMP_NUM_THREADS"] == 1 else 1, noise=0))
+    assert ablated(space, trials[0].settings, measurer, trials)[0] == trials[0].settings
+    assert bool(measurer.asked) == is_measured
 
 
 @pytest.mark.parametrize("stalls", [0, 0.05])

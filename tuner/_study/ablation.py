@@ -28,6 +28,8 @@ class Ablation:
         crashed: set[SettingsKey],
         trials: Sequence[Trial],
     ) -> None:
+        # So far the reference was the baseline, whose processes can differ far more than the winner's.
+        noise = Noise(at_first=noise)
         self._comparison = Comparison(experiment, space, winner, noise, crashed, trials)
         self._experiment, self._space, self._winner, self._noise = experiment, space, winner, noise
         self._effects: dict[str, Effect] = {}
@@ -137,7 +139,11 @@ class Ablation:
         while fewer:
             middle = len(fewer) // 2
             smaller = self._space.vary(self.settings, name, fewer[middle])
-            if smaller and not self._compare(smaller, f"trying {name}={fewer[middle]}", bar=TIE)[1]:
+            if (
+                smaller
+                and not self._comparison.has_too_few_cores(smaller)
+                and not self._compare(smaller, f"trying {name}={fewer[middle]}", bar=TIE)[1]
+            ):
                 self.settings, fewer = smaller, fewer[:middle]
                 gain = self._effects[name].gain if name in self._effects else None
                 self._effects[name] = self._effect(name, gain, reason="as fast on fewer cores")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tuner._core.statistics import SURPRISE, disagree, usual
 from tuner._results.result import Trial
+from tuner._space.catalog.model import model_of
 from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings
 from tuner._study.experiment import Experiment
@@ -84,6 +85,16 @@ class Comparison:
         # A greater loss can have been a stall, so it needs a second figure.
         least, most = max(_PLAIN_LOSS, _SURE * self._noise.deviation + _ONE_PROCESS), self._explained_loss(simpler)
         return statistics.median(losses) if losses and least < min(losses) < most else None
+
+    def has_too_few_cores(self, smaller: Settings) -> bool:
+        """Whether the search ran on so many more than once, each time far behind that model's best."""
+        space, ran = self._space, [trial for trial in self._trials if trial.score < math.inf]
+        gaps = [
+            trial.score - min(each.score for each in ran if model_of(each.settings) == model_of(trial.settings))
+            for trial in ran
+            if space.cores(trial.settings) == space.cores(smaller)
+        ]
+        return len(gaps) > 1 and min(gaps) > SURPRISE
 
     def measure(self, simpler: Settings, announcement: str, bar: float | None = None) -> tuple[float, bool]:
         """How much slower the simpler settings are, and whether that is reason to refuse them.

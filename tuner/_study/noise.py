@@ -10,11 +10,17 @@ from tuner._core.statistics import SURPRISE, disagree, usual
 _PRIOR = 0.03
 # A few repeats can agree by chance.
 _FLOOR = 0.01
+# This many repeats of its own say more about a kind of comparison than those of another kind do.
+_OWN_REPEATS = 3
 
 
 class Noise:
-    def __init__(self, nulls: Sequence[float] = ()) -> None:
-        """`nulls` are measurements whose true value is zero, such as the baseline's beside itself."""
+    def __init__(self, nulls: Sequence[float] = (), at_first: "Noise | None" = None) -> None:
+        """`nulls` are measurements whose true value is zero, such as the baseline's beside itself.
+
+        `at_first` is the noise of other comparisons, which stands in until there are enough repeats of these.
+        """
+        self._at_first = at_first
         self._series: list[list[float]] = []
         self._nulls = [_PRIOR, *(value for value in nulls if abs(value) < SURPRISE)]
 
@@ -27,5 +33,7 @@ class Noise:
     def deviation(self) -> float:
         repeated = [usual(values) for values in self._series if len(values) > 1 and not disagree(values)]
         squares = sum(statistics.variance(values) * (len(values) - 1) for values in repeated)
-        count = len(self._nulls) + sum(len(values) - 1 for values in repeated)
-        return max(_FLOOR, math.sqrt((squares + sum(value**2 for value in self._nulls)) / count))
+        repeats = sum(len(values) - 1 for values in repeated)
+        if self._at_first and repeats < _OWN_REPEATS:
+            return self._at_first.deviation
+        return max(_FLOOR, math.sqrt((squares + sum(value**2 for value in self._nulls)) / (len(self._nulls) + repeats)))

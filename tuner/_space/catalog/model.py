@@ -79,6 +79,11 @@ def backend_in(settings: Settings) -> Backend:
     return BACKENDS.get(str(settings.get("backend")), BACKENDS["eager"])
 
 
+def model_of(settings: Settings) -> tuple[object, ...]:
+    """What runs the model, and in which precision."""
+    return settings.get("backend"), settings.get("dtype"), settings.get("onednn_fpmath")
+
+
 def _backend_obstacle(value: Value, context: Context) -> str | None:
     backend = BACKENDS[str(value)]
     if context.training and not backend.trains:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tuner._host.isa import emulates_bf16, lacks_bf16
 from tuner._results.result import is_fp32
-from tuner._space.catalog.model import backend_in
+from tuner._space.catalog.model import backend_in, model_of
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._study.sampling.history import Observation
@@ -19,10 +19,6 @@ _NO_KERNELS = math.log(4)
 _RUNS_TO_BELIEVE = 2
 
 
-def _model_of(settings: Settings) -> tuple[object, ...]:
-    return settings.get("backend"), settings.get("dtype"), settings.get("onednn_fpmath")
-
-
 class KnownSlow:
     def __init__(self, space: Space, finished: Sequence[Observation]) -> None:
         self._space, self._finished = space, finished
@@ -31,7 +27,7 @@ class KnownSlow:
         self._emulates = self._lacks_bf16 or (bool(levels) and emulates_bf16(levels[-1]))
         runs: dict[tuple[object, ...], list[Observation]] = {}
         for each in finished if space.setting("backend") and space.setting("dtype") else ():
-            runs.setdefault(_model_of(each.settings), []).append(each)
+            runs.setdefault(model_of(each.settings), []).append(each)
         self._lost = {model for model, own in runs.items() if self._has_lost(own)}
         margins = {"fp16": _NO_KERNELS} | ({"bf16": 0.0} if self._emulates else {})
         self._lost_dtypes = {
@@ -46,7 +42,7 @@ class KnownSlow:
             return True
         # A cap would make oneDNN emulate what the CPU has.
         is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
-        has_lost = settings.get("dtype") in self._lost_dtypes or _model_of(settings) in self._lost
+        has_lost = settings.get("dtype") in self._lost_dtypes or model_of(settings) in self._lost
         return is_hobbled or has_lost or self._cap_repeats_another(settings)
 
     def _cap_repeats_another(self, settings: Settings) -> bool:
