@@ -43,6 +43,6 @@ class JointEffects:
 
     def _noise(self) -> float:
         """What the sum leaves unexplained counts as noise too."""
-        effects, _, rank, _ = np.linalg.lstsq(self._rows, self._losses)
+        effects, _, rank, _ = np.linalg.lstsq(self._rows, self._losses, rcond=None)
         squares = float(np.sum((self._losses - self._rows @ effects) ** 2))
         return math.sqrt((_KNOWN_FROM * self._deviation**2 + squares) / (_KNOWN_FROM + len(self) - rank))

@@ -65,7 +65,7 @@ class MinorSettings:
         needed = {name for name in names if self._lacking(self._without(winner, [name]) or winner) != [name]}
         sides = (
             (self._without(winner, own), self._without(winner, names - set(own) - stay))
-            for stay in (set(), needed)
+            for stay in ([set(), needed] if needed else [set()])
             for count in range(len(names))
             for own in itertools.combinations(self._names, count)
         )
