@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import os
 import types
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tuner._backends.interface import Backend, Runner, Source
 from tuner._core.folders import INDUCTOR_CACHE, chosen_inductor_folder
-from tuner._core.linux import cpu_flags
+from tuner._core.linux import cpu_flags, masks_of
+
+# As Inductor has it.
+_MOST_COMPILERS = 32
 
 
 def _use_own_cache() -> None:
@@ -32,6 +36,17 @@ def _chosen_cache() -> str | None:
     return chosen_inductor_folder(os.environ)
 
 
+def _free_compilers() -> None:
+    """OpenMP's binding holds the main thread to one CPU, and so would every C++ compiler that it starts."""
+    from torch._inductor import async_compile, config
+
+    cpus = {cpu for mask in masks_of(os.listdir("/proc/self/task")) for cpu in mask}
+    if cpus != os.sched_getaffinity(0) and "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+        config.compile_threads = threads = min(_MOST_COMPILERS, len(cpus))
+        pool = functools.cache(lambda: ThreadPoolExecutor(threads, "", os.sched_setaffinity, (0, cpus)))
+        async_compile.AsyncCompile.pool = staticmethod(pool)  # type: ignore[method-assign,assignment]
+
+
 def _load() -> None:
     # The import otherwise starts a pool of processes, which only GPUs need.
     os.environ.setdefault("TORCH_WARM_POOL", "0")
@@ -45,6 +60,7 @@ def _prepare(source: Source) -> Runner:
     from tuner._backends.support.twin import in_dtype, use_channels_last
 
     _use_own_cache()
+    _free_compilers()
     if source.live:
         use_channels_last(source.model, live=True)
     model = in_dtype(source.model, source.dtype, live=source.live)

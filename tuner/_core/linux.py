@@ -7,7 +7,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 # (set_mempolicy, get_mempolicy). glibc wraps neither, and libnuma may be absent.
 _MEMPOLICY_SYSCALLS = {"x86_64": (238, 239), "aarch64": (237, 236), "ppc64le": (261, 260), "riscv64": (237, 236)}
@@ -42,6 +42,15 @@ def bound_nodes() -> list[int] | None:
     if mode.value != _MPOL_BIND:
         return []
     return [node for node in range(_MAX_NODES) if mask[node // 64] >> node % 64 & 1]
+
+
+def masks_of(ids: Iterable[int | str]) -> list[list[int]]:
+    """The CPUs that each of these threads or processes may use."""
+    masks = []
+    for task in ids:
+        with contextlib.suppress(ProcessLookupError):
+            masks.append(sorted(os.sched_getaffinity(int(task))))
+    return masks
 
 
 def bind(cpus: Sequence[int] | None, node: int | None) -> bool:

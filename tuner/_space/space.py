@@ -68,6 +68,7 @@ class Space:
     context: Context
     clears_inherited: bool = True
     left_out: tuple[LeftOut, ...] = ()
+    survey: ModelSurvey | None = None
     _places: dict[Layout, tuple[Place, ...] | str] = field(default_factory=dict, compare=False, init=False)
 
     @cached_property
@@ -101,7 +102,7 @@ class Space:
             axes[axis.name] = replace(axis, held=is_held, ruled_out=() if is_held else tuple(reasons))
             for reason in dict.fromkeys(reasons.values()):
                 left_out.append(LeftOut(axis.name, tuple(v for v, why in reasons.items() if why == reason), reason))
-        return replace(self, axes=axes, left_out=tuple(left_out))
+        return replace(self, axes=axes, left_out=tuple(left_out), survey=survey)
 
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""

@@ -254,7 +254,8 @@ class Search:
             return False
         known = {pair for trial in self.trials for pair in key_of(trial.settings)}
         start_cold = 2 * sum(self._were_quicker) > len(self._were_quicker)
-        return start_cold or (measurement.log_ratio > SURPRISE and not key_of(settings) <= known)
+        by_fewer_cores = max(0, math.log(self._space.cores(self._space.baseline) / self._space.cores(settings)))
+        return start_cold or (measurement.log_ratio > SURPRISE + by_fewer_cores and not key_of(settings) <= known)
 
     def _finish(self, asked: _Asked, measurement: Measurement, *, is_late: bool = False) -> None:
         experiment, number = self._experiment, asked.trial.number

@@ -12,9 +12,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Generator
-from typing import Any
 
-from tuner._core.linux import bound_nodes, descendants
+from tuner._core.linux import bound_nodes, descendants, masks_of
 from tuner._worker.protocol import Evidence, FastPath, ModelSurvey, Profiled, WorkFacts
 
 # Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
@@ -73,8 +72,8 @@ def collect(
     isa = re.search(r"cpu,isa:(.*)", (step_trace or "") + trace.stop())
     return Evidence(
         threads=torch.get_num_threads(),
-        thread_masks=_masks(os.listdir("/proc/self/task")),
-        child_masks=_masks(descendants(os.getpid())),
+        thread_masks=masks_of(os.listdir("/proc/self/task")),
+        child_masks=masks_of(descendants(os.getpid())),
         memory_nodes=bound_nodes() or [],
         openmp_library=_library_of("GOMP_parallel"),
         malloc_library=_library_of("malloc"),
@@ -102,14 +101,6 @@ def profile_steps() -> Generator[None, int, Profiled]:
             samples += yield
     seconds = {row.key: row.self_cpu_time_total / 1e6 / samples for row in profile.key_averages()}
     return Profiled(dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS]))
-
-
-def _masks(ids: Any) -> list[list[int]]:
-    masks = []
-    for task in ids:
-        with contextlib.suppress(ProcessLookupError):
-            masks.append(sorted(os.sched_getaffinity(int(task))))
-    return masks
 
 
 def _library_of(symbol: str) -> str | None:

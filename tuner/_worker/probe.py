@@ -12,6 +12,7 @@ from typing import Any
 
 from tuner._backends import BACKENDS
 from tuner._core.linux import cpu_flags
+from tuner._worker.deferred_compiler import deferring_compiler
 
 _DISTRIBUTIONS = {
     "torch": "torch",
@@ -61,4 +62,5 @@ def main() -> None:
     if sys.argv[1] == "installed":
         _installed()
     else:
-        _torch()
+        with deferring_compiler():
+            _torch()

@@ -165,6 +165,8 @@ class ModelSurvey(Message):
     autocasts: bool = False
     # The counts that those DataLoaders have which can be given another.
     loader_workers: list[int] | None = None
+    # Of its time, how much it waits for them.
+    loading_share: float | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tuner._worker.fast_path.guard import multiplies_by_weights
 from tuner._worker.hook import loaders
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.events import THREAD, Listener
+from tuner._worker.hook.loading_time import LoadingTime
 from tuner._worker.hook.models import without_wrappers
 from tuner._worker.protocol import ModelSurvey
 from tuner._worker.survey import has_convolutions, has_denormals, state_of
@@ -25,7 +26,7 @@ _SEARCHED_CALLS = 2
 class Surveyor(Listener):
     def __init__(self, recorder: Recorder, aside: Callable[[], AbstractContextManager[None]]) -> None:
         self._recorder, self._aside = recorder, aside
-        self._calls = 0
+        self._calls, self._loading = 0, LoadingTime()
         self._has_denormals = self._has_model = self._has_convolutions = self._runs_frozen = self._autocasts = False
 
     def before_call(self, model: Any, call: Call) -> None:
@@ -60,6 +61,7 @@ class Surveyor(Listener):
             is_frozen=self._runs_frozen and not recorder.trains,
             autocasts=self._autocasts,
             loader_workers=sorted(workers),
+            loading_share=self._loading.share(),
         )
 
     def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:

@@ -8,23 +8,28 @@ import inspect
 import os
 import random
 import sys
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
 
 from tuner._backends import BACKENDS
 from tuner._worker.api import Workload
+from tuner._worker.deferred_compiler import deferring_compiler
 from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 
 def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
-    if spec.file:
-        factory = _import_factory(spec.file, spec.name)
-    else:
-        factory = importlib.import_module(f"{__name__}.{spec.kind}").build
-    BACKENDS[ModelOptions.from_environment().backend].load()
+    backend = BACKENDS[ModelOptions.from_environment().backend]
+    is_ours = not (spec.file or spec.generation or spec.kind == "hf")
+    with deferring_compiler() if is_ours and not (backend.compiles or backend.own_runtime) else nullcontext():
+        if spec.file:
+            factory = _import_factory(spec.file, spec.name)
+        else:
+            factory = importlib.import_module(f"{__name__}.{spec.kind}").build
+        backend.load()
     offered: dict[str, Any] = (
         {"name": spec.name, "data": spec.data, "generation": spec.generation} if spec.kind != "factory" else {}
     )
