@@ -144,7 +144,7 @@ def test_a_thread_count_that_the_baseline_was_seen_to_have_goes_whatever_it_read
     assert (THREADS in ablated(space, winner, SimulatedMeasurer(lucky), [baseline])[0]) == stays
 
 
-@pytest.mark.parametrize(("rival", "launches"), [({"huge_pages": True}, 2), ({"allocator": "tcmalloc"}, 6)])
+@pytest.mark.parametrize(("rival", "launches"), [({"huge_pages": True}, 2), ({"allocator": "tcmalloc"}, 4)])
 def test_finalists_that_differ_only_in_minor_settings_race_once(rival, launches):
     cost, measurer = cost_with(dtype=2), Counting(Machine(cost_with(dtype=2), noise=0))
     trials = [trial_of(0, {"dtype": "bf16"}, cost), trial_of(1, {"dtype": "bf16"} | rival, cost)]

@@ -24,6 +24,8 @@ _LIKELY = 1.5
 # A setting stays if it gives at least the first, and is not dropped early while it may give the second.
 _WORTHWHILE = 0.015
 _VALUABLE = 0.035
+# With this standard error, a close call lies so near the bar that either answer is about as good.
+_PRECISE = _WORTHWHILE / _LIKELY
 # One process can keep a speed of its own, so a single measurement must clear the bar by this much more.
 _ONE_PROCESS = 0.03
 # That the winner gains this much by losing a setting more likely means that its run stalled.
@@ -124,7 +126,7 @@ class Comparison:
             # One process can be as far off on the other side too, and a setting that is dropped is lost for good.
             if len(losses) > (bar is None) and (loss + error < bar if bar else is_small(loss, error)):
                 return loss, False
-            if len(losses) == MOST_REPEATS:
+            if len(losses) == MOST_REPEATS or (losses[1:] and error <= _PRECISE):
                 return loss, loss > bar if bar else likely_pays(loss, error)
         self.out_of_time = True
         return math.inf, True
@@ -142,4 +144,8 @@ class Comparison:
         ]
         if SURPRISE <= self._searched.get(key_of(simpler), min(alike, default=math.inf)) - winner.log_ratio < math.inf:
             return math.inf
-        return self._explained_loss(simpler)
+        # Where no trial has done well without the setting, the whole gain may hang on it.
+        lost = [name for name in space.changes(winner.settings) if simpler.get(name) != winner.settings.get(name)]
+        without = [t.score for t in self._trials if all(t.settings.get(name) == simpler.get(name) for name in lost)]
+        is_needed = len(without) > 1 and min(without) > winner.log_ratio + _PLAIN_LOSS
+        return max(self._explained_loss(simpler), (_PLAIN_LOSS - winner.log_ratio) * is_needed)

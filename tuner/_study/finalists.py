@@ -8,7 +8,8 @@ from threadpoolctl import threadpool_limits
 
 from tuner._results.result import Trial
 from tuner._space.catalog.model import backend_in
-from tuner._space.space import Space
+from tuner._space.space import THREADS, Space
+from tuner._space.values import Settings
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.known_slow import KnownSlow
@@ -19,10 +20,19 @@ _FEWEST = 2
 _MOST = 4
 # A model that is new takes a few fits to settle.
 _FITS = 4
+# What each changed setting must gain to be preferred.
+_HANDICAP = 0.005
+# These come with a layout, or free cores.
+_COUNTED_ELSEWHERE = {THREADS, "OMP_NUM_THREADS", "pinned"}
 
 
 def how_many_race(trials: int) -> int:
     return max(_FEWEST, min(_MOST, trials // _TRIALS_A_FINALIST))
+
+
+def with_handicap(space: Space, settings: Settings, log_ratio: float) -> float:
+    """Each changed setting must earn its place: an idle one takes the ablation several measurements to put back."""
+    return log_ratio + _HANDICAP * len(space.changes(settings).keys() - _COUNTED_ELSEWHERE)
 
 
 def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
@@ -36,7 +46,7 @@ def finalists(space: Space, trials: Sequence[Trial]) -> list[Trial]:
     # One figure may be bad luck, so the best run again even if they read slower than the baseline.
     best = sorted(others, key=lambda trial: trial.score)[:_FEWEST]
     eligible = {trial.number: trial for trial in others if trial.score < 0 or trial in best}
-    measured = sorted(eligible, key=lambda number: eligible[number].score)
+    measured = sorted(eligible, key=lambda n: with_handicap(space, eligible[n].settings, eligible[n].score))
     modelled = []
     if space.searched:
         model = GaussianProcess(space)

@@ -11,6 +11,7 @@ from tuner._results.result import Trial
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._study.experiment import Experiment
+from tuner._study.finalists import with_handicap
 from tuner._study.noise import Noise
 from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 
@@ -43,6 +44,10 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
     finalists = [
         Finalist(trial.settings, trial.sample, trial.score, noise.series()) for trial in trials if trial.sample
     ]
+
+    def standing(finalist: Finalist) -> float:
+        return with_handicap(space, finalist.settings, finalist.log_ratio)
+
     for lap in range(_ROUNDS):
         if not finalists or not experiment.has_time_for(len(finalists) + RESERVED_LAUNCHES):
             break
@@ -52,19 +57,20 @@ def race(experiment: Experiment, space: Space, trials: Sequence[Trial], noise: N
         for _ in range(_MOST_REPEATS):
             doubtful = [each for each in finalists if each not in out and disagree([each.searched, *each.raced])]
             out += _run(experiment, space, doubtful)
-        finalists = sorted((each for each in finalists if each not in out), key=lambda finalist: finalist.log_ratio)
-        reach = 3 * noise.deviation / math.sqrt(lap + 1)
-        close = [finalist for finalist in finalists if finalist.log_ratio <= finalists[0].log_ratio + reach]
+        finalists = sorted((each for each in finalists if each not in out), key=standing)
+        error = noise.deviation / math.sqrt(lap + 1)
+        reach = 3 * error
+        close = [finalist for finalist in finalists if standing(finalist) <= standing(finalists[0]) + reach]
         finalists = close[: max(2, math.ceil(len(finalists) / 2))]
         # The ablation measures the minor settings better than more rounds would.
         is_settled = all(space.are_alike(each.settings, finalists[0].settings) for each in finalists)
+        # Nor does a third round help if the runner-up is unlikely to be more than a tie ahead.
+        is_settled = is_settled or bool(lap and standing(finalists[1]) - standing(finalists[0]) > error - TIE)
         if finalists and is_settled and (lap or abs(finalists[0].log_ratio) > reach):
             break
-    best = min((finalist.log_ratio for finalist in finalists), default=0)
-    tied = [finalist for finalist in finalists if finalist.log_ratio <= best + TIE]
+    tied = [each for each in finalists if each.log_ratio <= min(finalists, key=standing).log_ratio + TIE]
 
     def simplicity(finalist: Finalist) -> tuple[float, ...]:
-        """Each setting that is changed for nothing takes the ablation several measurements to put back."""
         return space.cores(finalist.settings), len(space.changes(finalist.settings)), finalist.log_ratio
 
     return min(tied, key=simplicity, default=None)
