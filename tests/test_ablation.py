@@ -15,6 +15,7 @@ from tuner._space.setting import Context
 from tuner._space.space import THREADS
 from tuner._space.spec import built_in_space
 from tuner._study.ablation import Ablation
+from tuner._study.comparison import MOST_REPEATS, Comparison
 from tuner._study.experiment import Experiment
 from tuner._study.noise import Noise
 from tuner._study.race import Finalist, race
@@ -52,6 +53,11 @@ def ablated(space, winner, measurer, trials=(), nulls=()):
     return ablation.settings, {effect.name: effect.gain for effect in effects}
 
 
+def compared(space, winner, simulated, trials=()):
+    finalist, measurer = Finalist(winner, Sample(1), math.log(simulated.cost(winner)), []), Counting(simulated)
+    return Comparison(Experiment(JOB, measurer), space, finalist, Noise(), set(), trials), measurer
+
+
 def gains_left(choice, simulated):
     return ablated(SPACE, SPACE.resolve(choice | {"dtype": "bf16"}), SimulatedMeasurer(simulated))[1]
 
@@ -70,6 +76,22 @@ def test_a_large_loss_is_measured_again_unless_fewer_cores_explain_it(one_thread
     measurer = Counting(Machine(lambda s: one_thread if s["OMP_NUM_THREADS"] == 1 else 1, noise=0))
     assert ablated(space, {"OMP_NUM_THREADS": 2}, measurer)[0] == {"OMP_NUM_THREADS": 2}
     assert measurer.asked.count({"OMP_NUM_THREADS": 1}) == launches
+
+
+@pytest.mark.parametrize(("others", "launches"), [((1.02, 0.98), 1), ((1.02, 0.52), 2)])
+def test_losing_the_whole_gain_is_no_surprise_if_no_trial_did_well_without_the_setting(others, launches):
+    space = space_of({"A": [0, 1], "B": [0, 1, 2, 3]}, {"A": 0, "B": 0})
+    trials = [Trial(b, {"A": 0, "B": b}, "complete", math.log(time), Sample(1)) for b, time in enumerate(others, 2)]
+    comparison, measurer = compared(space, {"A": 1, "B": 1}, Machine(lambda s: 0.5 ** s["A"], noise=0), trials)
+    assert comparison.measure({"A": 0, "B": 1}, "") == (pytest.approx(math.log(2)), True)
+    assert len(measurer.asked) == launches
+
+
+@pytest.mark.parametrize(("gain", "stays"), [(1.02, True), (1.01, False)])
+def test_a_close_call_ends_once_it_is_measured_precisely(gain, stays):
+    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
+    comparison, measurer = compared(space, {"A": 1, "B": 1}, Machine(lambda s: 1 / gain ** s["B"], noise=0))
+    assert comparison.measure({"A": 1, "B": 0}, "")[1] == stays and len(measurer.asked) < MOST_REPEATS
 
 
 def test_an_unsteady_baseline_does_not_hide_what_a_setting_gives_the_winner():
@@ -150,3 +172,11 @@ def test_finalists_that_differ_only_in_minor_settings_race_once(rival, launches)
     trials = [trial_of(0, {"dtype": "bf16"}, cost), trial_of(1, {"dtype": "bf16"} | rival, cost)]
     assert race(Experiment(JOB, measurer), SPACE, trials, Noise()).settings == trials[0].settings
     assert len(measurer.asked) == launches
+
+
+@pytest.mark.parametrize(("gain", "keeps_them"), [(1.015, False), (1.05, True)])
+def test_a_finalist_with_many_more_changes_must_be_ahead_by_more_than_a_tie(gain, keeps_them):
+    cost = cost_with(dtype=2, huge_pages=gain)
+    trials = [trial_of(0, {"dtype": "bf16"}, cost), trial_of(1, {"dtype": "bf16"} | MINOR, cost)]
+    winner = race(Experiment(JOB, SimulatedMeasurer(Machine(cost, noise=0))), SPACE, trials, Noise())
+    assert winner.settings == trials[keeps_them].settings

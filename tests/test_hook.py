@@ -56,7 +56,24 @@ def test_training_with_several_models_takes_every_setting_and_keeps_its_losses()
     measurement = measure(program(TRAINS.format(setup="")), *sets)
     assert applied(measurement).items() >= {"dtype": "bf16", "optimizer": "fused", "denormals": "flushed"}.items()
     assert 0 < measurement.sample.error < 0.01
-    assert measurement.sample.survey == ModelSurvey(True, False, True, True, False, False, [0])
+    survey = replace(measurement.sample.survey, loading_share=None)
+    assert survey == ModelSurvey(True, False, True, True, False, False, [0])
+
+
+@pytest.mark.parametrize(("loading", "working"), [(0.03, 0.09), (0.09, 0.03)])
+def test_the_survey_tells_how_long_a_program_waits_for_its_batches(loading, working):
+    job = program(f"""
+def collate(rows):
+    time.sleep({loading})
+    return torch.stack(rows)
+
+model = nn.Sequential(nn.Linear(8, 8)).eval()
+with torch.no_grad():
+    for x in torch.utils.data.DataLoader(torch.randn(9999, 8), 2, collate_fn=collate):
+        model(x)
+        time.sleep({working})
+""")
+    assert measure(job).sample.survey.loading_share == pytest.approx(loading / (loading + working), abs=0.15)
 
 
 @pytest.mark.parametrize(

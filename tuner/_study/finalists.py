@@ -20,7 +20,7 @@ _FEWEST = 2
 _MOST = 4
 # A model that is new takes a few fits to settle.
 _FITS = 4
-# What each changed setting must gain to be preferred.
+# What each changed setting must gain for its trial to be preferred.
 _HANDICAP = 0.005
 # These come with a layout, or free cores.
 _COUNTED_ELSEWHERE = {THREADS, "OMP_NUM_THREADS", "pinned"}

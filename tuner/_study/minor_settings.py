@@ -88,8 +88,8 @@ class MinorSettings:
 
     def _estimate(self, settings: Settings, name: str) -> tuple[float, float]:
         """For putting it back, with the settings that depend on it."""
-        simpler = self._without(settings, [name])
-        return self._effects.estimate(self._lacking(simpler) if simpler else [name], self._lacking(settings))
+        simpler, lacking = self._without(settings, [name]), self._lacking(settings)
+        return self._effects.estimate(self._lacking(simpler) if simpler else [*lacking, name], lacking)
 
     def _without(self, settings: Settings, names: Collection[str]) -> Settings | None:
         return self._space.try_resolve(settings | {name: self._space.baseline.get(name) for name in names})
