@@ -87,7 +87,7 @@ def test_losing_the_whole_gain_is_no_surprise_if_no_trial_did_well_without_the_s
     assert len(measurer.asked) == launches
 
 
-@pytest.mark.parametrize(("gain", "stays"), [(1.02, True), (1.01, False)])
+@pytest.mark.parametrize(("gain", "stays"), [(1.018, True), (1.012, False)])
 def test_a_close_call_ends_once_it_is_measured_precisely(gain, stays):
     space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
     comparison, measurer = compared(space, {"A": 1, "B": 1}, Machine(lambda s: 1 / gain ** s["B"], noise=0))
