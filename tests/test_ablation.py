@@ -1,5 +1,6 @@
 """Which of a winner's settings stay, and how many pairs it takes to tell. All simulated."""
 
+import itertools
 import math
 import statistics
 
@@ -8,7 +9,7 @@ import pytest
 from tests.machines import EVERYTHING, amx_xeon, machine
 from tests.simulation import JOB, Machine, SimulatedMeasurer, space_of
 from tuner._core.failures import Cause, Failed
-from tuner._measure.interface import Sample
+from tuner._measure.interface import Measurement, Sample
 from tuner._results.result import Trial
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
@@ -92,6 +93,19 @@ def test_a_close_call_ends_once_it_is_measured_precisely(gain, stays):
     space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
     comparison, measurer = compared(space, {"A": 1, "B": 1}, Machine(lambda s: 1 / gain ** s["B"], noise=0))
     assert comparison.measure({"A": 1, "B": 0}, "")[1] == stays and len(measurer.asked) < MOST_REPEATS
+
+
+@pytest.mark.parametrize(
+    ("figures", "stays"),
+    [([-0.85, 0.38, 0.22], True), ([-0.85, -0.83, 0.26], True), ([-0.85] * 4, False)],
+    ids=["one stall", "two stalls", "a real loss"],
+)
+def test_stalls_of_the_winner_do_not_cost_it_a_setting(figures, stays):
+    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
+    comparison, measurer = compared(space, {"A": 1, "B": 1}, Machine(lambda settings: 1))
+    figures = itertools.chain(figures, itertools.repeat(figures[-1]))
+    measurer.measure = lambda request: Measurement(Sample(math.exp(next(figures))), Sample(1))
+    assert comparison.measure({"A": 0, "B": 1}, "")[1] == stays
 
 
 def test_an_unsteady_baseline_does_not_hide_what_a_setting_gives_the_winner():

@@ -18,6 +18,8 @@ from tuner._study.thresholds import CLEAR_LEAD, RESERVED_LAUNCHES
 MOST_REPEATS = 6
 # Figures that disagree about a stall get no more than this many.
 _MOST_SURPRISED = 4
+# So many figures that put the winner far behind are taken for its stalls, since it has raced well before.
+_MOST_STALLS = 2
 # In standard errors: a loss that settles the question at once, and the margin for the other decisions.
 _SURE = 3
 _LIKELY = 1.5
@@ -108,14 +110,17 @@ class Comparison:
         plan, winner = self._space.plan(simpler), self._space.plan(self._winner.settings)
         if self.has_crashed(simpler):
             return math.inf, True
-        highest = self._plausible_loss(simpler)
+        highest, stalls = self._plausible_loss(simpler), 0
         while experiment.has_time_for(1 + RESERVED_LAUNCHES):
-            if not losses:
+            if not (is_repeat := bool(losses or stalls)):
                 experiment.observer.step(announcement)
             # Repeats get a reference of their own, or one lucky process would make every setting look good.
-            measurement = experiment.measure(experiment.request(plan, winner, fresh=bool(losses)))
+            measurement = experiment.measure(experiment.request(plan, winner, fresh=is_repeat))
             if not experiment.passes(measurement):
                 return math.inf, True
+            if measurement.log_ratio < -SURPRISE and stalls < _MOST_STALLS:
+                stalls += 1
+                continue
             losses.append(measurement.log_ratio)
             is_surprising = disagree(losses) if losses[1:] else not -_UNLIKELY_GAIN < losses[0] < highest
             if is_surprising and len(losses) < _MOST_SURPRISED and experiment.has_time_for(1 + RESERVED_LAUNCHES):
