@@ -30,6 +30,16 @@ print(model(rows).tolist())
 graphs = []
 print(torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(rows).sum(), len(graphs))
 """
+LOADS = """
+import os, sys, psutil
+from tuner._backends import BACKENDS
+
+os.environ.pop("TORCH_WARM_POOL", None)  # Left by backends that other tests have loaded.
+BACKENDS[sys.argv[1]].load()
+from torch._inductor import config
+
+print(len(psutil.Process().children()), config.compile_threads)
+"""
 COMPILERS = """
 import os, torch
 from torch._inductor.async_compile import AsyncCompile
@@ -54,6 +64,13 @@ def test_training_gives_the_same_weights_without_the_compiler_which_still_works_
     deferred, plain = (printed(TRAINS, how, backend, TUNE_BACKEND=backend) for how in ("deferred", "plain"))
     assert (deferred[0], plain[0]) == ("False", "True")
     assert deferred[1:] == plain[1:] and deferred[2].endswith(" 1")
+
+
+@needs_two_cpus
+@pytest.mark.parametrize("backend", ["ipex", "compile"])
+def test_loading_a_backend_starts_no_process_and_leaves_a_later_compilation_its_threads(backend):
+    require(backend)
+    assert printed(LOADS, backend) == [f"0 {min(32, len(CPUS))}"]
 
 
 @needs_two_cpus

@@ -13,7 +13,7 @@ from tuner._core.imports import hidden
 
 def import_ipex() -> Any:
     # The import otherwise starts a compile worker, which takes a core during the measurement.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("TORCH_WARM_POOL", "0")
     # It also spends seconds loading transformers, which only a model that has already imported it can need.
     with hidden("transformers"):
         return importlib.import_module("intel_extension_for_pytorch")
