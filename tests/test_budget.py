@@ -1,6 +1,7 @@
 """No trial goes to what is already known, and a study knows how much it has left. All simulated."""
 
 import math
+import re
 from pathlib import Path
 
 import optuna
@@ -241,3 +242,14 @@ def test_steps_under_stalls_and_cold_caches_get_the_true_verdict(gain, verdict):
         return simulate(space_of({"A": range(4)}, {"A": 0}), SimulatedSteps(simulated), 4, job=STEPS_JOB)[0].verdict
 
     assert [answer(seed) for seed in range(10)].count(verdict) >= (10 if gain == 1 else 9)
+
+
+def test_the_timeout_to_allow_is_well_above_the_one_that_the_finals_have_just_used_up():
+    space, ran_out = space_of({"A": ["a", "b"]}, {"A": "a"}), 0
+    for seed in range(6):
+        measurer = SimulatedSteps(Machine(lambda settings: 0.96 if settings["A"] == "b" else 1, seed, noise=0.08))
+        result, _ = simulate(space, measurer, 2, seed, timeout=150, job=STEPS_JOB)
+        if found := re.search(r"After (\d+) s.*within the noise.*--timeout (\d+)([sm])", result.reason):
+            ran_out += 1
+            assert int(found[2]) * {"s": 1, "m": 60}[found[3]] > 1.5 * int(found[1])
+    assert ran_out

@@ -35,6 +35,7 @@ class Finals:
         self._experiment, self._space, self._store, self._trials = experiment, space, store, trials
         self._began, self._wanted, self._noise = began, wanted, Noise([trials[0].log_ratio or 0])
         self._confirmed: list[Confirmed] = []
+        self._search_ended = experiment.clock()
 
     def run(self, result: Result) -> Result:
         experiment = self._experiment
@@ -153,7 +154,9 @@ class Finals:
         search = (self._wanted - len(self._trials)) * launch
         seconds = search + finals_seconds(self._space, self._trials, self._wanted, launch)
         # A later trial may yet take the lead, and then needs finals of its own.
-        needed = math.ceil(max(seconds, _LEAST_LAUNCHES * launch) / experiment.measurer.slots)
+        foreseen = max(seconds, _LEAST_LAUNCHES * launch) / experiment.measurer.slots
+        # A resumed study starts its finals anew, so it needs well over the time that was too short for them.
+        needed = math.ceil(max(foreseen, 2 * (experiment.clock() - self._search_ended)))
         allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
         used = experiment.clock() - self._began
         reason = f"After {used:.0f} s, {what}. The same command resumes the study; allow it --timeout {allow}."
