@@ -155,7 +155,7 @@ class Finals:
         seconds = search + finals_seconds(self._space, self._trials, self._wanted, launch)
         # A later trial may yet take the lead, and then needs finals of its own.
         foreseen = max(seconds, _LEAST_LAUNCHES * launch) / experiment.measurer.slots
-        # A resumed study starts its finals anew, so it needs well over the time that was too short for them.
+        # A resume that adds trials starts the finals anew, so it needs well over the time that was too short for them.
         needed = math.ceil(max(foreseen, 2 * (experiment.clock() - self._search_ended)))
         allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
         used = experiment.clock() - self._began
