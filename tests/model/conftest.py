@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 
@@ -6,3 +8,23 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _any_speed(monkeypatch):
+    """No backend pays on models as small as these."""
+    from tuner._worker.fast_path import audit
+
+    monkeypatch.setattr(audit, "_SLOWER", math.inf)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_converter():
+    """Starting one for each model would take most of these tests' time."""
+    from tuner._backends.support import exporting
+    from tuner._worker.fast_path import guard
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(guard, "end_converter", lambda: None)
+        yield
+    exporting.end_converter()

@@ -1,13 +1,16 @@
 """Models and helpers for the tests that change a model in this process. They also run on the newest torch."""
 
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from tuner._backends import BACKENDS
+from tuner._core.tolerance import Tolerance
 from tuner._worker.fast_path import observe
+from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.install import install
 from tuner._worker.options import ModelOptions
 
@@ -22,14 +25,16 @@ def require(backend):
 
 def fast(model, example=None, optimizer=None, calibration=(), tolerance=0.05, **options):
     require(options.get("backend", "eager"))
-    return install(model, example, ModelOptions(**options), optimizer, calibration, tolerance)
+    allowed = Tolerance(tolerance, is_lossy=options.get("dtype", "fp32") != "fp32")
+    return install(model, example, ModelOptions(**options), optimizer, calibration, allowed)
 
 
 def observed(context, step):
     observe.CONTEXTS[:] = [context]
     observation = observe.Observation()
     observation.start()
-    step()
+    with mock.patch.object(Audit, "is_due", return_value=False):
+        step()
     observation.stop()
     return observation.fast_path()
 

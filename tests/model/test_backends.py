@@ -82,7 +82,8 @@ def test_a_lossy_dtype_is_seen_to_run_and_returns_fp32(backend, dtype):
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "eager"])
 @torch.no_grad()
 def test_a_backend_whose_code_does_nothing_is_not_seen(backend, monkeypatch):
-    monkeypatch.setitem(BACKENDS, backend, replace(BACKENDS[backend], prepare=lambda source: source.model))
+    idle = replace(BACKENDS[backend], prepare=lambda source: source.piece, prepare_linear=None)
+    monkeypatch.setitem(BACKENDS, backend, idle)
     model, example = mlp().eval(), torch.randn(4, 16)
     context = fast(model, example, backend=backend)
     assert observed(context, lambda: model(example)).backend == "eager"

@@ -45,6 +45,9 @@ def test_a_model_is_converted_again_only_when_something_it_depends_on_changes():
     for file in Path("tune/models").glob("*/model.xml"):
         file.write_text("")
     assert len(convert(model)) == 3
+    for file in Path("tune/models").glob("*/model.bin"):
+        file.write_bytes(bytes(1024) + file.read_bytes()[1024:])
+    assert len(convert(model)) == 3
 
 
 def test_instances_that_start_together_build_once():
@@ -73,7 +76,7 @@ def test_a_builder_that_is_killed_leaves_no_entry():
 
 
 def test_the_oldest_entries_make_room(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 25)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 60)
     for age, name in enumerate("abc"):
         cache.cached(name, lambda folder: (folder / "model").write_text("x" * 10), read)
         os.utime(f"tune/models/{name}", (age, age))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import types
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -54,40 +53,34 @@ def _load() -> None:
 
 
 def _prepare(source: Source) -> Runner:
-    import torch
     from torch._inductor import config
 
-    from tuner._backends.support.twin import in_dtype, use_channels_last
+    from tuner._backends.support.dynamo import MISS, Compiled, marked_free
+    from tuner._backends.support.layers import in_dtype, use_channels_last
+    from tuner._backends.support.process import undisturbed
 
     _use_own_cache()
     _free_compilers()
     if source.live:
-        use_channels_last(source.model, live=True)
-    model = in_dtype(source.model, source.dtype, live=source.live)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs)
-
-    # Dynamo keeps its graphs with the code object. A shared one could hand this model another's frozen weights.
-    own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+        use_channels_last(source.piece)
+    piece = in_dtype(source.piece, source.dtype)
     # With fallback_random, dropout draws the numbers that it would have drawn.
     options: dict[str, Any] = {"freezing": not source.live, "fallback_random": True}
     if "avx2" in cpu_flags():
         # Inductor would test the compiler for each vector width at every start, in processes that import torch.
         options["cpp.vec_isa_ok"] = True
-    compiled = torch.compile(own, options=options)
+    compiled = Compiled(options=options)
 
-    before = config.freezing
+    def run(*tensors: Any) -> Any:
+        outputs = compiled.run(piece, tensors, {})
+        if outputs is not MISS:
+            return outputs
+        free = [(x, dim) for x, shape in zip(tensors, source.shapes) for dim, size in enumerate(shape) if size < 0]
+        # Dynamo reads `freezing` from the global configuration.
+        with undisturbed(), config.patch(freezing=not source.live), marked_free(free):
+            return compiled.compile_and_run(piece, tensors, {})
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        # Dynamo reads this from the global configuration, and a call may compile again.
-        config.freezing = True
-        try:
-            return compiled(*args, **kwargs)
-        finally:
-            config.freezing = before
-
-    return compiled if source.live else run
+    return run
 
 
 BACKEND = Backend(

@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
-    from torch.nn import Module
+    from torch import Tensor
+    from torch.fx import GraphModule
     from torch.optim import Optimizer
-
-    from tuner._backends.support.calls import Call
 
 DTYPES = ("fp32", "bf16", "fp16", "int8")
 FLOATS = DTYPES[:3]
 
-# It is called as the model is.
+# It takes a piece's input tensors, and returns a sequence of its output tensors.
 Runner = Callable[..., Any]
 
 
@@ -22,23 +21,19 @@ class Refusal(Exception):
     """This model, or this call, cannot take the fast path. The message says why."""
 
 
-class OutOfScope(Exception):
-    """A captured graph does not hold for this call. Nothing has been changed, so the call can be made another way."""
-
-
 @dataclass(frozen=True)
 class Source:
-    """What a backend works from."""
+    """What a backend works from: a piece of a model's graph, which holds none of the user's objects or code."""
 
-    # A copy that shares the user's weights. Its modules may be changed, but its tensors may not be written to.
-    model: Module
-    example: Call
+    # The backend's own to change, weights and all.
+    piece: GraphModule
+    example: tuple[Tensor, ...]
+    # The inputs' shapes, with -1 for a dimension that varies.
+    shapes: list[list[int]]
     dtype: str
-    # The weights go on changing and gradients must reach them, as in training.
+    # The weights go on changing and gradients must reach them, as in training. They are then among the inputs.
     live: bool
-    # Calls that came before the example, which show what dimensions vary.
-    earlier: list[Call] = field(default_factory=list)
-    calibration: list[Call] = field(default_factory=list)
+    calibration: list[tuple[Tensor, ...]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -88,7 +83,10 @@ class Backend:
     trains: bool = False
     # Replaces the optimizer's update with its own.
     prepare_optimizer: Callable[[Optimizer], None] | None = None
-    # It runs a graph in place of the model's Python, so each form of call is captured and each shape is checked.
+    # Given a weight, a bias and a number of rows, it makes a kernel for one fp32 linear layer. A model without
+    # convolutions then needs no graph.
+    prepare_linear: Callable[[Tensor, Tensor | None, int], Callable[[Tensor], Tensor]] | None = None
+    # It turns a piece into a graph of its own, whose operators are trusted only with finite fp32 numbers.
     captures: bool = False
     # It needs a C++ compiler, and may take minutes.
     compiles: bool = False

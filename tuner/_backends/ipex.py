@@ -21,15 +21,13 @@ def import_ipex() -> Any:
 
 def optimized(source: Source) -> Any:
     """In training, IPEX's packed and split weights would replace the user's, so it gives only its kernels."""
-    import torch
+    from tuner._backends.support.layers import REDUCED, in_dtype, use_channels_last
 
-    from tuner._backends.support.twin import REDUCED, in_dtype, twin_of, use_channels_last
-
-    ipex, model = import_ipex(), source.model
+    ipex, piece = import_ipex(), source.piece
+    use_channels_last(piece)
     if not source.live:
-        model = ipex.optimize(twin_of(model, torch.clone), dtype=REDUCED.get(source.dtype), inplace=True)
-    use_channels_last(model, live=True)
-    return in_dtype(model, source.dtype, live=True)
+        piece = ipex.optimize(piece, dtype=REDUCED.get(source.dtype), inplace=True)
+    return in_dtype(piece, source.dtype)
 
 
 def _fuse_update(optimizer: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,41 +21,41 @@ def _import() -> Any:
     return runtime
 
 
+def _convert(program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path) -> None:
+    import torch
+
+    converted: Any = torch.onnx.export(program, dynamo=True, verbose=False)
+    converted.save(folder / "model.onnx", external_data=True)
+
+
 def _prepare(source: Source) -> Runner:
     import torch
 
-    from tuner._backends.support import cache
     from tuner._backends.support.denormals import is_flushing
-    from tuner._backends.support.exporting import Exported, quietly
-    from tuner._backends.support.flat import GraphRunner
+    from tuner._backends.support.exporting import converted
 
-    runtime, exported = _import(), Exported(source)
+    runtime = _import()
     options = runtime.SessionOptions()
     # Without a count, it sizes its pool to the machine and pins it there, whatever the process's mask.
     options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
     options.log_severity_level = 3
     options.add_session_config_entry("session.set_denormal_as_zero", str(int(is_flushing())))
 
-    def build(folder: Path) -> None:
-        with quietly():
-            program: Any = torch.onnx.export(exported.program, dynamo=True, verbose=False)
-            program.save(folder / "model.onnx", external_data=True)
-
     def load(folder: Path) -> Any:
         return runtime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
 
-    session = cache.cached(exported.key("onnx", [*map(metadata.version, _PACKAGES)]), build, load)
+    session = converted(source, _convert, load, [*map(metadata.version, _PACKAGES)])
     names = [each.name for each in session.get_inputs()]
 
-    def graph(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        exported.require_scope(tensors)
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         feed = {name: tensor.detach().contiguous().numpy() for name, tensor in zip(names, tensors)}
         return [torch.from_numpy(output) for output in session.run(None, feed)]
 
     def report() -> RuntimeReport:
         return RuntimeReport("onnxruntime", session.get_session_options().intra_op_num_threads, [])
 
-    return GraphRunner(exported.flat, graph, report)
+    vars(run).update(report=report)
+    return run
 
 
 BACKEND = Backend(

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import io
 import os
 import threading
-from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tuner._backends.interface import Backend, OutOfScope, Runner, RuntimeReport, Source
+from tuner._backends.interface import Backend, Runner, RuntimeReport, Source
 from tuner._core.imports import hidden
 from tuner._core.linux import cpu_flags
 
@@ -27,51 +24,43 @@ def _import(name: str = "openvino") -> Any:
         return importlib.import_module(name)
 
 
+def _convert(program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path) -> None:
+    ov = _import()
+    with hidden("openvino_telemetry"):
+        model = ov.convert_model(program)
+        model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+        model = _quantized(model, calibration) if calibration else model
+        ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+
 def _prepare(source: Source) -> Runner:
     import torch
 
-    from tuner._backends.support import cache
-    from tuner._backends.support.exporting import Exported, quietly
-    from tuner._backends.support.flat import GraphRunner, flatten_call
+    from tuner._backends.support.exporting import converted
 
-    ov, exported = _import(), Exported(source)
-    batches = []
-    if source.dtype == "int8":
-        calls = (flatten_call(*call) for call in source.calibration)
-        batches = [tensors for tensors, form in calls if form == exported.flat.input_form and exported.holds(tensors)]
-        batches = batches or [list(exported.flat.inputs())]
-
-    def build(folder: Path) -> None:
-        with quietly(), hidden("openvino_telemetry"):
-            model = ov.convert_model(exported.program)
-            model.reshape(dict(enumerate(map(ov.PartialShape, exported.shapes))))
-            ov.save_model(
-                _quantized(model, batches) if batches else model, folder / "model.xml", compress_to_fp16=False
-            )
+    ov = _import()
 
     def load(folder: Path) -> Any:
         return ov.Core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
 
-    versions = ov.__version__, (metadata.version("nncf"), _int8_saturates()) if batches else None
-    compiled = cache.cached(exported.key("openvino", versions, batches), build, load)
+    versions = ov.__version__, (metadata.version("nncf"), _int8_saturates()) if source.dtype == "int8" else None
+    compiled = converted(source, _convert, load, versions)
     requests = threading.local()
 
-    def graph(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        exported.require_scope(tensors)
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         if not hasattr(requests, "own"):
             requests.own = compiled.create_infer_request()
         request = requests.own
-        for index, tensor in enumerate(tensors):
-            array = tensor.detach().contiguous().numpy()
-            # OpenVINO computes 64-bit integers in 32 bits.
-            if tensor.dtype is torch.int64 and abs(array).max(initial=0) >= 2**31:
-                raise OutOfScope
+        # The request does not keep these alive.
+        arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
+        for index, array in enumerate(arrays):
             request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
         request.infer()
         # The request writes its next outputs to the same memory.
         return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
 
-    return GraphRunner(exported.flat, graph, lambda: _report(compiled))
+    vars(run).update(report=lambda: _report(compiled))
+    return run
 
 
 def _properties(dtype: str) -> dict[str, Any]:
@@ -100,22 +89,13 @@ def _int8_saturates() -> bool:
 
 
 def _quantized(model: Any, batches: list[Any]) -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):
-        nncf = _import("nncf")
-        has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
-        data = nncf.Dataset([[tensor.numpy() for tensor in batch] for batch in batches])
-        model_type = nncf.ModelType.TRANSFORMER if has_attention else None
-        overflow_fix = nncf.OverflowFix.ENABLE if _int8_saturates() else None
-        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix)
-        before, allowed = set(os.listdir("/proc/self/task")), os.sched_getaffinity(0)
-        quantized = nncf.quantize(
-            model, data, subset_size=len(batches), model_type=model_type, advanced_parameters=advanced
-        )
-    # Calibration pins the threads that it starts, and the model would go on to use them.
-    for thread in set(os.listdir("/proc/self/task")) - before:
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), allowed)
-    return quantized
+    nncf = _import("nncf")
+    has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
+    data = nncf.Dataset([[tensor.contiguous().numpy() for tensor in batch] for batch in batches])
+    model_type = nncf.ModelType.TRANSFORMER if has_attention else None
+    overflow_fix = nncf.OverflowFix.ENABLE if _int8_saturates() else None
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix)
+    return nncf.quantize(model, data, subset_size=len(batches), model_type=model_type, advanced_parameters=advanced)
 
 
 def _report(compiled: Any) -> RuntimeReport:

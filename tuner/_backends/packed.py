@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from tuner._backends.interface import Backend, Refusal, Runner, Source
 
@@ -10,59 +10,63 @@ from tuner._backends.interface import Backend, Refusal, Runner, Source
 def _prepare(source: Source) -> Runner:
     import torch
 
-    from tuner._backends.support.twin import in_dtype, is_plain, own_modules
+    from tuner._backends.support.layers import allow_any_layout, in_dtype
 
-    # These operators are private to torch.
+    allow_any_layout(source.piece)
+    piece = in_dtype(source.piece, source.dtype)
+    layers: list[Any] = list(piece.modules())
+    for layer in layers:
+        pack = {torch.nn.Linear: _packed_linear, torch.nn.Conv2d: _convolution}.get(type(layer))
+        if pack and layer.weight.dtype != torch.float64:
+            layer.forward = _at_first_call(layer, pack)
+    return piece
+
+
+def _at_first_call(layer: Any, pack: Callable[[Any, Any], Runner]) -> Runner:
+    """The best layout depends on the input's size. The weight in its plain layout is then of no more use."""
+
+    def forward(input: Any) -> Any:
+        layer.forward = pack(layer, input)
+        del layer.weight
+        return layer.forward(input)
+
+    return forward
+
+
+def _operators() -> Any:
+    import torch
+
+    # They are private to torch.
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         raise Refusal("this torch has no oneDNN operators for packed weights")
-    model = in_dtype(source.model, source.dtype, live=False)
-    for module in own_modules(model):
-        if is_plain(module, torch.nn.Linear):
-            module.forward = _linear(module)
-        elif is_plain(module, torch.nn.Conv2d) and _is_ordinary(module):
-            module.forward = _convolution(module)
-    return model
+    return torch.ops.mkldnn
 
 
-def _is_ordinary(convolution: Any) -> bool:
-    """Subclasses change `_conv_forward` to pad or to standardise the weight."""
-    import torch
-
-    is_stock = type(convolution)._conv_forward is torch.nn.Conv2d._conv_forward
-    return is_stock and convolution.padding_mode == "zeros" and not isinstance(convolution.padding, str)
+def _packed_linear(layer: Any, example: Any) -> Runner:
+    return _linear(layer.weight, layer.bias, example.numel() // example.shape[-1])
 
 
-def _linear(module: Any) -> Runner:
-    import torch
+def _linear(weight: Any, bias: Any, rows: int) -> Runner:
+    multiply, dtype = _operators()._linear_pointwise.default, weight.dtype
+    packed = _operators()._reorder_linear_weight(weight, rows)
 
-    weight, bias, dtype = module.weight, module.bias, module.weight.dtype
-    multiply, packed = torch.ops.mkldnn._linear_pointwise.default, None
-
-    def forward(input: torch.Tensor) -> Any:
-        nonlocal packed
-        if input.dim() < 2 or not input.numel():
-            return torch.nn.functional.linear(input, weight, bias)
-        if packed is None:
-            # The best layout depends on how many rows there are.
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, input.numel() // input.shape[-1])
+    def forward(input: Any) -> Any:
         return multiply(input if input.dtype is dtype else input.to(dtype), packed, bias, "none", [], "")
 
     return forward
 
 
-def _convolution(module: Any) -> Runner:
+def _convolution(layer: Any, example: Any) -> Runner:
     import torch
 
-    weight, bias, dtype = module.weight, module.bias, module.weight.dtype
-    geometry = module.padding, module.stride, module.dilation, module.groups
-    convolve, stock, packed = torch.ops.mkldnn._convolution_pointwise.default, module._conv_forward, None
+    weight, bias, dtype = layer.weight, layer.bias, layer.weight.dtype
+    geometry = layer.padding, layer.stride, layer.dilation, layer.groups
+    if example.dim() != 4 or isinstance(layer.padding, str):
+        return lambda input: layer._conv_forward(input, weight, bias)
+    convolve = _operators()._convolution_pointwise.default
+    packed = _operators()._reorder_convolution_weight(weight, *geometry, example.shape)
 
-    def forward(input: torch.Tensor) -> Any:
-        nonlocal packed
-        if input.dim() != 4 or not input.numel():
-            return stock(input, weight, bias)
-        if packed is None:
-            packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input.shape)
+    def forward(input: Any) -> Any:
         return convolve(input.to(dtype, memory_format=torch.channels_last), packed, bias, *geometry, "none", [], "")
 
     return forward
@@ -72,6 +76,7 @@ BACKEND = Backend(
     "packed",
     _prepare,
     lambda observed: observed.ran("mkldnn::_linear_pointwise", "mkldnn::_convolution_pointwise"),
+    prepare_linear=_linear,
     chooses_memory_format=True,
     packs_weights=True,
 )

@@ -8,7 +8,7 @@ from tuner._backends.interface import Backend, Runner, Source
 def _prepare(source: Source) -> Runner:
     from tuner._backends.support.tracing import traced
 
-    return traced(source.model, source, onednn_layout=True)
+    return traced(source.piece, source, onednn_layout=True)
 
 
 BACKEND = Backend(

@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
+from tuner._core.tolerance import TOLERANCE, Tolerance
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
@@ -17,7 +18,6 @@ from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED
 from tuner._space.values import render
-from tuner._worker.options import DEFAULT_TOLERANCE, TOLERANCE
 
 _LAUNCHER = "tune run"
 _HOOK = "the hook"
@@ -65,7 +65,7 @@ def deployment_of(result: Result) -> Deployment:
         name: text for name, text in result.plan.env.items() if (name, text) != (BATCH, result.baseline.env.get(BATCH))
     }
     fast = result.winner and result.winner.sample.fast_path
-    if fast and not is_fp32(result.plan.settings) and fast.tolerance != DEFAULT_TOLERANCE:
+    if fast and fast.tolerance != Tolerance(None, is_lossy=not is_fp32(result.plan.settings)).limit:
         env[TOLERANCE] = str(fast.tolerance)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.study)) if result.plan.hooked else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner._core.errors import InputError, unknown
+from tuner._core.tolerance import TOLERANCE
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.env_lines import Lines, parse
 from tuner._host.libraries import kind_of
@@ -19,7 +20,7 @@ from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
 from tuner._space.text import read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
-from tuner._worker.options import HOOK, SHARE_PORT, TOLERANCE
+from tuner._worker.options import HOOK, SHARE_PORT
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"
@@ -157,8 +158,8 @@ def _deployment(lines: Lines) -> Deployment:
     if hook := env.pop(HOOK, None):
         own_path = ":".join(entry for entry in env.pop("PYTHONPATH", "").split(":") if entry not in (hook, ""))
         env |= {"PYTHONPATH": own_path} if own_path else {}
-    if TOLERANCE in env and not (as_number(env[TOLERANCE]) or 0) > 0:
-        raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a positive number such as 0.05.")
+    if TOLERANCE in env and ((allowed := as_number(env[TOLERANCE])) is None or not allowed >= 0):
+        raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a number of at least 0, such as 0.05.")
     for name in [name for name in env if name.startswith("TUNE_") and name != TOLERANCE]:
         if name not in _PARSERS:
             known = [_INSTANCES, _IN_ALL, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]

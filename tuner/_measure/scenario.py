@@ -118,10 +118,6 @@ class LoopScenario(SteppedScenario):
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:
         """Is told of each launch that ran as planned."""
 
-    @abstractmethod
-    def is_checked(self, plan: LaunchPlan) -> bool:
-        """Whether an earlier launch that computed alike took the fast path for every call."""
-
     @property
     @abstractmethod
     def never_waits(self) -> bool:

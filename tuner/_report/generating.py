@@ -7,6 +7,16 @@ from tuner._space.values import changes
 
 
 def about_the_text(result: Result) -> Iterator[str]:
+    yield from _about_the_export(result)
+    if other := result.other_text:
+        gain = other.speedup if other.pairs else f"{other.speedup.estimate:.2f}x in one trial"
+        how = "changes" if other.sample.same_text is False else "may change"
+        named = changes(other.settings, result.baseline.settings)
+        yield f"Not exported, since it {how} the greedy text: {gain}, with {named}."
+        yield "To allow that, name the dtype with --set, or give --tolerance."
+
+
+def _about_the_export(result: Result) -> Iterator[str]:
     if not result.winner or result.sample.same_text is None:
         return
     if result.sample.same_text:

@@ -74,7 +74,7 @@ def _latency(sample: Sample) -> dict[str, float | None]:
 
 def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str, Any]:
     fp32, same, sample, baseline = result.best_fp32, result.best_same_text, result.sample, result.baseline_sample
-    unit = f"{wording.unit_of_work(sample)}s/s"
+    other, unit = result.other_text, f"{wording.unit_of_work(sample)}s/s"
     rates = {"baseline": baseline.throughput, "recommended": sample.throughput, "unit": unit}
     return {
         "study": result.study,
@@ -94,6 +94,7 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "late": sample.lateness and dict(zip(("count", "of"), sample.lateness, strict=True)),
         "same_text": sample.same_text,
         "best_same_text": same and {"speedup": asdict(same.speedup), "settings": same.settings},
+        "other_text": other and {"speedup": asdict(other.speedup), "settings": other.settings},
         "effects": {effect.name: effect.gain for effect in result.effects},
         "backends": [asdict(row) for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),

@@ -60,7 +60,7 @@ def figures(sample: Sample, objective: Objective) -> dict[str, str]:
         only_steps = " in warm steps" if sample.counting and not sample.counting.whole_runs else ""
         rows[f"{unit_of_work(sample)}s/s{only_steps}"] = number(sample.throughput)
     if sample.p50 and sample.p99:
-        what = "request" if sample.curve else "step" if sample.same_text is None else "prompt"
+        what = "request" if sample.curve else "step" if sample.same_text is None or sample.counting else "prompt"
         rows[f"ms a {what}, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
     if sample.first_token:
         rows["ms to the first token"] = number(sample.first_token * 1000)

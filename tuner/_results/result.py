@@ -8,6 +8,7 @@ from typing import Literal
 
 from tuner._core.failures import Failure
 from tuner._core.statistics import standard_error
+from tuner._core.tolerance import is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.interface import Measurement, Sample
@@ -17,7 +18,6 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
-from tuner._worker.options import lowers_math_mode
 
 # Of Student's distribution, for an interval of 95% from a number of pairs that was fixed beforehand.
 ONE_LOOK = 0.975
@@ -180,6 +180,8 @@ class Result:
     best_fp32: Confirmed | None = None
     # In generation, where the winner's greedy text is not the baseline's.
     best_same_text: Confirmed | None = None
+    # Faster settings that are not exported, since they may change the text. Without pairs, that is one trial's figure.
+    other_text: Confirmed | None = None
     backends: tuple[BackendRow, ...] = ()
     warnings: tuple[StudyWarning, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
@@ -217,8 +219,4 @@ class Result:
 
 
 def is_fp32(settings: Settings) -> bool:
-    return (
-        settings.get("dtype", "fp32") == "fp32"
-        and settings.get("onednn_fpmath") is None
-        and not lowers_math_mode(settings)
-    )
+    return not is_lossy(settings)

@@ -169,6 +169,8 @@ class Space:
                 preload += [kind] if value != setting.default and (kind := setting.preload(value)) else []
             elif name in self.axes and self.axes[name].kind == "env" and value is not None:
                 env[name] = render(value)
+        # The hook keeps an allocator from the program's children.
+        hooked |= bool(self.context.hooked and self.context.command and set(preload) - {"iomp"})
         layout = self._layout(settings)
         if self.context.serves and self.instances(settings) > 1:
             env[SHARE_PORT], hooked = "true", True

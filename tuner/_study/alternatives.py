@@ -1,13 +1,13 @@
-"""What a winner is shown beside: the best exact settings, and ipexrun's recipe."""
+"""What a winner is shown beside: the best exact settings, faster ones with other text, and ipexrun's recipe."""
 
 import contextlib
 
-from tuner._results.result import Confirmed, Interval, Trial, is_fp32
+from tuner._results.result import Confirmed, Interval, Result, Trial, is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
 from tuner._study.confirm import NotConfirmed, compare, compare_briefly
 from tuner._study.experiment import Experiment
-from tuner._study.thresholds import FEWEST_PAIRS
+from tuner._study.thresholds import FEWEST_PAIRS, LEAST_GAIN
 
 
 def best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial]) -> Confirmed | None:
@@ -29,6 +29,19 @@ def best_same_text(
     if fp32 and min(same, key=lambda trial: trial.score, default=trials[0]).settings == fp32.settings:
         return fp32
     return _best_of(same, "settings with the same text", experiment, space, winner)
+
+
+def best_other_text(experiment: Experiment, space: Space, result: Result, held_back: list[Trial]) -> Confirmed | None:
+    """The fastest of the settings that were held back for their text, if they were ahead of what is exported."""
+    best = max(held_back, key=lambda trial: trial.speedup or 0, default=None)
+    if best is None or best.sample is None or not best.speedup or best.speedup < LEAST_GAIN * result.speedup.estimate:
+        return None
+    with contextlib.suppress(NotConfirmed):
+        if experiment.has_time_for(FEWEST_PAIRS):
+            experiment.observer.step("measuring the best settings that may change the text")
+            found = compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
+            return found if found.speedup.estimate > result.speedup.estimate else None
+    return Confirmed(best.settings, Interval(*[best.speedup] * 3), 0, best.sample, result.baseline_sample)
 
 
 def _best_of(

@@ -9,7 +9,7 @@ from tuner._space.space import Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
 from tuner._study.ablation import Ablation
-from tuner._study.alternatives import best_fp32, best_same_text, over_recipe
+from tuner._study.alternatives import best_fp32, best_other_text, best_same_text, over_recipe
 from tuner._study.budget import finals_seconds
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
 from tuner._study.experiment import Experiment
@@ -17,6 +17,7 @@ from tuner._study.finalists import finalists
 from tuner._study.holding import about_a_server, held
 from tuner._study.noise import Noise
 from tuner._study.race import race
+from tuner._study.same_text import is_held_back
 from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS
 
 # No luck of the race's reference explains a leader that is this far behind.
@@ -32,7 +33,9 @@ class Finals:
         self, experiment: Experiment, space: Space, store: Store, trials: list[Trial], began: float, wanted: int
     ) -> None:
         """`wanted` is the number of trials that the search would have made in unlimited time."""
-        self._experiment, self._space, self._store, self._trials = experiment, space, store, trials
+        self._experiment, self._space, self._store = experiment, space, store
+        self._held_back = [each for each in trials if is_held_back(experiment.job, space, each.settings, each.sample)]
+        self._trials = [replace(each, within_limits=False) if each in self._held_back else each for each in trials]
         self._began, self._wanted, self._noise = began, wanted, Noise([trials[0].log_ratio or 0])
         self._confirmed: list[Confirmed] = []
         self._search_ended = experiment.clock()
@@ -44,6 +47,7 @@ class Finals:
         except _Stopped as stopped:
             result = stopped.result
         result = about_a_server(experiment, result, self._trials) if experiment.scenario.serves else result
+        result = replace(result, other_text=best_other_text(experiment, self._space, result, self._held_back))
         if result.conclusive and not result.winner and self._wanted > len(self._trials):
             so_far = result.reason
             result = self._out_of_time(result, "--timeout had ended the search without a gain")
@@ -93,6 +97,8 @@ class Finals:
             return replace(result, reason=f"When the best settings ran again, {setback.detail}.")
         if broken := result.limits.broken_by(best.sample):
             return replace(result, reason=f"No other settings kept to the limits: the fastest had {broken}.")
+        if best.number in [trial.number for trial in self._held_back]:
+            return replace(result, reason="All other settings that ran may change the text.")
         return replace(result, reason="The best settings crashed in an earlier run of this study.")
 
     def _confirm(self, result: Result, settings: Settings) -> Confirmed:
@@ -118,6 +124,8 @@ class Finals:
         )
         if broken := experiment.limits.not_shown_by(measured.sample):
             raise _Stopped(replace(result, reason=f"In confirmation the best settings had {broken}."))
+        if is_held_back(experiment.job, space, settings, measured.sample):
+            raise _Stopped(replace(result, reason="In confirmation the best settings wrote other text."))
         if experiment.scenario.serves and not measured.sample.throughput:
             raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
         if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):

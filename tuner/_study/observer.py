@@ -34,7 +34,9 @@ class Observer:
     def outcome(self, trial: Trial) -> str:
         """With the number that warnings, logs and the dashboard know the trial by."""
         outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x as fast"
-        outcome += " (stopped early)" * (trial.state == "pruned") + " (over a limit)" * (not trial.within_limits)
+        writes = trial.sample and trial.sample.same_text is not None
+        why_not = " (over a limit, or may change the text)" if writes else " (over a limit)"
+        outcome += " (stopped early)" * (trial.state == "pruned") + why_not * (not trial.within_limits)
         if trial.is_baseline and trial.speedup:
             return f"trial {trial.number}, the baseline: two timings of it differ by {abs(trial.speedup - 1):.0%}"
         return f"trial {trial.number}, {changes(trial.settings, self.baseline)}: {outcome}"

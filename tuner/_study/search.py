@@ -22,6 +22,7 @@ from tuner._storage.store import Store
 from tuner._storage.winners import Winners
 from tuner._study.budget import finals_seconds, seconds_alone, seconds_left, trials_until_settled
 from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
@@ -269,6 +270,7 @@ class Search:
             second_copy = experiment.scenario.interleaves and not failure.in_reference
             clashed = second_copy and failure.cause in (Cause.CRASH, Cause.NO_STEPS)
             raise stopped_by("the baseline", failure, measurement.log, _TWO_COPIES if clashed else "")
+        is_held = is_held_back(experiment.job, self._space, asked.settings, sample)
         trial = Trial(
             number,
             asked.settings,
@@ -277,7 +279,7 @@ class Search:
             sample=sample and replace(sample, timeline=[]),
             baseline_cost=measurement.reference.cost if measurement.reference else None,
             failure=failure,
-            within_limits=sample is None or not experiment.limits.broken_by(sample),
+            within_limits=sample is None or not (experiment.limits.broken_by(sample) or is_held),
             seconds=measurement.seconds,
             group=measurement.group,
             phases=measurement.phases,

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, overload
 
-from tuner._worker.options import ModelOptions, tolerance_in_environment
+from tuner._core.tolerance import Tolerance
+from tuner._worker.options import ModelOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,8 +61,8 @@ def apply(
     """Give the model the exported dtype, backend and memory format, exactly as the trials did.
 
     It returns the objects that it was given. Their class, weights, copies and checkpoints are as before: the fast
-    path sits beside the model, and a call takes it only once that kind of call has been checked against the
-    original. Without the variables of an exported env file, this does nothing.
+    path sits beside the model, and is audited against the original for as long as it runs.
+    Without the variables of an exported env file, this does nothing.
 
     Args:
         model: For inference, in eval mode.
@@ -79,7 +80,7 @@ def apply(
             raise ValueError(f"backend {options.backend} with int8 needs an example batch: tuner.apply(model, example)")
         is_applying = True
         try:
-            install(model, example, options, optimizer, calibration, tolerance_in_environment())
+            install(model, example, options, optimizer, calibration, Tolerance.from_environment())
         finally:
             is_applying = False
     return model if optimizer is None else (model, optimizer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import time
 from collections import deque
@@ -14,15 +15,16 @@ import torch
 
 from tuner._backends.support.calls import Call
 from tuner._core.failures import Cause
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance, is_lossy
 from tuner._worker.api import Workload
-from tuner._worker.fast_path.check import WrongAnswer
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.gate.admission import strict_math
 from tuner._worker.gate.generation import GenerationGate, LogitsTap
 from tuner._worker.hook.events import Events
 from tuner._worker.hook.models import ModelSettings
 from tuner._worker.loop import Loop
-from tuner._worker.options import DEFAULT_TOLERANCE, ModelOptions
+from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import Generated, WorkFacts, WorkloadSpec
 from tuner._worker.step_control import StepControl
 
@@ -56,15 +58,15 @@ class GenerationLoop(Loop):
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
         options, calls = ModelOptions.from_environment(), [Call.of(inputs) for inputs, _ in batches]
-        tolerance = DEFAULT_TOLERANCE if spec.tolerance is None else spec.tolerance
+        tolerance = Tolerance(spec.tolerance, is_lossy(os.environ))
         with torch.no_grad():
             with strict_math():
                 gate = GenerationGate(self._tap, self._forward, calls) if spec.passed_with is None else None
             Events([ModelSettings(options, tolerance)])
             if gate:
-                error, self._same_text = gate.judge(options.allowed_error(tolerance))
+                error, self._same_text = gate.judge(tolerance)
             for call in () if gate else calls:
-                # Checking a kind of call must not fall into the measurement.
+                # Preparing for a kind of call must not fall into the measurement.
                 self._generate(call, _PROFILED_TOKENS)
         for context in CONTEXTS:
             if context.wrong_answer:

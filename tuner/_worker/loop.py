@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 
 from tuner._backends.support.calls import Call, samples_in, tensors_in
 from tuner._core.failures import Cause
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import lowers_math_mode
 from tuner._worker.api import Workload
-from tuner._worker.fast_path.check import WrongAnswer
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
-from tuner._worker.options import ModelOptions, lowers_math_mode
+from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import CHANNEL, ModelSurvey, WorkFacts, WorkloadSpec
 from tuner._worker.step_control import StepControl
 from tuner._worker.survey import survey
@@ -57,7 +58,7 @@ class Loop:
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
         self._control.observes_warm_up = self._order.observe_fast_path
-        return admit(self._workload, spec, batches, self._train_on, is_checked=self._order.is_checked)
+        return admit(self._workload, spec, batches, self._train_on)
 
     def _step(self, batch: tuple[Any, Any]) -> int:
         """The units of work that it did."""

@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from tuner._backends import BACKENDS
 from tuner._backends.interface import DTYPES
 
-# How far a lossy setting may move the outputs, where it is not the default.
-TOLERANCE = "TUNE_TOLERANCE"
-DEFAULT_TOLERANCE = 0.05
 # Switches the start-up hook on. It names the entry of PYTHONPATH that holds the hook.
 HOOK = "TUNE_HOOK"
 # Has the hook change nothing, but say so if the program runs a model without `tuner.apply`.
@@ -19,19 +16,7 @@ EXPECTS_APPLY = "TUNE_EXPECTS_APPLY"
 # Has the hook let the instances of a server listen on one port.
 SHARE_PORT = "TUNE_SHARE_PORT"
 LOADER_WORKERS = "TUNE_LOADER_WORKERS"
-# Other kernels in fp32 only add in another order, which moves outputs by about a millionth.
-EXACT_TOLERANCE = 1e-3
-# oneDNN reads all three.
-_MATH_MODES = tuple(f"{prefix}_DEFAULT_FPMATH_MODE" for prefix in ("ONEDNN", "DNNL", "MKLDNN"))
 _SWITCH = ("false", "true")
-
-
-def tolerance_in_environment() -> float:
-    return float(os.environ.get(TOLERANCE) or DEFAULT_TOLERANCE)
-
-
-def lowers_math_mode(variables: Mapping[str, object]) -> bool:
-    return any(str(variables.get(name) or "strict").lower() != "strict" for name in _MATH_MODES)
 
 
 @dataclass(frozen=True)
@@ -63,10 +48,3 @@ class ModelOptions:
     @property
     def changes_calls(self) -> bool:
         return (self.dtype, self.backend, self.channels_last) != ("fp32", "eager", False)
-
-    @property
-    def is_lossy(self) -> bool:
-        return self.dtype != "fp32" or lowers_math_mode(os.environ)
-
-    def allowed_error(self, tolerance: float) -> float:
-        return tolerance if self.is_lossy else min(tolerance, EXACT_TOLERANCE)

@@ -7,8 +7,7 @@ from typing import Any, Callable
 import torch
 
 from tuner._backends.support.calls import convert_tensors
-from tuner._backends.support.twin import channels_last
-from tuner._worker.fast_path.builder import as_the_original_returns
+from tuner._backends.support.layers import REDUCED, channels_last
 
 
 class _ConvertingForward:
@@ -21,4 +20,9 @@ class _ConvertingForward:
             args = tuple(channels_last(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
         with torch.autocast("cpu", self._reduced, enabled=self._reduced is not None):
             outputs = self._forward(*args, **kwargs)
-        return convert_tensors(as_the_original_returns, outputs)
+        return convert_tensors(_as_the_original_returns, outputs)
+
+
+def _as_the_original_returns(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.float() if tensor.dtype in REDUCED.values() else tensor
+    return tensor.contiguous() if tensor.layout is torch.strided else tensor

@@ -70,8 +70,6 @@ class Built(Message):
 class Prepare(Message):
     """Order: apply the model's settings, and make the first step."""
 
-    # An earlier launch has checked this fast path, and this one is a trial of the search, which proves nothing.
-    is_checked: bool
     # Profile the first turn of the warm-up, so that `Prove` needs no step of its own.
     observe_fast_path: bool
 

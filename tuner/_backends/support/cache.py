@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Callable, TypeVar
@@ -22,7 +23,8 @@ T = TypeVar("T")
 # Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
 _MOST_BYTES = 8 << 30
 # Raised whenever an entry's contents change for the same key.
-_LAYOUT = 1
+_LAYOUT = 2
+_CHECKSUM = "checksum"
 
 
 def key(*parts: Any) -> str:
@@ -59,19 +61,32 @@ def cached(name: str, build: Callable[[Path], None], load: Callable[[Path], T]) 
     with _locked(entry, wait=True):
         if entry.is_dir():
             # A disk can lose what it had not written when the power went.
-            with contextlib.suppress(Exception):
-                os.utime(entry)
-                return load(entry)
+            with contextlib.suppress(OSError):
+                if (entry / _CHECKSUM).read_bytes() == _checksum(entry):
+                    os.utime(entry)
+                    return load(entry)
         for stale in (entry, draft):
             shutil.rmtree(stale, ignore_errors=True)
         draft.mkdir()
         try:
             build(draft)
+            (draft / _CHECKSUM).write_bytes(_checksum(draft))
             draft.rename(entry)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         _make_room(root)
         return load(entry)
+
+
+def _checksum(entry: Path) -> bytes:
+    lines = []
+    for path in sorted(path for path in entry.iterdir() if path.name != _CHECKSUM):
+        total = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                total = zlib.crc32(block, total)
+        lines.append(f"{total} {path.name}\n")
+    return "".join(lines).encode()
 
 
 def slowest(name: str, seconds: float) -> float:

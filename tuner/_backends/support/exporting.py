@@ -1,100 +1,122 @@
-"""Captures a model with torch.export, for the runtimes outside torch. It refuses control flow that depends on data."""
+"""Converts pieces for the runtimes outside torch, in a process of its own.
+
+Exporters patch torch, print, and pin threads, and none of that may reach the program.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import io
-import logging
-import re
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, TypeVar
 
 import torch
+from torch.package.importer import sys_importer
 
-from tuner._backends.interface import OutOfScope, Source
+from tuner._backends.interface import Refusal, Source
 from tuner._backends.support import cache
-from tuner._backends.support.flat import Flat, flatten_call
+from tuner._backends.support.process import PREPARING
 
-# As many shapes as the guard keeps kinds of call.
-_REMEMBERED_SHAPES = 4096
+T = TypeVar("T")
+# Given the exported program, the shapes with -1 for a free dimension, the calibration batches and a folder to fill.
+Convert = Callable[[Any, list[list[int]], list[Any], Path], None]
+
+_PACKAGE_ROOT = str(Path(__file__).parents[3])
+_START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as converter; converter.serve()"
+_PIECE = "piece.pt"
+# Started for the first piece that is not in the cache, and kept for the other pieces of the model's call.
+_converters: list[subprocess.Popen[str]] = []
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Exporters print pages when they fail. The refusal says why in one line."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+def converted(source: Source, convert: Convert, load: Callable[[Path], T], versions: Any) -> T:
+    """The piece's code and weights are all that the result depends on, so they are its key in the cache."""
+    code = source.piece.graph.python_code("self")
+    job = {
+        "code": torch.fx.graph_module._format_import_block(code.globals, sys_importer) + code.src,
+        "constants": dict(source.piece.named_buffers(remove_duplicate=False)),
+        "shapes": source.shapes,
+        "calibration": (source.calibration or [source.example]) if source.dtype == "int8" else [],
+        "convert": (convert.__module__, convert.__name__),
+    }
+
+    def build(folder: Path) -> None:
+        torch.save({**job, "example": source.example}, folder / _PIECE)
+        _ask_converter(folder)
+        (folder / _PIECE).unlink()
+
+    dtypes = [tensor.dtype for tensor in source.example]
+    return cache.cached(cache.key(code.src, {**job, "code": None}, dtypes, versions), build, load)
+
+
+def end_converter() -> None:
+    """Unless another thread is using it."""
+    if _converters and PREPARING.acquire(blocking=False):
+        try:
+            while _converters:
+                with _converters.pop() as converter:
+                    converter.kill()
+        finally:
+            PREPARING.release()
+
+
+def _ask_converter(folder: Path) -> None:
+    if not _converters:
+        # Without tune's variables it gets no hook.
+        env = {name: text for name, text in os.environ.items() if not name.startswith("TUNE_")}
+        command = [sys.executable, "-c", _START, _PACKAGE_ROOT, *map(os.path.abspath, sys.path)]
+        pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+        _converters.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=nowhere, env=env, text=True))
+    converter = _converters[0]
+    assert converter.stdin and converter.stdout
+    print(json.dumps(os.path.abspath(folder)), file=converter.stdin, flush=True)
+    reply = ""
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
+        reply = converter.stdout.readline()
     finally:
-        logging.disable(disabled)
+        # A late answer would be taken for that to the next piece.
+        if not reply:
+            end_converter()
+    if problem := json.loads(reply) if reply else "the converter ended without an answer":
+        raise Refusal(f"the backend cannot convert it: {problem}")
 
 
-class Exported:
-    def __init__(self, source: Source) -> None:
-        self.flat = Flat(source.model, source.example)
-        inputs = self.flat.inputs()
-        free = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) or None for dims in _varying(self.flat, source))
-        with quietly():
-            self.program = torch.export.export(
-                self.flat, inputs, dynamic_shapes=(free,) if any(free) else None, strict=False
-            )
-        names = set(self.program.graph_signature.user_inputs)
-        shapes = [node.meta["val"].shape for node in self.program.graph.nodes if node.name in names]
-        self._sizes = [size for shape in shapes for size in shape]
-        # With -1 for a free dimension.
-        self.shapes = [[size if isinstance(size, int) else -1 for size in shape] for shape in shapes]
-        self.holds = _Scope(self._sizes)
-
-    def require_scope(self, tensors: Sequence[torch.Tensor]) -> None:
-        if not self.holds(tensors):
-            raise OutOfScope
-
-    def key(self, *more: Any) -> str:
-        """The graph as captured holds all that the model's code and attributes did, so no source file is needed."""
-        tensors = {**self.program.state_dict, **self.program.constants}
-        # Functions among a graph's arguments print with their address.
-        code = [re.sub(r" at 0x\w+", "", part.code) for part in self.program.graph_module.modules()]
-        return cache.key(
-            code, self.shapes, list(map(str, self._sizes)), [x.dtype for x in self.flat.inputs()], tensors, *more
-        )
+def serve() -> None:
+    """The converter's side. It reads folders, and answers each with null or with what went wrong."""
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        problem = None
+        try:
+            # Exporters leave reports of their failures in the working folder.
+            with tempfile.TemporaryDirectory() as scratch:
+                os.chdir(scratch)
+                _convert(Path(json.loads(line)))
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            problem = f"{type(error).__name__}: {first_line[:160].rstrip('.')}"
+        print(json.dumps(problem), file=replies, flush=True)
 
 
-class _Scope:
-    """The shapes that the export holds for. Other runtimes take a free dimension for wholly free, which it is not."""
-
-    def __init__(self, sizes: list[Any]) -> None:
-        self._sizes = [size if isinstance(size, int) else size.node.expr for size in sizes]
-        symbolic = [size for size in sizes if not isinstance(size, int)]
-        solver = symbolic[0].node.shape_env if symbolic else None
-        self._conditions = [solver.replace(guard.expr) for guard in solver.guards] if solver else []
-        self._ranges = dict(solver.var_to_range) if solver else {}
-        self._holds = functools.lru_cache(_REMEMBERED_SHAPES)(self._evaluate)
-
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._holds(tuple(size for tensor in tensors for size in tensor.shape))
-
-    def _evaluate(self, actual: tuple[int, ...]) -> bool:
-        values = {size: number for size, number in zip(self._sizes, actual) if getattr(size, "is_Symbol", False)}
-        return (
-            all((size if isinstance(size, int) else size.subs(values)) == n for size, n in zip(self._sizes, actual))
-            and all(number in self._ranges[symbol] for symbol, number in values.items())
-            and all(condition.subs(values) == True for condition in self._conditions)  # noqa: E712 (it may be neither)
-        )
+def _convert(folder: Path) -> None:
+    job = torch.load(folder / _PIECE, weights_only=True)
+    names: dict[str, Any] = {}
+    exec(job["code"], names)
+    piece = type("Piece", (torch.nn.Module,), {"forward": names["forward"]})().eval()
+    for name, tensor in job["constants"].items():
+        piece.register_buffer(name, tensor)
+    free = [{dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size < 0} for shape in job["shapes"]]
+    with torch.no_grad():
+        program = torch.export.export(piece, tuple(job["example"]), dynamic_shapes=free, strict=False)
+    # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
+    module, function = job["convert"]
+    getattr(importlib.import_module(module), function)(program, shapes, job["calibration"], folder)
 
 
-def _varying(flat: Flat, source: Source) -> list[list[int]]:
-    """A graph of fixed shapes is faster, so a dimension is left free only once it has changed. Tokens always do."""
-    earlier = [tensors for tensors, form in (flatten_call(*call) for call in source.earlier) if form == flat.input_form]
-    varying = []
-    for index, tensor in enumerate(flat.inputs()):
-        shapes = [tensors[index].shape for tensors in earlier if tensors[index].dim() == tensor.dim()]
-        are_tokens = not tensor.is_floating_point() and tensor.dim() == 2
-        varying.append(
-            [dim for dim, size in enumerate(tensor.shape) if are_tokens or any(s[dim] != size for s in shapes)]
-        )
-    return varying
+def _is_fixed(size: Any) -> bool:
+    return isinstance(size, int) or bool(size.node.expr.is_number)

@@ -53,7 +53,7 @@ tune_unpack() {{
 }}
 tune_hook=${{XDG_CACHE_HOME:-${{HOME:-/nonexistent}}/.cache}}/tune/hook-{digest}.zip
 {{
-    [ -f "$tune_hook" ] ||
+    [ "$(sha256sum < "$tune_hook" | cut -c1-12)" = {digest} ] ||
         {{ mkdir -p "${{tune_hook%/*}}" && tune_unpack > "$tune_hook.$$" && mv "$tune_hook.$$" "$tune_hook"; }} ||
         {{ tune_hook=$(mktemp) && tune_unpack > "$tune_hook"; }} || tune_hook=
 }} 2>/dev/null

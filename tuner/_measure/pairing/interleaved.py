@@ -42,7 +42,6 @@ class Interleaved:
         self._resident: Session | None = None
         self._start_seconds: float | None = None
         self._step_seconds = 0.0
-        self._checked_plans: list[LaunchPlan] = []
         self._random = random.Random(0)
 
     def interleave(self, request: Request) -> Measurement:
@@ -144,14 +143,10 @@ class Interleaved:
         side.session.wait_until_built()
 
     def _start(self, side: Side) -> None:
-        # Only the search has a cutoff. After it each plan is checked once, and in every run of a confirmation.
-        is_brief = side.request.cutoff is not None or (side.request.sliced and side.plan in self._checked_plans)
-        side.is_checked_anew = not is_brief
-        side.session.start(
-            self._preparing_patience(side.plan),
-            is_checked=is_brief and self._scenario.is_checked(side.plan),
-            may_observe_early=is_brief and self._step_seconds > TURN_SECONDS,
-        )
+        # Only the search has a cutoff, and only the finals before the confirmation are sliced.
+        is_brief = side.request.cutoff is not None or side.request.sliced
+        may_observe_early = is_brief and self._step_seconds > TURN_SECONDS
+        side.session.start(self._preparing_patience(side.plan), may_observe_early=may_observe_early)
 
     def _warm_up(self, side: Side) -> None:
         side.session.warm_up(self._patience(side.plan))
@@ -222,9 +217,6 @@ class Interleaved:
                 sample = self._sample(trial, trial, prove=True)
         if trial.failed:
             return trial.failed
-        # Under glibc's malloc the check leaves a heap that runs at another speed, as it will in production.
-        if trial.is_checked_anew and set(trial.plan.preload) - {"iomp"}:
-            self._checked_plans.append(trial.plan)
         beside = self._sample(reference, trial, prove=trial.request.fresh)
         session.close()
         phases = session.phases | {"import": session.phases["import"] / group, "measurement": seconds / group}

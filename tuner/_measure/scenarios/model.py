@@ -36,7 +36,6 @@ class ModelScenario(LoopScenario):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._passed: dict[str, WorkFacts] = {}
-        self._refused: set[str] = set()
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -90,11 +89,6 @@ class ModelScenario(LoopScenario):
 
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:
         self._passed[_numerics(plan)] = proof.work
-        if proof.fast_path and proof.fast_path.refusal:
-            self._refused.add(_numerics(plan))
-
-    def is_checked(self, plan: LaunchPlan) -> bool:
-        return _numerics(plan) in self._passed.keys() - self._refused
 
     def passed_with(self, plan: LaunchPlan) -> WorkFacts | None:
         """What the gate found in an earlier launch that computed alike."""

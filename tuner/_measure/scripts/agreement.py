@@ -1,55 +1,69 @@
-"""Holds what a trial's first steps computed against what its reference's did, from the same seed."""
+"""Lays what a trial computed, and what its reference did from the same seed, before the judge."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from tuner._worker.hook.protocol import Answers
+import numpy as np
+
+from tuner._core import judge
+from tuner._core.tolerance import Tolerance
+from tuner._worker.hook.protocol import Answer, Answers
 
 # Two runs of the same code differ only in the order of their sums.
-_SAME = 1e-4
-# However noisy the model, the whole update keeps its size within this factor, and each weight's within the next.
-_WHOLE_RATIO = 1.5
-_EACH_RATIO = 4
+_SAME = Tolerance(1e-4, is_lossy=False)
+# A model that is fed its own outputs gets inputs that drift. Beyond this distance they are other inputs.
+_OTHER_INPUT = 0.5
 # A weight that moves less than this share of the typical one moves by rounding alone.
 _NEGLIGIBLE = 1e-2
 
 
-def _distance(got: Sequence[float], want: Sequence[float]) -> float:
-    """A NaN agrees with a NaN, and with nothing else."""
-    pairs = [(a, b) for a, b in zip(got, want, strict=False) if a != b and not (math.isnan(a) and math.isnan(b))]
-    size = math.hypot(*filter(math.isfinite, want[: len(got)]))
-    distance = math.hypot(*(a - b for a, b in pairs)) / (size or 1e-30)
-    return math.inf if math.isnan(distance) else distance
+def _pairs(got: Answers, want: Answers) -> Iterator[tuple[Answer, Answer]]:
+    """The calls that both runs recorded."""
+    ours = {answer.number: answer for answer in got.calls}
+    return ((ours[answer.number], answer) for answer in want.calls if answer.number in ours)
 
 
-def have_same_input(got: Answers, want: Answers) -> bool:
-    return len(got.first_input) == len(want.first_input) and _distance(got.first_input, want.first_input) <= _SAME
+def _input_distance(got: Answer, want: Answer) -> float:
+    return judge.whole_error(np.array(got.input), np.array(want.input)) if got.tokens == want.tokens else math.inf
 
 
-def error_of(got: Answers, want: Answers) -> float | None:
+def have_same_first_input(got: Answers, want: Answers) -> bool:
+    return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want) if pair[1].number == 1)
+
+
+def have_same_inputs(got: Answers, want: Answers) -> bool:
+    return all(_input_distance(*pair) <= _OTHER_INPUT for pair in _pairs(got, want))
+
+
+def have_same_tokens(got: Answers, want: Answers) -> bool:
+    return all(ours.tokens == theirs.tokens for ours, theirs in _pairs(got, want))
+
+
+def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
     """The relative error of the losses or, without any, of the worst output. None if nothing was recorded."""
     if want.losses:
-        return _distance(got.losses, want.losses) if got.losses else math.inf
-    pairs = zip(got.outputs, want.outputs, strict=False)
-    return max((_distance(a, b) if len(a) == len(b) else math.inf for a, b in pairs), default=None)
+        count = min(len(got.losses), len(want.losses))
+        return judge.whole_error(np.array(got.losses[:count]), np.array(want.losses[:count])) if count else math.inf
+    errors = []
+    for ours, theirs in _pairs(got, want):
+        if _input_distance(ours, theirs) <= _OTHER_INPUT:
+            tables = zip(ours.outputs, theirs.outputs, strict=False)
+            errors += [judge.error(np.array(one), np.array(other), tolerance) for one, other in tables]
+    return max(errors, default=None)
 
 
 def repeats(one: Answers, other: Answers) -> bool:
-    error = error_of(one, other)
-    return have_same_input(one, other) and error is not None and error <= _SAME
+    error = error_of(one, other, _SAME)
+    return have_same_first_input(one, other) and error is not None and error <= _SAME.limit
 
 
-def disagreement(got: Answers, want: Answers, tolerance: float) -> str | None:
-    error = error_of(got, want)
-    if error is not None and not error <= tolerance:
-        what = "losses" if want.losses else "outputs"
-        return f"its first {what} moved {error:.2%} from the baseline's, past the tolerance of {tolerance:.2%}"
+def require_agreement(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
+    """The error, if anything was recorded. Raises `WrongAnswer`."""
+    if (error := error_of(got, want, tolerance)) is not None:
+        judge.require_within(error, tolerance, "its first losses" if want.losses else "its outputs")
     for moment in want.moves.keys() & got.moves.keys():
-        ours, theirs = got.moves[moment], want.moves[moment]
-        if size := math.hypot(*theirs):
-            if not 1 / _WHOLE_RATIO < (ratio := math.hypot(*ours) / size) < _WHOLE_RATIO:
-                return f"after {moment} its weights had moved {ratio:.2g} times as far as the baseline's"
-            typical = size / math.sqrt(len(theirs))
-            if any(b > _NEGLIGIBLE * typical and not a > b / _EACH_RATIO for a, b in zip(ours, theirs, strict=False)):
-                return f"after {moment} one of its weights had hardly moved, unlike the baseline's"
-    return None
+        theirs = want.moves[moment]
+        typical = math.hypot(*theirs) / math.sqrt(len(theirs) or 1)
+        matter = [move > _NEGLIGIBLE * typical for move in theirs]
+        judge.require_same_sizes(got.moves[moment], theirs, matter, f"after {moment}, its updates")
+    return error

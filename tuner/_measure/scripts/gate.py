@@ -1,6 +1,8 @@
-"""Decides whether a trial of a program gave the program's answers. The guard has checked only single calls."""
+"""Decides whether a trial of a program gave the program's answers. The audit has checked only single graphs."""
 
 from tuner._core.failures import Cause
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._measure.job import Job
 from tuner._measure.scripts import agreement
@@ -8,12 +10,12 @@ from tuner._measure.scripts.look import Look
 from tuner._measure.scripts.run import Run
 from tuner._space.environment import is_tuning_variable
 from tuner._space.plan import LaunchPlan
-from tuner._worker.options import DEFAULT_TOLERANCE, EXACT_TOLERANCE, LOADER_WORKERS, lowers_math_mode
+from tuner._worker.options import LOADER_WORKERS
 
 
 class Gate:
     def __init__(self, job: Job, look: Look) -> None:
-        self._tolerance, self._look = DEFAULT_TOLERANCE if job.tolerance is None else job.tolerance, look
+        self._asked, self._look = job.tolerance, look
         # Whether two runs of the baseline give the same answers, once there have been two.
         self._repeats: bool | None = None
 
@@ -29,19 +31,29 @@ class Gate:
         if not (changes_workers or lowers_math or any(plan.changes_model for plan in plans)):
             return None, ()
         reason = self._why_incomparable(*plans)
-        if not reason and not agreement.have_same_input(got, want):
-            if changes_workers:
-                detail = "other DataLoader workers gave it other inputs, so its data set draws random numbers"
-                raise trial.launch.failed(Cause.ACCURACY, detail)
+        if not reason and changes_workers and not agreement.have_same_inputs(got, want):
+            raise trial.launch.failed(Cause.ACCURACY, "other DataLoader workers gave it other inputs")
+        if not reason and not agreement.have_same_first_input(got, want):
             reason = "its first input was not the baseline's"
         if reason and lowers_math:
             raise trial.launch.failed(Cause.ACCURACY, f"oneDNN's lower precision cannot be checked, since {reason}")
         if reason:
             text = f"Whole steps could not be compared with the baseline's, since {reason}. Single calls were checked."
             return None, (StudyWarning(WarningKind.UNCOMPARED, text),)
-        if problem := agreement.disagreement(got, want, self._allowed(plans)):
-            raise trial.launch.failed(Cause.ACCURACY, problem)
-        return agreement.error_of(got, want), ()
+        try:
+            return agreement.require_agreement(got, want, self._tolerance(plans)), ()
+        except WrongAnswer as wrong:
+            raise trial.launch.failed(Cause.ACCURACY, str(wrong)) from None
+
+    def same_text(self, trial: Run, reference: Run) -> bool | None:
+        """None for a program that writes none. A loop of its own shows itself by feeding the model other tokens."""
+        assert trial.report and reference.report
+        got, want = trial.report.answers, reference.report.answers
+        is_comparable = trial.plan.changes_model and not self._why_incomparable(trial.plan, reference.plan)
+        starts_alike = is_comparable and not trial.trains and agreement.have_same_first_input(got, want)
+        if starts_alike and not agreement.have_same_tokens(got, want):
+            return False
+        return True if trial.report.evidence.work.generation and not trial.trains else None
 
     def _why_incomparable(self, plan: LaunchPlan, reference: LaunchPlan) -> str | None:
         if not self._repeats:
@@ -50,12 +62,11 @@ class Gate:
             return "its arguments, variables or ranks differ"
         return None
 
-    def _allowed(self, plans: tuple[LaunchPlan, ...]) -> float:
+    def _tolerance(self, plans: tuple[LaunchPlan, ...]) -> Tolerance:
         """Training magnifies any rounding, and a program's own autocast is as rough as ours."""
         look = self._look
-        is_lossy = any("TUNE_DTYPE" in plan.env or lowers_math_mode(plan.env) for plan in plans)
-        is_rough = is_lossy or look.trains or (look.survey and look.survey.autocasts)
-        return self._tolerance if is_rough else min(self._tolerance, EXACT_TOLERANCE)
+        is_rough = look.trains or bool(look.survey and look.survey.autocasts)
+        return Tolerance(self._asked, is_rough or any(is_lossy(plan.env) for plan in plans))
 
 
 def _the_users_choices(plan: LaunchPlan) -> object:

@@ -208,6 +208,7 @@ class ScriptPairing:
         applied = sample.applied | ({} if error is None else {"error against fp32": f"{error:.2%}"})
         warnings = (*sample.warnings, *warnings, *self._warnings)
         sample = replace(sample, error=error, applied=applied, warnings=warnings, lateness=request.lateness(times[0]))
+        sample = replace(sample, same_text=self._gate.same_text(trial, reference))
         return Measurement(sample, beside, pruned=pair.is_pruned, log=trial.launch.log())
 
     def _pays_after(self, reference: Run, rates: list[float], seconds: float, look: Look, limit: float) -> int | None:

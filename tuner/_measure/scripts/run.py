@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from tuner._core.failures import Cause
 from tuner._core.folders import cache_folder, chosen_inductor_folder
 from tuner._core.messages import Message
+from tuner._core.tolerance import TOLERANCE
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.process.launch import Launch
@@ -24,7 +25,7 @@ from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan, rank_variables
 from tuner._worker.bootstrap import SITE_FOLDER
 from tuner._worker.hook.protocol import TRIAL, Brief, Go, Lap, Progress, Report, Tally
-from tuner._worker.options import HOOK, TOLERANCE
+from tuner._worker.options import HOOK
 from tuner._worker.protocol import GaveUp, Profiled
 
 _NO_STEPS = (
@@ -69,7 +70,7 @@ class Run:
         self._channels = Channels(count, self._on_message)
         variables = {"PYTHONPATH": SITE_FOLDER, TRIAL: brief.encode().decode().strip()}
         variables |= {HOOK: SITE_FOLDER} if plan.hooked else {}
-        variables |= {TOLERANCE: str(job.tolerance)} if job.tolerance and TOLERANCE not in plan.env else {}
+        variables |= {TOLERANCE: str(job.tolerance)} if job.tolerance is not None and TOLERANCE not in plan.env else {}
         # A data-parallel program asks for its rank even when it is alone.
         variables |= rank_variables(0, 1) if job.data_parallel and not plan.data_parallel else {}
         argv = fill(job.command, plan.placeholders)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner._core.failures import Cause, Failed
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance, is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.files import kept
@@ -18,11 +20,10 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.scripts.run import Setup
 from tuner._measure.servers.address import parse_headers, without_secrets
 from tuner._measure.servers.rate import LEAST_SHARE, RateSearch
-from tuner._measure.servers.replies import ExpectedReplies, WrongReply
+from tuner._measure.servers.replies import ExpectedReplies
 from tuner._measure.servers.requests_file import read_bodies
 from tuner._measure.servers.server import Server
 from tuner._space.plan import LaunchPlan
-from tuner._worker.options import DEFAULT_TOLERANCE, EXACT_TOLERANCE, lowers_math_mode
 from tuner._worker.protocol import ModelSurvey
 
 _NO_MODEL = ModelSurvey(False, False, False, can_guard=False)
@@ -130,6 +131,8 @@ class ServerPairing:
                     warnings=warnings,
                     fast_path=proof.fast_path if proof else None,
                     survey=proof.survey if proof else None,
+                    # A reply with other text is a wrong one.
+                    same_text=True if proof and proof.work.generation else None,
                 )
                 if server.plan == self._teacher:
                     self._expected.learn(server.replies)
@@ -137,15 +140,12 @@ class ServerPairing:
                 self._compare(side)
 
     def _compare(self, side: _Side) -> None:
-        server, plan, tolerance = side.server, side.server.plan, self._job.tolerance
-        is_lossy = plan.env.get("TUNE_DTYPE", plan.placeholders.get("dtype", "fp32")) != "fp32" or lowers_math_mode(
-            plan.env
-        )
-        allowed = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        server, plan = side.server, side.server.plan
+        tolerance = Tolerance(self._job.tolerance, is_lossy(plan.env | plan.placeholders))
         replies, server.replies = server.replies, []
         try:
-            error = self._expected.error_of(replies, allowed if is_lossy or tolerance else EXACT_TOLERANCE)
-        except WrongReply as wrong:
+            error = self._expected.error_of(replies, tolerance)
+        except WrongAnswer as wrong:
             raise server.launch.failed(Cause.ACCURACY, str(wrong)) from None
         if error is not None:
             side.evidence = replace(side.evidence, error=max(error, side.evidence.error or 0))

@@ -1,4 +1,4 @@
-"""Holds a server's replies against the baseline's, field by field."""
+"""Lays a server's replies and the baseline's before the judge, field by field."""
 
 import json
 import math
@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tuner._core import judge
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance
 from tuner._measure.servers.client import COMPARED, Reply
 
 # The values of one reply by their path, such as "scores[]".
@@ -15,12 +18,6 @@ _Fields = dict[str, list[Any]]
 _SAME = 1e-4
 # One reply may be this far off in any case, since servers round what they print.
 _ROUNDED = 0.01
-# A constant is off by all of how the baseline's replies differ from each other.
-_MOST_OF_SPREAD = 0.5
-
-
-class WrongReply(Exception):
-    pass
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -44,23 +41,18 @@ def _fields(content: bytes) -> _Fields:
     return fields
 
 
-def _distance(got: list[Any] | None, want: list[Any] | None) -> float:
-    """Between fractions it is their L2 distance. Text, labels and counts are equal or infinitely far apart."""
+def _error(got: list[Any] | None, want: list[Any] | None) -> float:
+    """Text, labels and counts are equal or infinitely far apart."""
     if got == want:
         return 0.0
-    if got is None or want is None or len(got) != len(want) or not _are_fractions([*got, *want]):
+    if got is None or want is None or not _are_fractions([*got, *want]):
         return math.inf
-    apart = [a - b for a, b in zip(got, want, strict=True) if a != b and not (math.isnan(a) and math.isnan(b))]
-    return math.hypot(*apart) if all(map(math.isfinite, apart)) else math.inf
+    return judge.whole_error(np.array(got, float), np.array(want, float))
 
 
 def _are_fractions(values: list[Any]) -> bool:
     types = set(map(type, values))
     return float in types and types <= {float, int}
-
-
-def _size(values: list[Any] | None) -> float:
-    return math.hypot(*filter(math.isfinite, values)) if values and _are_fractions(values) else 0.0
 
 
 class ExpectedReplies:
@@ -73,36 +65,41 @@ class ExpectedReplies:
         for body, got in _distinct(replies):
             want = self._expected.setdefault(body, got)
             for path in got.keys() | want.keys():
-                if _distance(got.get(path), want.get(path)) > _SAME * _size(want.get(path)):
+                if _error(got.get(path), want.get(path)) > _SAME:
                     self.varying.add(path)
 
-    def error_of(self, replies: Iterable[Reply], tolerance: float) -> float | None:
-        """The worst field's relative error. None if no field can be compared. Raises `WrongReply`."""
-        distances: dict[str, list[float]] = {}
+    def error_of(self, replies: Iterable[Reply], tolerance: Tolerance) -> float | None:
+        """The worst field's relative error. None if no field can be compared. Raises `WrongAnswer`."""
+        pairs: dict[str, list[tuple[Any, Any]]] = {}
         for body, got in _distinct(replies):
             want = self._expected.get(body, got)
             for path in sorted((got.keys() | want.keys()) - self.varying):
-                distance = _distance(got.get(path), want.get(path))
-                if distance == math.inf:
+                if _error(got.get(path), want.get(path)) == math.inf:
                     shown = [repr(fields.get(path, "nothing"))[:60] for fields in (got, want)]
-                    raise WrongReply(f"a reply had {shown[0]} in {path}, where the baseline's had {shown[1]}")
-                distances.setdefault(path, []).append(distance)
-        return max((self._field_error(path, own, tolerance) for path, own in distances.items()), default=None)
+                    raise WrongAnswer(f"a reply had {shown[0]} in {path}, where the baseline's had {shown[1]}")
+                pairs.setdefault(path, []).append((got[path], want[path]))
+        return max((_field_error(path, own, tolerance) for path, own in pairs.items()), default=None)
 
-    def _field_error(self, path: str, distances: list[float], tolerance: float) -> float:
-        if not any(distances):
-            return 0.0
-        rows = [fields[path] for fields in self._expected.values() if path in fields]
-        typical = math.hypot(*map(_size, rows)) / math.sqrt(len(rows)) or 1e-30
-        apart = math.hypot(*distances) / math.sqrt(len(distances))
-        if apart / typical > tolerance or max(distances) / typical > max(tolerance, _ROUNDED):
-            moved = f"moved {max(distances) / typical:.2%} from the baseline's"
-            raise WrongReply(f"in its replies, {path} {moved}, past the tolerance of {tolerance:.2%}")
-        if len(set(map(len, rows))) == 1 and all(map(_are_fractions, rows)):
-            spread = math.sqrt(np.var(rows, axis=0).sum())
-            if spread > _SAME * typical and apart > _MOST_OF_SPREAD * spread:
-                raise WrongReply(f"in its replies, {path} does not follow the request as the baseline's does")
-        return apart / typical
+
+def _field_error(path: str, pairs: list[tuple[Any, Any]], tolerance: Tolerance) -> float:
+    """Each reply is a row, if all are as long."""
+    if all(got == want for got, want in pairs):
+        return 0.0
+    what = f"in its replies, {path}"
+    rows = [[np.array(own, float) for own in pair] for pair in pairs if _are_fractions([*pair[0], *pair[1]])]
+    join = np.stack if len({len(want) for _, want in rows}) == 1 else np.concatenate
+    got, want = (join(each) for each in zip(*rows, strict=True))
+    error = judge.require_within(judge.error(got, want, tolerance), tolerance, what)
+    # One wrong reply must not hide among many right ones. It counts against the size of them all.
+    rounded = Tolerance(max(tolerance.limit, _ROUNDED), is_lossy=True)
+    ends = np.cumsum([len(each) for each, _ in rows])
+    for end, (ours, _) in zip(ends, rows, strict=True):
+        one_changed = want.ravel().copy()
+        one_changed[end - len(ours) : end] = ours
+        judge.require_within(judge.whole_error(one_changed, want.ravel()) * math.sqrt(len(rows)), rounded, what)
+    if want.ndim == 2:
+        judge.require_to_follow(got, want, what)
+    return error
 
 
 def _distinct(replies: Iterable[Reply]) -> Iterator[tuple[int, _Fields]]:

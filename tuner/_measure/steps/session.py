@@ -54,10 +54,10 @@ class Session:
         self._gather(math.inf, look=True)
         self.pause()
 
-    def start(self, patience: float, *, is_checked: bool, may_observe_early: bool) -> None:
+    def start(self, patience: float, *, may_observe_early: bool) -> None:
         """Prepare the model, and wait for every instance's first step."""
         began = time.monotonic()
-        self._order(Prepare(is_checked, observe_fast_path=may_observe_early and self._is_eager))
+        self._order(Prepare(observe_fast_path=may_observe_early and self._is_eager))
         self.ready = self._replies(patience, look=True)
         first = self.ready[0]
         imported, prepared = first.imported_at or first.at, first.prepared_at or first.at

@@ -20,7 +20,7 @@ class Side:
         self.plan = session.plan
         self.turns, self.rounds = Turns(), Rounds()
         self.failed: Failed | None = None
-        self.is_done = self.is_pruned = self.is_checked_anew = False
+        self.is_done = self.is_pruned = False
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:

@@ -3,49 +3,61 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
-import threading
-import weakref
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from tuner._backends import BACKENDS
-from tuner._backends.support.calls import Call
+from tuner._core.tolerance import Tolerance
 from tuner._worker.options import ModelOptions
+from tuner._worker.protocol import CHANNEL
 
 
 class Context:
-    def __init__(
-        self, model: object, options: ModelOptions, tolerance: float, trains: bool, calibration: list[Call]
-    ) -> None:
-        """`model` is the one that `calibration` is for. The hook has one context for all models, and names none."""
-        self.options, self.tolerance, self.trains, self.calibration = options, tolerance, trains, calibration
-        self.root = weakref.ref(model) if model is not None else lambda: None
+    def __init__(self, options: ModelOptions, tolerance: Tolerance, *, trains: bool) -> None:
+        """The hook has one context for all of a program's models."""
+        self.options, self.tolerance, self.trains = options, tolerance, trains
         self.backend = BACKENDS[options.backend]
-        # Held while a kind of call is prepared and checked.
-        self.lock = threading.RLock()
+        self.is_trial = CHANNEL in os.environ
         self.is_bypassed = False
-        # Only in a trial that repeats an earlier one's model settings, and never in a confirmation or in production.
-        self.skips_one_check = False
-        # No check may then be put off, or the gate would judge the original in place of the fast path.
-        self.is_gated = False
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
-        # What the backend took; and that with its import and with every check.
+        # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: list[Any] = []
         self.fast_seconds = self.all_seconds = 0.0
-        # The runners that were called since this was last cleared.
-        self.used: dict[int, Any] = {}
+        # How often a backend has run something; and, while a trial observes, which of its runners did.
+        self.uses = 0
+        self.used: dict[int, Any] | None = None
 
-    def fall_back(self, model: object, reason: str) -> None:
-        if not self.refusals:
+    def note_use(self, runner: Any) -> None:
+        self.uses += 1
+        if (used := self.used) is not None:
+            used[id(runner)] = runner
+
+    def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False) -> None:
+        """The first reason is printed, and so is the first wrong answer."""
+        is_first_wrong = is_wrong_answer and not self.wrong_answer
+        if is_first_wrong:
+            self.wrong_answer = reason
+        if is_first_wrong or not self.refusals:
             asked = f"{self.options.backend}, {self.options.dtype}"
-            print(f"tune: {type(model).__name__} leaves the fast path ({asked}): {reason}.", file=sys.stderr)
+            print(f"tune: {name} leaves the fast path ({asked}): {reason}.", file=sys.stderr)
         if reason not in self.refusals:
             self.refusals.append(reason)
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Its time is kept apart from the program's own."""
+        began, earlier = time.monotonic(), self.setup_seconds
+        try:
+            yield
+        finally:
+            self.setup_seconds = earlier + time.monotonic() - began
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:

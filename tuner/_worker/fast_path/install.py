@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch.optim import Optimizer
 from tuner._backends import BACKENDS
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
+from tuner._core.tolerance import Tolerance
 from tuner._worker.fast_path import static_cache
 from tuner._worker.fast_path.context import CONTEXTS, Context
 from tuner._worker.fast_path.fused_optimizer import fuse
 from tuner._worker.fast_path.guard import Guard
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import CHANNEL
 
 
 def install(
@@ -27,32 +26,26 @@ def install(
     options: ModelOptions,
     optimizer: Optimizer | None,
     calibration: Iterable[Any],
-    tolerance: float,
-    *,
-    is_gated: bool = False,
-    is_checked: bool = False,
+    tolerance: Tolerance,
 ) -> Context:
     _check_request(model, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
-    context = new_context(model, options, tolerance, trains=optimizer is not None, calibration=calls)
-    context.is_gated, context.skips_one_check = is_gated, is_checked
+    context = new_context(options, tolerance, trains=optimizer is not None)
     if options.flush_denormal:
         denormals.flush()
     if optimizer is not None:
         speed_up_update(optimizer, context)
     if options.changes_calls or options.flush_denormal:
-        guard = Guard(model, context)
+        guard = Guard(model, context, calibration=calls)
         if example is not None and optimizer is None and not model.training:
             with torch.no_grad():
-                guard.route(*Call.of(example))
+                guard.prepare(Call.of(example))
     return context
 
 
-def new_context(
-    model: Module | None, options: ModelOptions, tolerance: float, *, trains: bool, calibration: Iterable[Call] = ()
-) -> Context:
-    context = Context(model, options, options.allowed_error(tolerance), trains, list(calibration))
-    if CHANNEL in os.environ:
+def new_context(options: ModelOptions, tolerance: Tolerance, *, trains: bool) -> Context:
+    context = Context(options, tolerance, trains=trains)
+    if context.is_trial:
         CONTEXTS.append(context)
     if options.static_cache:
         static_cache.enable()

@@ -10,7 +10,7 @@ import torch
 
 from tuner._backends.interface import Observed, Operator
 from tuner._backends.support import cache, denormals
-from tuner._backends.support.twin import REDUCED
+from tuner._backends.support.layers import REDUCED
 from tuner._worker.fast_path import static_cache
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.protocol import FastPath
@@ -29,7 +29,7 @@ class Observation:
 
     def start(self) -> None:
         for context in CONTEXTS:
-            context.used.clear()
+            context.used = {}
         self._profile = torch.autograd.profiler.profile(use_kineto=True, record_shapes=True)
         self._profile.__enter__()
 
@@ -38,7 +38,8 @@ class Observation:
         results: Any = self._profile.kineto_results
         self._operators += _operators(results.experimental_event_tree())
         for context in CONTEXTS:
-            self._runners.update(context.used)
+            self._runners.update(context.used or {})
+            context.used = None
 
     def fast_path(self) -> FastPath | None:
         """None if no model was given one."""
@@ -69,7 +70,7 @@ class Observation:
             int8_share=layers.count("int8") / len(layers) if "int8" in layers else None,
             prepare_seconds=seconds,
             first_prepare_seconds=first_seconds,
-            tolerance=max(context.tolerance for context in contexts),
+            tolerance=max(context.tolerance.limit for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
             static_cache=static_cache.was_used,
         )

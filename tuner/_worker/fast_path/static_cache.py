@@ -16,6 +16,8 @@ _TOKENS_A_BLOCK = 128
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # With any of these, the program has chosen its own way to cache or to search.
 _OWN_WAY = ("cache_implementation", "assistant_model", "prompt_lookup_num_tokens", "custom_generate")
+# Any other tensor, such as embeddings or an image, may stand for tokens that the cache would have no room for.
+_TOKEN_TENSORS = ("input_ids", "attention_mask", "decoder_input_ids")
 # Whether `generate` has filled such a cache in this process.
 was_used = False
 
@@ -58,11 +60,15 @@ def _patch_generate() -> None:
 def _cache_for(model: Any, tokens: Any, kwargs: dict[str, Any]) -> Any:
     def option(name: str) -> Any:
         configs = kwargs.get("generation_config"), model.generation_config
-        values = [kwargs.get(name), *(getattr(config, name, None) for config in configs)]
-        return next((value for value in values if value is not None), None)
+        values = [getattr(config, name, None) for config in configs]
+        return kwargs.get(name, next((value for value in values if value is not None), None))
 
     is_plain = (option("num_beams") or 1) == 1 and option("use_cache") is not False
     is_plain &= not option("return_dict_in_generate") and all(option(name) is None for name in _OWN_WAY)
+    is_plain &= all(name in _TOKEN_TENSORS for name, value in kwargs.items() if torch.is_tensor(value))
+    # Versions of transformers differ in which of two lengths wins.
+    is_plain &= kwargs.get("max_length") is None
+    is_plain &= "max_new_tokens" in kwargs or getattr(kwargs.get("generation_config"), "max_new_tokens", 0) is not None
     is_able = getattr(model, "_can_compile_fullgraph", False) and kwargs.keys().isdisjoint(_CACHE_NAMES)
     if not (is_plain and is_able and option("max_new_tokens") and torch.is_tensor(tokens) and tokens.dim() == 2):
         return None

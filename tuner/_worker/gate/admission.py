@@ -11,12 +11,13 @@ from typing import Any, Callable
 import torch
 
 from tuner._backends.support.calls import Call, tensors_in
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._worker.api import Workload
-from tuner._worker.fast_path.check import WrongAnswer
 from tuner._worker.fast_path.install import install
 from tuner._worker.gate.inference import AccuracyGate, OutputGate, by_kind
 from tuner._worker.gate.training import TrainingGate
-from tuner._worker.options import DEFAULT_TOLERANCE, ModelOptions, lowers_math_mode
+from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 # Enough batches to set int8's ranges; and as many again to judge it on.
@@ -32,15 +33,14 @@ def admit(
     spec: WorkloadSpec,
     batches: Sequence[tuple[Any, Any]],
     step: Callable[[Any], torch.Tensor],
-    *,
-    is_checked: bool = False,
 ) -> float | None:
     """The changed model's error. Raises `WrongAnswer` if it does not pass."""
     options, model, training = ModelOptions.from_environment(), workload.model, spec.target == "train"
     optimizer = workload.optimizer if training else None
-    tolerance = DEFAULT_TOLERANCE if spec.tolerance is None else spec.tolerance
+    asked = spec.tolerance
     if workload.accuracy:
-        tolerance = DEFAULT_TOLERANCE if training else _GROSS_ERROR
+        asked = None if training else _GROSS_ERROR
+    tolerance = Tolerance(asked, is_lossy(os.environ))
     held_out, calls = Call.of(workload.inputs), [Call.of(inputs) for inputs, _ in batches]
     seen = [index for index, call in enumerate(calls) if not _same(call, held_out)]
     seen = seen[: _CALIBRATION_BATCHES if options.dtype == "int8" else 1]
@@ -58,24 +58,22 @@ def admit(
                 with contextlib.suppress(*[TypeError] * bool(workload.accuracy)):
                     outputs = OutputGate(forward, unseen, list(map(Call.of, examples)))
             score = workload.accuracy and AccuracyGate(model, workload.accuracy)
-    elif options.changes_calls and not is_checked:
-        # Like the gate's run of the original, this lets a model set itself up before it is checked.
-        with torch.set_grad_enabled(training):
-            calls[0].copied().on(forward)
     # With a call of its own, the batches are not the model's arguments, so its first call is the example.
     own = [] if workload.call else examples
     example = own[0] if own else None
-    context = install(model, example, options, optimizer, own, tolerance, is_gated=True, is_checked=is_checked)
+    context = install(model, example, options, optimizer, own, tolerance)
     error = spec.passed_with
     if steps:
-        error = steps.error(tolerance, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
+        # Training magnifies any rounding.
+        rough = Tolerance(asked, is_lossy=True)
+        error = steps.error(rough, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
     if outputs:
-        error = outputs.error(context.tolerance)
+        error = outputs.error(tolerance)
     if score:
-        error = score.error(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance)
+        error = score.error(Tolerance(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance, is_lossy=True))
     if options.changes_calls and spec.passed_with is not None:
-        # Checking a kind of call must not fall into the measurement.
-        for first, *_ in by_kind(calls)[1 if is_checked else 0 :]:
+        # Preparing for a kind of call must not fall into the measurement.
+        for first, *_ in by_kind(calls):
             with torch.set_grad_enabled(training):
                 first.copied().on(forward)
     if context.wrong_answer:

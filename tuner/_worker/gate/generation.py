@@ -11,14 +11,16 @@ import torch
 from torch.nn import Module
 
 from tuner._backends.support.calls import Call, tensors_in
-from tuner._worker.fast_path import distance
-from tuner._worker.fast_path.check import WrongAnswer
+from tuner._core import judge
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance
+from tuner._worker.fast_path.outputs import comparable, holds_fractions, real, worst_error
 
 _Listener = Callable[[torch.Tensor], None]
 
 
 class LogitsTap:
-    """Shows the next token's logits after each call of the model. The guard would refuse a model with a hook."""
+    """Shows the next token's logits after each call of the model. A hook would become part of the model's graph."""
 
     def __init__(self, model: Module) -> None:
         self._listener: _Listener | None = None
@@ -54,12 +56,10 @@ class GenerationGate:
             outputs = self._run(call, lambda step, logits=logits: logits.append(step.clone()))  # type: ignore[misc]
             self._expected.append((call, logits, outputs))
 
-    def judge(self, tolerance: float) -> tuple[float, bool]:
+    def judge(self, tolerance: Tolerance) -> tuple[float, bool]:
         """The worst prompt's error, and whether the model, left to itself, writes the same for all."""
         worst = max(self._error(call, logits) for call, logits, _ in self._expected)
-        if not worst <= tolerance:
-            moved = f"its logits moved {worst:.2%} from fp32's along fp32's tokens"
-            raise WrongAnswer(f"{moved}, past the tolerance of {tolerance:.2%}")
+        judge.require_within(worst, tolerance, "its logits, along the original's tokens,")
         return worst, all(_same(self._run(call, lambda step: None), outputs) for call, _, outputs in self._expected)
 
     def _error(self, call: Call, expected: list[torch.Tensor]) -> float:
@@ -70,7 +70,7 @@ class GenerationGate:
             if len(errors) >= len(expected) or logits.shape != expected[len(errors)].shape:
                 raise WrongAnswer("given fp32's logits, it did not generate as fp32 does")
             want = expected[len(errors)]
-            errors.append(distance.error([_centred(logits)], [_centred(want)]))
+            errors.append(judge.whole_error(_centred(real(logits)), _centred(real(want))))
             logits.copy_(want)
 
         self._run(call, compare_and_replace)
@@ -79,16 +79,16 @@ class GenerationGate:
     def _run(self, call: Call, listener: _Listener) -> list[Any]:
         torch.manual_seed(0)
         with self._tap.listening(listener):
-            return distance.comparable(call.copied().on(self._generate))
+            return comparable(call.copied().on(self._generate))
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:
     """Only their differences choose a token. GPT-2's all lie near -100, which would hide any error."""
-    kept = ~distance.masked(logits)
+    kept: torch.Tensor = ~judge.masked(logits)
     return logits - logits.where(kept, 0).sum(-1, keepdim=True) / kept.sum(-1, keepdim=True)
 
 
 def _same(got: list[Any], want: list[Any]) -> bool:
     """Scores may come with the tokens, and are not the text."""
-    texts = [[leaf for leaf in own if not (torch.is_tensor(leaf) and leaf.is_floating_point())] for own in (got, want)]
-    return distance.error(*texts) == 0
+    texts = [[leaf for leaf in own if not holds_fractions(leaf)] for own in (got, want)]
+    return worst_error(texts[0], texts[1], Tolerance(0, is_lossy=False)) == 0

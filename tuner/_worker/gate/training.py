@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -13,17 +13,17 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._worker.fast_path.check import BEYOND_ROUNDING, WrongAnswer, buffers_restored, rounded
+from tuner._core import judge
+from tuner._core.tolerance import Tolerance
+from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, rounded
 
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 STEPS = 3
 # Gradients are differences of nearly equal numbers, so a lower precision may move them this many times as far.
 _GRADIENT_FACTOR = 5
-# However noisy the model, the whole update keeps its size within this factor, and each weight's within the next.
-_WHOLE_RATIO = 1.5
-_EACH_RATIO = 4
 # A weight whose gradient is below this share of the typical one has, in truth, none: a bias before a batch norm.
 _NEGLIGIBLE = 1e-3
+# Fewer numbers than this can cancel by chance.
 _MANY_NUMBERS = 16
 
 
@@ -45,22 +45,21 @@ class TrainingGate:
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._expected = self._run()
 
-    def error(self, tolerance: float, dtype: str, unchanged: Callable[[], AbstractContextManager[Any]]) -> float:
+    def error(self, tolerance: Tolerance, dtype: str, unchanged: Callable[[], AbstractContextManager[Any]]) -> float:
         """The worst relative error of a loss. Within `unchanged`, the model runs as it did before."""
         got = self._run()
         self._require_same_sizes(got)
         errors = self._errors(got)
-        limits = {name: tolerance * (1 if name == "losses" or dtype == "fp32" else _GRADIENT_FACTOR) for name in errors}
+        limits = {
+            name: tolerance.limit * (1 if name == "losses" or dtype == "fp32" else _GRADIENT_FACTOR) for name in errors
+        }
         if any(not errors[name] <= limits[name] for name in errors):
             # Dropout, and batch norms over few samples, magnify any rounding. This shows by how much.
             with unchanged():
                 noise = self._errors(self._run(dtype))
             for name, error in errors.items():
-                if not error <= max(limits[name], BEYOND_ROUNDING * noise[name]):
-                    raise WrongAnswer(
-                        f"over {STEPS} steps its {name} moved {error:.2%} from fp32's, past the {limits[name]:.2%} "
-                        f"that the tolerance allows; rounding alone moves them {noise[name]:.2%}"
-                    )
+                allowed = Tolerance(max(limits[name], BEYOND_ROUNDING * noise[name]), is_lossy=True)
+                judge.require_within(error, allowed, f"over {STEPS} steps, its {name}")
         return errors["losses"]
 
     def _errors(self, got: _Run) -> dict[str, float]:
@@ -76,14 +75,13 @@ class TrainingGate:
         typical = _norm(first) / math.sqrt(sum(each.numel() for each in first) or 1)
         matter = [_norm([each]) > _NEGLIGIBLE * typical * math.sqrt(each.numel()) for each in first]
         for what, theirs in self._expected.tensors.items():
-            ours = got.tensors[what]
-            if _norm(theirs) and not 1 / _WHOLE_RATIO < (ratio := _norm(ours) / _norm(theirs)) < _WHOLE_RATIO:
-                raise WrongAnswer(f"its {what} are {ratio:.2g} times the size of fp32's")
-            for name, matters, one, other in zip(self._weights, matter, ours, theirs):
-                # A few numbers can cancel by chance, so they only must not vanish.
-                least = _norm([other]) / _EACH_RATIO if other.numel() >= _MANY_NUMBERS else 0
-                if matters and _norm([other]) and not _norm([one]) > least:
-                    raise WrongAnswer(f"its {what} for {name} are {_norm([one]) / _norm([other]):.2g} times fp32's")
+            sizes = [[_norm([each]) for each in own] for own in (got.tensors[what], theirs)]
+            # A few numbers only must not be all zero.
+            counted = [
+                matters and size > 0 and (each.numel() >= _MANY_NUMBERS or not ours)
+                for matters, ours, size, each in zip(matter, *sizes, theirs)
+            ]
+            judge.require_same_sizes(sizes[0], sizes[1], counted, f"its {what}")
 
     def _run(self, rounding: str | None = None) -> _Run:
         weights, optimizer = list(self._weights.values()), self._optimizer
@@ -91,7 +89,7 @@ class TrainingGate:
         starts = [rounded(weight, rounding) for weight in saved] if rounding else saved
         losses = []
         tensors: dict[str, list[torch.Tensor]] = {}
-        with torch.random.fork_rng([]), buffers_restored(self._model):
+        with torch.random.fork_rng([]), _buffers_restored(self._model):
             _assign(weights, starts)
             torch.manual_seed(1 if rounding else 0)
             for batch in self._batches:
@@ -105,6 +103,15 @@ class TrainingGate:
         _assign(weights, saved)
         optimizer.load_state_dict(state)
         return _Run(losses, tensors)
+
+
+@contextmanager
+def _buffers_restored(model: Module) -> Iterator[None]:
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        _assign([buffer for buffer, _ in saved], [value for _, value in saved])
 
 
 def _gradients(weights: list[Any]) -> list[torch.Tensor]:
@@ -121,5 +128,4 @@ def _norm(tensors: Sequence[torch.Tensor]) -> float:
 
 
 def _distance(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> float:
-    apart = math.hypot(*(_norm([one - other]) for one, other in zip(got, want)))
-    return apart / (_norm(want) or 1e-30)
+    return judge.whole_error(*(torch.cat([each.reshape(-1) for each in own]) for own in (got, want)))

@@ -1,7 +1,8 @@
-"""Sketches what the program's first steps compute, for the controller to hold against the baseline's."""
+"""Sketches what the program computes, for the controller to hold against the baseline's."""
 
 from __future__ import annotations
 
+import threading
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any, Callable
@@ -11,23 +12,30 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tuner._backends.support.calls import Call, tensors_in
-from tuner._worker.fast_path.distance import masked
+from tuner._core.judge import masked
+from tuner._worker.hook import units
 from tuner._worker.hook.events import Listener
-from tuner._worker.hook.protocol import Answers
+from tuner._worker.hook.protocol import Answer, Answers
 
 # Enough calls to cover the first few dozen tokens of a generated text.
-_CALLS = 48
+_FIRST_CALLS = 48
+# After those, the gap between two recorded calls is this share of the calls so far.
+_GAP = 0.1
 _LOSSES = 6
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 _UPDATES = 3
 # This many numbers of a tensor tell its distance from another to within a few percent of that distance.
 _NUMBERS = 512
+_COLUMNS = 32
+
+
+def _places(size: int, most: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.arange(size) if size <= most else torch.randint(size, (most,), generator=generator)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    size, generator = tensor.numel(), torch.Generator().manual_seed(0)
-    places = torch.arange(size) if size <= _NUMBERS else torch.randint(size, (_NUMBERS,), generator=generator)
-    return tensor.detach().take(places).double()
+    return tensor.detach().take(_places(tensor.numel(), _NUMBERS)).double()
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -36,9 +44,23 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return is_plain and is_real and tensor.is_cpu and tensor.layout is torch.strided
 
 
-def _sketch(tensor: torch.Tensor) -> list[float]:
-    sample = _sample(tensor)
-    return sample.masked_fill(masked(sample) & ~sample.isnan(), 0).tolist()
+def _unmasked(numbers: torch.Tensor) -> Any:
+    return numbers.masked_fill(masked(numbers) & ~numbers.isnan(), 0).tolist()
+
+
+def _table(tensor: torch.Tensor) -> list[list[float]]:
+    width = max(1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+    height = tensor.numel() // width
+    columns = _places(width, max(_COLUMNS, _NUMBERS // max(1, height)))
+    rows = _places(height, _NUMBERS // len(columns))
+    table: list[list[float]] = _unmasked(tensor.detach().take(rows[:, None] * width + columns).double())
+    return table
+
+
+def _answer_to(number: int, call: Call) -> Answer:
+    first = next(filter(_is_readable, tensors_in(call)), torch.empty(0))
+    tokens = None if first.is_floating_point() else hash(tuple(_sample(first).tolist()))
+    return Answer(number, _unmasked(_sample(first)), tokens)
 
 
 def _telling(outputs: Any) -> list[torch.Tensor]:
@@ -55,7 +77,11 @@ class Recorder(Listener):
         self.models: weakref.WeakSet[Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.trains = False
+        # Whether the model was called by a `generate` method.
+        self.generates = False
         self._calls = self._passes = self._updates = 0
+        self._next_recorded = 1.0
+        self._thread = threading.local()
         self._models_in_order: list[weakref.ref[Module]] = []
         self._starts: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -63,16 +89,19 @@ class Recorder(Listener):
         if isinstance(model, Module) and model not in self.models:
             self.models.add(model)
             self._models_in_order.append(weakref.ref(model))
-        if not self._calls:
-            with self._aside():
-                for tensor in list(filter(_is_readable, tensors_in(call)))[:1]:
-                    self.answers.first_input.extend(_sketch(tensor))
         self._calls += 1
+        self._thread.answer = None
+        if self._calls >= self._next_recorded:
+            self._next_recorded = self._calls + (1 if self._calls < _FIRST_CALLS else _GAP * self._calls)
+            with self._aside():
+                self.generates = self.generates or units.is_generating()
+                self._thread.answer = _answer_to(self._calls, call)
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
-        if self._calls <= _CALLS and not self._passes:
+        if answer := self._thread.answer:
             with self._aside():
-                self.answers.outputs.extend(map(_sketch, _telling(outputs)))
+                answer.outputs.extend(map(_table, [] if self._passes else _telling(outputs)))
+                self.answers.calls.append(answer)
 
     def before_backward(self, loss: Any) -> None:
         self._passes += 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import sys
 import threading
-import time
 import weakref
 from typing import Any
 
@@ -15,8 +14,11 @@ from torch.optim import Optimizer
 
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
+from tuner._backends.support.process import is_from_signal_handler, undisturbed
+from tuner._core.tolerance import Tolerance
 from tuner._worker import api
-from tuner._worker.fast_path.guard import Guard, multiplies_by_weights
+from tuner._worker.fast_path.graph_guard import multiplies_by_weights
+from tuner._worker.fast_path.guard import Guard
 from tuner._worker.fast_path.install import new_context, speed_up_update
 from tuner._worker.hook.events import Listener
 from tuner._worker.options import ModelOptions
@@ -32,8 +34,8 @@ def without_wrappers(model: Module) -> tuple[Module, Module]:
 
 
 class ModelSettings(Listener):
-    def __init__(self, options: ModelOptions, tolerance: float) -> None:
-        self._context = new_context(None, options, tolerance, trains=False)
+    def __init__(self, options: ModelOptions, tolerance: Tolerance) -> None:
+        self._context = new_context(options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_loaded: bool | None = None
@@ -61,17 +63,19 @@ class ModelSettings(Listener):
         return self._is_loaded
 
     def _load_backend(self) -> bool:
-        backend, began = self._context.backend, time.monotonic()
+        backend = self._context.backend
         try:
             if backend.own_runtime and not importlib.util.find_spec(backend.name):
                 raise ImportError("it is not installed")
-            backend.load()
+            with self._context.setting_up(), undisturbed():
+                backend.load()
         # Beside a torch that it was not built for, IPEX exits.
         except (Exception, SystemExit) as error:
+            if is_from_signal_handler(error):
+                raise
             cause = str(error).partition("\n")[0].rstrip(".")
             print(f"tune: the model runs unchanged, since {backend.name} cannot be loaded: {cause}.", file=sys.stderr)
             return False
-        self._context.setup_seconds += time.monotonic() - began
         return True
 
     def _guard(self, called: Any) -> None:
@@ -83,6 +87,6 @@ class ModelSettings(Listener):
         host, model = without_wrappers(called)
         if isinstance(model, (*_PARALLEL, torch.jit.ScriptModule)):
             if context.options.changes_calls:
-                context.fall_back(model, "the program has already turned it into a graph")
+                context.fall_back(type(model).__name__, "the program has already turned it into a graph")
         elif multiplies_by_weights(model) and (context.options.changes_calls or context.options.flush_denormal):
             Guard(model, context, host=host)

@@ -78,11 +78,23 @@ class Progress(Message):
 
 
 @dataclass(frozen=True)
-class Answers(Message):
-    """A sketch of what the program's first steps computed."""
+class Answer(Message):
+    """A sketch of one of the model's calls."""
 
-    first_input: list[float] = field(default_factory=list)
-    outputs: list[list[float]] = field(default_factory=list)
+    # The first call is number 1.
+    number: int
+    input: list[float]
+    # A checksum of the input, if it holds integers.
+    tokens: int | None
+    # Some rows and columns of each output that was sketched.
+    outputs: list[list[list[float]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answers(Message):
+    """A sketch of what the program computed: calls from all along its run, and its first steps of training."""
+
+    calls: list[Answer] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     # How far each weight had moved, at each of a few moments.
     moves: dict[str, list[float]] = field(default_factory=dict)

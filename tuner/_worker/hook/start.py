@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 
 from tuner._core.messages import decode
+from tuner._core.tolerance import Tolerance
 from tuner._worker.hook import loaders
 from tuner._worker.hook.events import Events, Listener
 from tuner._worker.hook.protocol import TRIAL
-from tuner._worker.options import HOOK, LOADER_WORKERS, ModelOptions, tolerance_in_environment
+from tuner._worker.options import HOOK, LOADER_WORKERS, ModelOptions
 
 
 def start() -> None:
@@ -20,7 +21,7 @@ def start() -> None:
     if is_on and (options := ModelOptions.from_environment()) != ModelOptions():
         from tuner._worker.hook.models import ModelSettings
 
-        listeners.append(ModelSettings(options, tolerance_in_environment()))
+        listeners.append(ModelSettings(options, Tolerance.from_environment()))
     if workers or in_trial:
         loaders.patch(int(workers) if workers else None)
     if in_trial:

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from tuner._backends.support.calls import Call
 from tuner._worker.fast_path.fused_optimizer import FUSABLE
-from tuner._worker.fast_path.guard import multiplies_by_weights
+from tuner._worker.fast_path.graph_guard import multiplies_by_weights
 from tuner._worker.hook import loaders
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.events import THREAD, Listener

@@ -26,7 +26,7 @@ from tuner._worker.hook.events import Listener
 from tuner._worker.hook.protocol import Brief, Report
 from tuner._worker.hook.reporter import Reporter
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import GaveUp, WorkFacts
+from tuner._worker.protocol import GaveUp, Generated, WorkFacts
 
 
 class Trial(Listener):
@@ -73,7 +73,9 @@ class Trial(Listener):
 
     def report(self, step_trace: str | None = None) -> Report:
         workers = max((count for _, count in loaders.STARTED), default=None)
-        facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers)
+        # Only the controller can tell whether the text is the baseline's.
+        generation = Generated(None, same_text=True) if self._recorder.generates else None
+        facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
         return Report(evidence.collect(facts, step_trace, fast_path, survey), self._recorder.answers, self._rank)

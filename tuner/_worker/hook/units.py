@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -27,6 +28,12 @@ def enclosing_unit() -> FrameType | None:
             found = frame if any(cls.__name__ in _PIPELINES for cls in type(_owner(frame)).__mro__) else found
         frame = frame.f_back
     return found
+
+
+def is_generating() -> bool:
+    """Whether the model that is being called is writing text."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(each.f_code.co_name == "generate" and isinstance(_owner(each), torch.nn.Module) for each in frames)
 
 
 def name_of(unit: FrameType) -> str:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from tuner._backends.support.calls import Call
 from tuner._worker.fast_path.guard import Guard
 from tuner._worker.fast_path.observe import Observation
-from tuner._worker.fast_path.watch import GUARD_ATTRIBUTE
+from tuner._worker.fast_path.stand_in import ATTRIBUTE
 from tuner._worker.hook.events import Listener
 from tuner._worker.hook.models import without_wrappers
 
@@ -34,13 +34,10 @@ class Witness(Listener):
     def before_call(self, model: Any, call: Call) -> None:
         key = id(model), torch.is_grad_enabled()
         if isinstance(model, Module) and self._wants(key):
-            guard = vars(without_wrappers(model)[0]).get(GUARD_ATTRIBUTE)
+            guard = vars(without_wrappers(model)[0]).get(ATTRIBUTE)
             if isinstance(guard, Guard):
-                # The check runs the original too, so it must be over first.
-                postponed = guard.postponed
-                guard.route(*call)
-                if guard.postponed > postponed:
-                    return
+                # The first audit runs the original too, so it must be over first.
+                guard.prepare(call)
             self._start(key, model)
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:

@@ -20,6 +20,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isfile(_HERE) else os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 # A later `from package import module` would look for the top package, so this one is imported beforehand.
 _IMPORTED_LATE = "tuner._backends.support.cache"
+_PRELOADED = ("libjemalloc", "libtcmalloc", "libmimalloc", "libiomp5")
 
 
 def _import_and_start() -> None:
@@ -29,8 +30,12 @@ def _import_and_start() -> None:
     try:
         spec = importlib.machinery.PathFinder.find_spec("tuner", [_ROOT])
         assert spec is not None and spec.loader is not None
-        package = sys.modules["tuner"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(package)
+        if sys.version_info < (3, 10) and not hasattr(spec.loader, "exec_module"):
+            # A zip's loader has only this there.
+            spec.loader.load_module("tuner")
+        else:
+            package = sys.modules["tuner"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(package)
         importlib.import_module(_IMPORTED_LATE)
         importlib.import_module("tuner._worker.hook.start").start()
     finally:
@@ -104,6 +109,44 @@ def _share_ports() -> None:
     socket.socket.bind = bind_shared  # type: ignore[method-assign,assignment]
 
 
+def _keep_preloads_to_ourselves() -> None:
+    """Other programs may abort beside our allocator. The program's own ranks and workers still get it."""
+    whole = os.environ["LD_PRELOAD"]
+    entries = whole.replace(":", " ").split()
+    others = ":".join(entry for entry in entries if not os.path.basename(entry).startswith(_PRELOADED))
+    if others == ":".join(entries):
+        return
+    import multiprocessing.util
+    import subprocess
+
+    def preload(libraries: str) -> None:
+        os.environ.pop("LD_PRELOAD", None)
+        os.environ.update({"LD_PRELOAD": libraries} if libraries else {})
+
+    def passing_on(start: Any) -> Any:
+        def start_with_preloads(*args: Any) -> Any:
+            preload(whole)
+            try:
+                return start(*args)
+            finally:
+                preload(others)
+
+        return start_with_preloads
+
+    start_process = subprocess.Popen.__init__
+
+    def start_ranks_with_preloads(self: Any, *args: Any, **kwargs: Any) -> None:
+        env = kwargs.get("env") or {}
+        if env.get("LOCAL_RANK") not in (None, os.environ.get("LOCAL_RANK")):
+            kwargs["env"] = {**env, "LD_PRELOAD": whole}
+        start_process(self, *args, **kwargs)
+
+    preload(others)
+    subprocess.Popen.__init__ = start_ranks_with_preloads  # type: ignore[method-assign]
+    multiprocessing.util.spawnv_passfds = passing_on(multiprocessing.util.spawnv_passfds)
+    os.execv = passing_on(os.execv)
+
+
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     is_watched = any(type(finder).__name__ == _TuneTorchWatcher.__name__ for finder in sys.meta_path)
@@ -111,6 +154,8 @@ def _start() -> None:
         sys.meta_path.insert(0, _TuneTorchWatcher())
     if os.environ.get("TUNE_SHARE_PORT") == "true":
         _share_ports()
+    if os.environ.get("TUNE_HOOK") and os.environ.get("LD_PRELOAD"):
+        _keep_preloads_to_ourselves()
 
     # The interpreter may have a sitecustomize of its own, which this one hides.
     this_module = sys.modules.pop("sitecustomize")

@@ -22,14 +22,14 @@ from tuner._worker.protocol import WorkloadSpec
 
 def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
-    backend = BACKENDS[ModelOptions.from_environment().backend]
+    options = ModelOptions.from_environment()
     is_ours = not (spec.file or spec.generation or spec.kind == "hf")
-    with deferring_compiler() if is_ours and not (backend.compiles or backend.own_runtime) else nullcontext():
+    with deferring_compiler() if is_ours and not options.changes_calls else nullcontext():
         if spec.file:
             factory = _import_factory(spec.file, spec.name)
         else:
             factory = importlib.import_module(f"{__name__}.{spec.kind}").build
-        backend.load()
+        BACKENDS[options.backend].load()
     offered: dict[str, Any] = (
         {"name": spec.name, "data": spec.data, "generation": spec.generation} if spec.kind != "factory" else {}
     )

@@ -1,0 +1,182 @@
+"""Has Dynamo turn a model's call into one graph.
+
+Dynamo guards each value that the model's Python read, and replays its writes once the graph has run. With one graph,
+nothing has happened until then, so any exception from the graph leaves the whole call to be made in another way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import UserDict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Callable
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch import fx
+from torch._dynamo.variables import UserDefinedObjectVariable
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.nn import Module
+
+from tuner._backends.interface import Refusal
+from tuner._backends.support.calls import Call, leaves
+from tuner._backends.support.dynamo import MISS, Compiled, marked_free
+from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.graph import Graph, Unprepared
+
+# Each takes seconds, and holds a copy of the weights.
+_MOST_CAPTURES = 8
+_SETTINGS = {
+    # Dynamo would otherwise take it on trust that no hook is added, and that no weight changes its shape.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    # Only sizes are symbols. A setting that keeps changing uses up the captures.
+    "specialize_int": True,
+    "specialize_float": True,
+    "suppress_errors": False,
+    "allow_rnn": True,
+}
+_OWN_FOLDER = str(Path(__file__).parents[2])
+_QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
+
+
+class _Reached(Exception):
+    """Stops a call at its graph."""
+
+
+class _Probe(threading.local):
+    # Set while this thread only wants to know which graph a call has, and with which inputs.
+    found: list[tuple[Graph, Sequence[Any]]] | None = None
+
+
+_PROBE = _Probe()
+
+
+class Capture:
+    def __init__(self, context: Context) -> None:
+        _keep_fused_attention_out()
+        self._captures = 0
+        # Dynamo holds on to its backend, which therefore must not hold this object.
+        self._compiled = Compiled(backend=functools.partial(_take_graph, context))
+
+    def run(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outputs = self._compiled.run(_call, (model, args, kwargs), {})
+        if outputs is MISS:
+            raise Unprepared
+        return outputs
+
+    def find(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]] | None:
+        """The call's graph and that graph's inputs, if it has been captured. The call has no effect."""
+        with _probing() as found:
+            self._compiled.run(_call, (model, *call), {})
+        return found[0] if found else None
+
+    def capture(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]]:
+        """The same, for a call that has no graph yet. Raises `Refusal`."""
+        self._captures += 1
+        if self._captures > _MOST_CAPTURES:
+            raise Refusal(f"what its Python reads keeps changing, and would need more than {_MOST_CAPTURES} graphs")
+        # Tokenizers return a UserDict, whose methods Dynamo does not follow unless it is told to.
+        has_user_dict = any(isinstance(each, UserDict) for each in (*call.args, *call.kwargs.values()))
+        settings = torch._dynamo.config.patch({**_SETTINGS, "dont_skip_tracing": has_user_dict})
+        # Dynamo would draw from Python's generator to see what the model gets.
+        no_draws: Any = mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set))
+        try:
+            with settings, no_draws, marked_free(_token_dimensions(call)), _probing():
+                self._compiled.compile_and_run(_call, (model, *call), {})
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            first_line = str(cause).strip().partition("\n")[0][:160].rstrip(".")
+            raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {first_line}")) from error
+        if found := self.find(model, call):
+            _require_no_nested_tensors(model, found[0].module)
+            return found
+        raise Refusal("what its Python reads is different at each call")
+
+
+def _call(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model._call_impl(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _probing() -> Iterator[list[tuple[Graph, Sequence[Any]]]]:
+    _PROBE.found = []
+    try:
+        with contextlib.suppress(_Reached):
+            yield _PROBE.found
+    finally:
+        _PROBE.found = None
+
+
+def _take_graph(context: Context, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+    _require_no_questions()
+    graph = Graph(_own_copy(module), context)
+
+    def run(*inputs: Any) -> Any:
+        if _PROBE.found is None:
+            return graph(*inputs)
+        _PROBE.found.append((graph, inputs))
+        raise _Reached
+
+    return run
+
+
+def _own_copy(module: fx.GraphModule) -> fx.GraphModule:
+    """It keeps of Dynamo's notes only each value's sizes, as numbers or as formulas, and one node gives each size."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, Any] = {}
+    givers: dict[str, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "call_module":
+            raise Refusal(f"Dynamo cannot look into its {type(module.get_submodule(node.target)).__name__}")
+        value = node.meta.get("example_value")
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        is_symbolic = isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
+        copy.meta = {"depends_on_values": is_symbolic and bool(free_unbacked_symbols(value))}
+        copy.type = None
+        if isinstance(value, torch.Tensor):
+            copy.meta["sizes"] = [_formula(size) for size in value.shape]
+        elif isinstance(value, torch.SymInt):
+            size = copy.meta["size"] = _formula(value)
+            copies[node] = size if isinstance(size, int) else givers.setdefault(size, copy)
+    return fx.GraphModule(module, graph)
+
+
+def _formula(size: Any) -> int | str:
+    return int(size) if isinstance(size, int) or size.node.expr.is_number else str(size.node.expr)
+
+
+def _token_dimensions(call: Call) -> list[tuple[torch.Tensor, int]]:
+    """A graph of fixed shapes is faster, so a dimension is left free only once it has changed. Tokens always do."""
+    tensors = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
+    tokens = [tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()]
+    return [(tensor, dim) for tensor in tokens for dim in (0, 1)]
+
+
+def _require_no_questions() -> None:
+    """An audit compares the graph with itself, and would not see what the Python does only when it is not captured."""
+    for code in torch._guards.TracingContext.get_traced_code() or ():
+        # Libraries ask so as to be compiled at all, and their makers see to it that the answers stay the same.
+        is_library = "-packages/" in code.co_filename or code.co_filename.startswith(_OWN_FOLDER)
+        if not is_library and not _QUESTIONS.isdisjoint(code.co_names):
+            raise Refusal(f"{code.co_name} asks whether it is being compiled, and may then do something else")
+
+
+def _require_no_nested_tensors(model: Module, graph: fx.GraphModule) -> None:
+    """torch's encoder gives zeros at padded positions only while nothing is capturing it."""
+    encoders = [each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoder)]
+    attention = graph.graph.find_nodes(op="call_function", target=torch.nn.functional.multi_head_attention_forward)
+    is_padded = any(node.kwargs.get("key_padding_mask") is not None for node in attention)
+    if is_padded and any(each.use_nested_tensor and not each.training for each in encoders):
+        raise Refusal("a graph of nn.TransformerEncoder gives other values at padded positions")
+
+
+@functools.cache
+def _keep_fused_attention_out() -> None:
+    """torch's own kernel for a whole encoder layer can be neither captured nor converted."""
+    is_enabled = torch.backends.mha.get_fastpath_enabled
+    torch.backends.mha.get_fastpath_enabled = lambda: not torch.compiler.is_dynamo_compiling() and is_enabled()

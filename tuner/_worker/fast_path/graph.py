@@ -1,0 +1,187 @@
+"""One graph of a model, from Dynamo: it is prepared for the backend, kept up with the weights, run and audited."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from tuner._backends.interface import Refusal
+from tuner._backends.support.process import on_one_thread
+from tuner._core.judge import WrongAnswer
+from tuner._worker.fast_path import outputs
+from tuner._worker.fast_path.audit import Audit
+from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
+from tuner._worker.fast_path.program import Program
+from tuner._worker.fast_path.rehearsal import Rehearsal, is_ordinary
+from tuner._worker.fast_path.sandbox import copy_of, unrecorded
+from tuner._worker.fast_path.stages import Extremes, extremes_of
+from tuner._worker.fast_path.weights import Watch
+
+# A model that changes more often than this would spend its time being prepared.
+_MOST_PREPARATIONS = 8
+# Inputs that the graph writes to are saved at each call, up to this size each. A decoder's cache is too large.
+_MOST_SAVED_BYTES = 16 << 10
+
+
+class Unprepared(Exception):
+    """The graph must be prepared first. Nothing has happened."""
+
+
+class Declined(Exception):
+    """The original must make this call. Nothing has happened."""
+
+
+class Irreversible(Exception):
+    """The graph failed after it had written to one of its inputs, so the call cannot be made again."""
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    program: Program
+    watch: Watch
+    audit: Audit
+    is_random: bool
+    # The places and names of the inputs whose range is audited, and of the sizes that vary.
+    scanned: list[tuple[int, str]]
+    sizes: list[tuple[int, str]]
+
+
+class Graph:
+    def __init__(self, module: fx.GraphModule, context: Context) -> None:
+        self.module, self._context = module, context
+        self._names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        self._scanning = on_one_thread if context.backend.own_runtime else contextlib.nullcontext
+        self._prepared: _Prepared | None = None
+        self._preparations = 0
+        self._auditing = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        prepared, began = self._prepared, time.perf_counter()
+        if prepared is None or not self.is_ready(inputs):
+            raise Unprepared
+        extremes, sizes = self._scan(prepared, inputs)
+        if not all(greatest < math.inf for _, greatest in extremes.values()):
+            raise Declined
+        if prepared.audit.is_new(extremes, sizes) or (prepared.audit.is_due() and not self._auditing.locked()):
+            with self._auditing, self._context.setting_up():
+                answers = self._audit(prepared, inputs)
+            if answers is not None:
+                prepared.audit.count(0)
+                return answers
+            began = time.perf_counter()
+        results = self._run(prepared.program, inputs, extremes)
+        prepared.audit.count(time.perf_counter() - began)
+        return results
+
+    def is_ready(self, inputs: Sequence[Any]) -> bool:
+        prepared = self._prepared
+        return prepared is not None and not prepared.watch.changed([inputs[i] for i in prepared.program.frozen])
+
+    def prepare(self, samples: Sequence[Sequence[Any]], weights: Collection[int]) -> None:
+        """`samples` are its inputs for the example and for calibration, and `weights` are the ids of the model's."""
+        context, inputs = self._context, samples[0]
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+        if not all(map(is_ordinary, tensors)):
+            raise Refusal("its inputs or weights are not dense tensors on the CPU")
+        if any(tensor.isnan().any() for tensor in tensors if id(tensor) not in weights):
+            raise Declined
+        self._prepared, self._preparations = None, self._preparations + 1
+        if self._preparations > _MOST_PREPARATIONS:
+            raise Refusal("its weights keep changing")
+        live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        places = [index for index, value in enumerate(inputs) if id(value) in weights]
+        with unrecorded():
+            rehearsal = Rehearsal(self.module, [_writable(value) for value in inputs])
+            program = Program(rehearsal, samples, [] if live else places, context, live=live)
+        others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
+        prepared = _Prepared(
+            program,
+            Watch([inputs[index] for index in program.frozen]),
+            Audit(context.tolerance, is_scheduled=not context.is_trial),
+            rehearsal.is_random,
+            scanned=[(index, name) for index, name in others if _has_range(inputs[index])],
+            sizes=[(index, name) for index, name in others if isinstance(inputs[index], int)],
+        )
+        known = Outcome(list(rehearsal.outputs), 0, math.inf) if program.is_pure and not live else None
+        with contextlib.suppress(Declined):
+            self._audit(prepared, inputs, known, is_first=True)
+        self._prepared = prepared
+
+    def _scan(self, prepared: _Prepared, inputs: Sequence[Any]) -> tuple[Extremes, list[int]]:
+        with self._scanning():
+            extremes = {name: extremes_of(inputs[index]) for index, name in prepared.scanned}
+        extremes.update({name: (0, inputs[index]) for index, name in prepared.sizes})
+        return extremes, [inputs[index] for index, _ in prepared.sizes]
+
+    def _run(self, program: Program, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
+        """If it fails, what it wrote is put back, so that the original can raise in the program's own code."""
+        written = [inputs[index] for index in program.written]
+        saved = [(each, each.detach().clone()) for each in written if each.nbytes <= _MOST_SAVED_BYTES]
+        try:
+            return program.run(inputs, extremes)
+        except Exception as error:
+            if len(saved) < len(written):
+                raise Irreversible from error
+            for tensor, value in saved:
+                tensor.detach().copy_(value)
+            raise
+
+    def _audit(
+        self, prepared: _Prepared, inputs: Sequence[Any], want: Outcome | None = None, *, is_first: bool = False
+    ) -> Sequence[Any] | None:
+        """The call's outputs, if the audit's own can stand for them."""
+        program, audit, began = prepared.program, prepared.audit, time.perf_counter()
+        extremes, sizes = self._scan(prepared, inputs)
+        is_plain = program.is_pure and not torch.is_grad_enabled()
+
+        def run(function: Any, values: Sequence[Any] = inputs) -> Outcome:
+            with contextlib.nullcontext() if is_plain else unrecorded():
+                return extra_run(function, values, program.written, is_random=prepared.is_random)
+
+        got = run(lambda *values: program.run(values, extremes))
+        want = want or run(self.module.forward)
+        try:
+            is_accepted = audit.accepts(got.answers, want.answers)
+        except WrongAnswer:
+            if not (want.gradient_norm or torch.is_autocast_enabled("cpu")):
+                raise
+            dtype = "bf16" if torch.is_autocast_enabled("cpu") else self._context.options.dtype
+            noisy = [rounded(x, dtype) if isinstance(x, torch.nn.Parameter) else x for x in inputs]
+            if not (is_accepted := self._is_noise(got, want, run(self.module.forward, noisy))):
+                raise
+        got.require_gradients_of(want)
+        audit.note_checked(extremes, sizes)
+        if not is_first:
+            audit.note_times(got.seconds, want.seconds, time.perf_counter() - began - is_plain * got.seconds)
+        if not is_accepted:
+            raise Declined
+        return got.answers if is_plain else None
+
+    def _is_noise(self, got: Outcome, want: Outcome, with_rounded_weights: Outcome) -> bool:
+        """In training, the statistics of a small batch can magnify any rounding past the tolerance.
+
+        Under the caller's own autocast, the original itself is only as exact as that precision.
+        """
+        tolerance = self._context.tolerance
+        noise = outputs.worst_error(with_rounded_weights.answers, want.answers, tolerance)
+        error = outputs.worst_error(got.answers, want.answers, tolerance)
+        return error <= BEYOND_ROUNDING * noise and error < math.inf
+
+
+def _writable(value: Any) -> Any:
+    """Autograd allows no write to a leaf."""
+    copy = copy_of(value)
+    return copy.clone() if isinstance(value, torch.Tensor) and copy.requires_grad and not value.is_leaf else copy
+
+
+def _has_range(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_complex() and value.dtype is not torch.bool

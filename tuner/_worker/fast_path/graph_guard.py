@@ -1,0 +1,187 @@
+"""Gives a module's calls to their graphs. Where a module has none, its own code runs and its parts are tried."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from tuner._backends.support.calls import Call
+from tuner._backends.support.process import PREPARING, is_from_signal_handler, undisturbed
+from tuner._core.judge import WrongAnswer
+from tuner._worker.fast_path.audit import Slower
+from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.graph import Declined, Irreversible, Unprepared
+from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
+
+# A call that fails both ways is bad input. After this many that could not be prepared, no more are tried.
+_MOST_FAILED_PREPARATIONS = 4
+# Each part takes seconds to prepare, so one with less than an even share among this many is not worth it.
+_MOST_PARTS = 64
+
+
+class GraphGuard(StandIn):
+    def __init__(
+        self, model: Module, context: Context, host: Module, calibration: Sequence[Call] = (), least: int = 0
+    ) -> None:
+        """`host` is the module that is called: the model, or the wrapper in which the program has compiled it.
+
+        A part needs at least `least` weights to be tried.
+        """
+        super().__init__(host, context)
+        self._model: Any = weakref.ref(model)
+        self._name, self._calibration = type(model).__name__, calibration
+        self._capture: Any = None
+        self._least = least or max(1, _weights_in(model) // _MOST_PARTS)
+        self._failed_preparations, self._is_off = 0, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_off or self._must_step_aside():
+            return self._original(args, kwargs)
+        try:
+            return self._by_graph(args, kwargs)
+        except Declined:
+            problem = None
+        except Irreversible as failure:
+            raise failure.__cause__ or failure from None
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            problem = error.with_traceback(None)
+        return self._original(args, kwargs) if problem is None else self._after(problem, args, kwargs)
+
+    def prepare(self, call: Call) -> None:
+        """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
+        if not (self._is_off or self._must_step_aside()):
+            try:
+                self._prepare(call)
+            except Declined:
+                return
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
+                self._leave(error)
+
+    def _by_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        try:
+            if self._capture is not None:
+                try:
+                    return self._capture.run(self._model(), args, kwargs)
+                except Unprepared:
+                    pass
+            self._prepare(Call(args, kwargs))
+            return self._capture.run(self._model(), args, kwargs)
+        # Another thread has changed the model in the meantime.
+        except Unprepared:
+            raise Declined from None
+        # A graph that fails within one of the model's `with` blocks never leaves it.
+        except BaseException:
+            torch.set_grad_enabled(modes[0])
+            torch.set_autocast_enabled("cpu", modes[1])
+            raise
+
+    def _prepare(self, call: Call) -> None:
+        context, began = self._context, time.monotonic()
+        if reason := obstacle_in_modes(context):
+            context.fall_back(self._name, reason)
+            raise Declined
+        # While one thread prepares, the others go on with the original.
+        if self._failed_preparations >= _MOST_FAILED_PREPARATIONS or not PREPARING.acquire(blocking=False):
+            raise Declined
+        try:
+            self._failed_preparations += 1
+            with context.setting_up():
+                self._capture_and_prepare(self._model(), call)
+            self._failed_preparations -= 1
+        finally:
+            context.prepare_seconds += time.monotonic() - began
+            PREPARING.release()
+
+    def _capture_and_prepare(self, model: Module, call: Call) -> None:
+        context, options = self._context, self._context.options
+        with undisturbed():
+            # Importing Dynamo takes seconds, which a model that needs no graph is spared.
+            from tuner._worker.fast_path.capture import Capture
+        with undisturbed():
+            self._capture = self._capture or Capture(context)
+            graph, inputs = self._capture.find(model, call) or self._capture.capture(model, call)
+            if graph.is_ready(inputs):
+                return
+            # The other options find the same entries in the caches, and would make a first start seem quick.
+            shapes = [getattr(each, "shape", None) for each in inputs]
+            context.prepared.append(repr((self._name, shapes, options.backend, options.dtype, options.static_cache)))
+            found = filter(None, (self._capture.find(model, each) for each in self._calibration))
+            samples = [inputs, *(values for other, values in found if other is graph)]
+            graph.prepare(samples, {id(each) for each in (*model.parameters(), *model.buffers())})
+
+    def _after(self, problem: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the call with the module's own code. If that raises too, the call was at fault and not the backend."""
+        if isinstance(problem, (WrongAnswer, Slower)):
+            self._leave(problem)
+            return self._original(args, kwargs)
+        parts = self._guard_parts()
+        try:
+            outputs = self._original(args, kwargs)
+        except BaseException:
+            for part, earlier in parts:
+                vars(part)[ATTRIBUTE] = earlier
+            raise
+        self._turn_off(problem, has_parts=bool(parts))
+        return outputs
+
+    def _leave(self, problem: Exception) -> None:
+        has_parts = not isinstance(problem, (WrongAnswer, Slower)) and bool(self._guard_parts())
+        self._turn_off(problem, has_parts=has_parts)
+
+    def _turn_off(self, problem: Exception, *, has_parts: bool) -> None:
+        self._is_off, self._capture = True, None
+        self._report(problem, "; its parts still take it" * has_parts)
+
+    def _guard_parts(self) -> list[tuple[Module, Any]]:
+        """Nothing could audit how the errors of several parts add up, so that is only for settings that keep fp32."""
+        if self._context.tolerance.is_lossy or self._earlier or self._host() is not self._model():
+            return []
+        parts = [(part, vars(part).get(ATTRIBUTE)) for part in _parts_of(self._model(), self._least)]
+        for part, earlier in parts:
+            if not isinstance(earlier, StandIn):
+                GraphGuard(part, self._context, part, least=self._least)
+        return parts
+
+
+def obstacle_in_modes(context: Context) -> str | None:
+    """Why this thread's calls cannot take the fast path just now, if they cannot."""
+    backend, dtype = context.backend, context.options.dtype
+    if torch.is_autocast_enabled("cpu") and not (backend.trains and dtype == "fp32"):
+        return "the caller has autocast on"
+    if (torch.is_grad_enabled() or context.trains) and (not backend.trains or dtype == "int8"):
+        return "that is for inference, so call it in eval mode and under torch.no_grad()"
+    return None
+
+
+def _parts_of(model: Module, least: int) -> Iterator[Module]:
+    """A list of modules is never called, so its members count."""
+    for child in model.children():
+        if type(child).forward is Module.forward:
+            yield from _parts_of(child, least)
+        elif _weights_in(child) >= least:
+            yield child
+
+
+def multiplies_by_weights(module: Module) -> bool:
+    """Only then has a fast path anything to gain. A lazy layer's weights have no shape yet."""
+    return _weights_in(module) > 0 or any(map(is_lazy, module.parameters()))
+
+
+def _weights_in(module: Module) -> int:
+    """How many numbers it multiplies by."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return 0
+    layers = [each for each in module.modules() if not isinstance(each, (torch.nn.Embedding, torch.nn.EmbeddingBag))]
+    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+    return sum(weight.numel() for weight in weights if not is_lazy(weight) and weight.dim() > 1)

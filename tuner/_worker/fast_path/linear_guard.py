@@ -1,0 +1,96 @@
+"""Swaps the kernel of one stock linear layer, which is pure, and so can be audited without a graph."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+import torch
+from torch.nn import Module
+
+from tuner._backends.interface import Refusal
+from tuner._backends.support.process import is_from_signal_handler
+from tuner._worker.fast_path.audit import Audit
+from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.rehearsal import is_ordinary
+from tuner._worker.fast_path.stand_in import StandIn
+from tuner._worker.fast_path.weights import Watch
+
+# A layer that changes more often than this would spend its time being packed.
+_MOST_PREPARATIONS = 8
+_LINEAR_FORWARD = torch.nn.Linear.forward
+
+
+def is_stock_linear(module: Module) -> bool:
+    return type(module) is torch.nn.Linear or _is_transposed(module)
+
+
+def _is_transposed(module: Module) -> bool:
+    """GPT-2's Conv1D is a linear layer with its weight transposed."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+class LinearGuard(StandIn):
+    def __init__(self, layer: Module, context: Context) -> None:
+        super().__init__(layer, context)
+        self._forward = type(layer).forward if _is_transposed(layer) else _LINEAR_FORWARD
+        self._packed: tuple[Watch, Callable[[torch.Tensor], torch.Tensor], Audit] | None = None
+        self._preparations, self._is_off = 0, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self._host()
+        if self._is_off or kwargs or len(args) != 1 or not self._can_serve(layer, args[0]):
+            return self._original(args, kwargs)
+        try:
+            return self._serve(layer, args[0])
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            problem = error.with_traceback(None)
+        outputs = self._original(args, kwargs)
+        self._is_off, self._packed = True, None
+        self._report(problem)
+        return outputs
+
+    def _can_serve(self, layer: Any, rows: Any) -> bool:
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or self._must_step_aside():
+            return False
+        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+            return False
+        is_stock = type(layer).forward is self._forward and "weight" in layer._parameters
+        if not is_stock or type(rows) is not torch.Tensor or torch.overrides.has_torch_function_unary(rows):
+            return False
+        return rows.dtype is torch.float32 and is_ordinary(rows) and rows.dim() > 1 and rows.numel() > 0
+
+    def _serve(self, layer: Any, rows: torch.Tensor) -> Any:
+        weights, packed = [each for each in layer._parameters.values() if each is not None], self._packed
+        is_new = packed is None or packed[0].changed(weights)
+        _, kernel, audit = self._prepare(layer, weights, rows) if packed is None or is_new else packed
+        began = time.perf_counter()
+        outputs = kernel(rows)
+        seconds = time.perf_counter() - began
+        if is_new or audit.is_due():
+            expected = self._forward(layer, rows)
+            original = time.perf_counter() - began - seconds
+            audit.accepts([outputs], [expected])
+            if not is_new:
+                audit.note_times(seconds, original, time.perf_counter() - began - seconds)
+        audit.count(seconds)
+        self._context.note_use(kernel)
+        return outputs
+
+    def _prepare(self, layer: Any, weights: list[Any], rows: torch.Tensor) -> tuple[Watch, Any, Audit]:
+        context, began = self._context, time.monotonic()
+        self._preparations += 1
+        if self._preparations > _MOST_PREPARATIONS:
+            raise Refusal("its weights keep changing")
+        if not all(is_ordinary(each) and each.dtype is torch.float32 for each in weights):
+            raise Refusal("its weights are not dense fp32 tensors on the CPU")
+        assert context.backend.prepare_linear is not None
+        with context.setting_up():
+            weight = layer.weight.t().contiguous() if _is_transposed(layer) else layer.weight
+            bias = None if layer.bias is None else layer.bias.clone()
+            kernel = context.backend.prepare_linear(weight, bias, rows.numel() // rows.shape[-1])
+            self._packed = Watch(weights), kernel, Audit(context.tolerance, is_scheduled=not context.is_trial)
+        context.prepare_seconds += time.monotonic() - began
+        return self._packed

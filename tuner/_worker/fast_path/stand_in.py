@@ -1,0 +1,56 @@
+"""What stands before a module and decides, at each call, whether the module's own code runs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+
+from tuner._backends.interface import Refusal
+from tuner._core.judge import WrongAnswer
+from tuner._worker.fast_path.context import Context
+
+# `Module.compile()` puts its code here, and torch leaves it out of copies and pickles.
+ATTRIBUTE = "_compiled_call_impl"
+_WATCHERS = (
+    torch.compiler.is_compiling,
+    torch._C._get_tracing_state,
+    torch._C._are_functorch_transforms_active,
+    torch._C._len_torch_dispatch_stack,
+    torch_module._has_any_global_hook,
+)
+
+
+class StandIn:
+    """It holds the module weakly, so that a model which the program drops is freed at once."""
+
+    def __init__(self, host: Module, context: Context) -> None:
+        earlier = vars(host).get(ATTRIBUTE)
+        self._earlier: Any = earlier._earlier if isinstance(earlier, StandIn) else earlier
+        self._host: Any = weakref.ref(host)
+        self._context, self._name = context, type(host).__name__
+        vars(host)[ATTRIBUTE] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the modules, such as RNNs, that pickle all their attributes."""
+        return type(None), ()
+
+    def _original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (self._earlier or self._host()._call_impl)(*args, **kwargs)
+
+    def _must_step_aside(self) -> bool:
+        """Tracers, transforms and hooks on all modules expect to see the model's own operators."""
+        for is_watching in _WATCHERS:
+            if is_watching():
+                return True
+        return self._context.is_bypassed or torch.autograd.forward_ad._current_level >= 0
+
+    def _report(self, problem: Exception, more: str = "") -> None:
+        reason = str(problem)
+        if not isinstance(problem, (Refusal, WrongAnswer)):
+            first_line = reason.strip().partition("\n")[0][:160].rstrip(".")
+            reason = f"the backend failed with {type(problem).__name__}: {first_line}"
+        self._context.fall_back(self._name, reason + more, is_wrong_answer=isinstance(problem, WrongAnswer))

@@ -1,0 +1,128 @@
+"""Notices when the weights are no longer the ones that a backend took a copy of."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import weakref
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+# The ways to a tensor's memory that do not count a write in its version. NumPy and DLPack go through them too.
+_DOORS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
+# Fused optimizers, batch norms and collectives do not count theirs either, but they write all of a tensor.
+_SAMPLED_BYTES = 64
+_Base = torch._C.TensorBase
+_address, _storage_of = _Base.data_ptr, _Base.untyped_storage
+_version = operator.attrgetter("_version")
+_holders = torch._C._storage_Use_Count
+
+
+class _Memory:
+    """The storage of one or more frozen weights."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+        self.weights: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+    def has_other_holders(self) -> bool:
+        """Whether an array or another tensor lies on it, through which it can be written at any time."""
+        return bool(_holders(self.storage._cdata) > len(self.weights) + 1)
+
+
+_MEMORIES: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
+
+
+class Watch:
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        _watch_doors()
+        self._weights = list(weights)
+        self._addresses, self._strides = list(map(_address, weights)), list(map(_Base.stride, weights))
+        self._versioned = [weight for weight in weights if not weight.is_inference()]
+        self._versions = list(map(_version, self._versioned))
+        self._windows = [_bytes_of(weight, _SAMPLED_BYTES) for weight in weights]
+        self._sample = b"".join(self._windows)
+        self._checksums: dict[_Memory, list[tuple[torch.Tensor, int]]] = {}
+        for weight in weights:
+            storage = _storage_of(weight)
+            memory = _MEMORIES.setdefault(storage._cdata, _Memory(storage))
+            memory.weights[id(weight)] = weight
+            memory.watches.add(self)
+            self._checksums.setdefault(memory, []).append((weight, zlib.crc32(_bytes_of(weight))))
+        self._unguarded = _without_doors(list(self._checksums))
+        # What may have been written to since the last call, with nothing to show for it.
+        self.open = set(self._checksums)
+
+    def changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        return (
+            len(weights) != len(self._weights)
+            or not all(map(operator.is_, weights, self._weights))
+            # Before the windows, which point into memory that a moved tensor has given up.
+            or list(map(_address, weights)) != self._addresses
+            or list(map(_version, self._versioned)) != self._versions
+            or b"".join(self._windows) != self._sample
+            or (bool(self.open) and self._contents_differ())
+        )
+
+    def _contents_differ(self) -> bool:
+        for memory in list(self.open):
+            if memory not in self._unguarded and not memory.has_other_holders():
+                self.open.discard(memory)
+            if any(zlib.crc32(_bytes_of(weight)) != checksum for weight, checksum in self._checksums[memory]):
+                self.open.add(memory)
+                return True
+        return list(map(_Base.stride, self._weights)) != self._strides
+
+
+def _without_doors(memories: list[_Memory]) -> set[_Memory]:
+    """Memory that another process or NumPy owns, or whose tensors have no version, must be compared at every call."""
+    borrowed = [memory for memory in memories if not memory.storage.resizable()]
+    # safetensors maps a checkpoint privately, and nothing else holds that.
+    files = _privately_mapped_files() if borrowed else []
+    found = {memory for memory in borrowed if not any(memory.storage.data_ptr() in file for file in files)}
+    found.update(memory for memory in memories if memory.storage.is_shared())
+    return found | {memory for memory in memories if any(map(_Base.is_inference, memory.weights.values()))}
+
+
+def _privately_mapped_files() -> list[range]:
+    rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
+    spans = [span.split(b"-") for span, access, _, _, inode, *_ in rows if access.endswith(b"p") and inode != b"0"]
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def _bytes_of(tensor: torch.Tensor, most: int | None = None) -> Any:
+    """A view of the memory that the tensor spans, or of that many bytes in its middle."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    spanned = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    size = min(most or spanned, spanned)
+    return memoryview((ctypes.c_char * size).from_address(_address(tensor) + (spanned - size) // 2))
+
+
+@functools.cache
+def _watch_doors() -> None:
+    data: Any = vars(_Base)["data"]
+    torch.Tensor.data = property(_noting(data.__get__), _noting(data.__set__))  # type: ignore[assignment]
+    for name in _DOORS:
+        setattr(torch.Tensor, name, _noting(getattr(torch.Tensor, name)))
+
+
+def _noting(door: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(door)
+    def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            _open(tensor)
+        return door(tensor, *args, **kwargs)
+
+    return noted
+
+
+def _open(tensor: torch.Tensor) -> None:
+    if torch._C._has_storage(tensor) and (memory := _MEMORIES.get(_storage_of(tensor)._cdata)):
+        for watch in list(memory.watches):
+            watch.open.add(memory)
