@@ -85,9 +85,9 @@ assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.wa
 def test_the_gate_follows_the_references_tokens(shift, same_text):
     """The two best tokens nearly tie at the third step, so a small error changes the text but stays small."""
     import torch
+    from tuner._worker.fast_path.check import WrongAnswer
 
     from tuner._backends.support.calls import Call
-    from tuner._worker.fast_path.check import WrongAnswer
     from tuner._worker.gate.generation import GenerationGate, LogitsTap
 
     class Counting(torch.nn.Module):

@@ -116,12 +116,13 @@ def test_training_follows_the_plain_model_through_a_checkpoint(backend):
 
 
 def test_a_model_that_trains_as_one_graph_when_compiled_by_hand_is_one_graph():
-    model, images = Images(), torch.randn(4, 3, 8, 8)
+    model, images = nn.Sequential(Images().features, nn.Flatten(), nn.Linear(576, 4)), torch.randn(4, 3, 8, 8)
     fast(model, backend="compile", channels_last=True)
+    model(images)
     model(images)
     with torch.profiler.profile() as profile:
         model(images)
-    assert sum(event.name.startswith("Torch-Compiled Region") for event in profile.events()) == 1
+    assert sum(event.name == "CompiledFunction" for event in profile.events()) == 1
 
 
 @has_bf16

@@ -1,7 +1,5 @@
 """Faults are planted in a backend, and the gate must refuse each."""
 
-import math
-
 import pytest
 import torch
 from torch import nn
@@ -11,14 +9,15 @@ from tuner import Workload
 from tuner._backends import BACKENDS
 from tuner._backends.interface import Backend
 from tuner._backends.support.calls import Call
-from tuner._worker.fast_path import distance
-from tuner._worker.fast_path.check import Check, WrongAnswer
+from tuner._core.judge import WrongAnswer
+from tuner._worker.fast_path.audit import Audit
+from tuner._worker.fast_path.extra_run import Outcome
 from tuner._worker.gate.admission import admit
 from tuner._worker.protocol import WorkloadSpec
 from tuner._worker.survey import survey
 
 
-@pytest.fixture(params=["gate alone", "with the guard"])
+@pytest.fixture(params=["gate alone", "with the audit"])
 def plant(request, monkeypatch):
     """A backend that passes for lossy, so that it gets the wide tolerance."""
 
@@ -28,7 +27,8 @@ def plant(request, monkeypatch):
         monkeypatch.setenv("TUNE_DTYPE", "bf16")
 
     if request.param == "gate alone":
-        monkeypatch.setattr(Check, "passes", lambda *_, **__: None)
+        monkeypatch.setattr(Audit, "accepts", lambda *_: True)
+        monkeypatch.setattr(Outcome, "require_gradients_of", lambda *_: None)
     return planted
 
 
@@ -53,45 +53,47 @@ def train(model, scale=1.0, optimizer=torch.optim.SGD, shape=(32, 16)):
 
 
 def test_a_sound_backend_passes(plant):
-    plant(lambda source: source.model)
+    plant(lambda source: source.piece)
     assert infer(Text(), text(5), [text(7, 2), text(9)]) == 0 and train(mlp()) == 0
 
 
 def test_a_constant_is_refused_though_the_outputs_barely_move(plant):
     def constant(source):
-        outputs = source.example.on(source.model)
+        outputs = source.piece(*source.example)
         return lambda *_: outputs
 
     plant(constant)
     model = mlp()
     model[2].bias.data += 100
-    with pytest.raises(WrongAnswer, match=r"miss 100%|did not follow|moved"):
+    with pytest.raises(WrongAnswer, match=r"did not follow|moved"):
         infer(model, torch.randn(8, 16))
 
 
 def test_a_stale_shape_is_refused(plant):
-    plant(lambda source: lambda tokens, mask: source.model(tokens[:, :5], mask[:, :5]))
+    plant(lambda source: lambda *tensors: source.piece(*(each[:, :5] for each in tensors)))
+    model = nn.Sequential(nn.Embedding(50, 16), mlp(), nn.AdaptiveAvgPool2d((1, 4)))
     with pytest.raises(WrongAnswer, match="outputs moved"):
-        infer(Text(), text(5), [text(5), text(5), text(40)])
+        infer(model, text(5)["tokens"], [text(length)["tokens"] for length in (5, 5, 40)])
 
 
 def test_a_dropped_mask_is_refused_even_if_no_batch_has_padding(plant):
-    plant(lambda source: lambda tokens, mask: source.model(tokens, torch.ones_like(mask)))
+    class Masked(Text):
+        def forward(self, tokens, mask):
+            return (self.body(self.words(tokens)) * mask[..., None]).sum(1)
+
+    plant(lambda source: lambda tokens, mask: source.piece(tokens, torch.ones_like(mask)))
     with pytest.raises(WrongAnswer):
-        infer(Text(), text(8))
+        infer(Masked(), {"tokens": text(8)["tokens"], "mask": torch.ones(4, 8, dtype=torch.bool)})
 
 
 def test_frozen_weights_are_refused(plant):
     """As under one autocast around all of training: gradients flow, but from the first step's weights."""
 
     def stale(source):
-        first = {name: weight.detach().clone() for name, weight in source.model.named_parameters()}
-
-        def run(x):
-            weights = {name: first[name] + w - w.detach() for name, w in source.model.named_parameters()}
-            return torch.func.functional_call(source.model, weights, x)
-
-        return run
+        first = [each.detach().clone() for each in source.example]
+        return lambda *tensors: source.piece(
+            *(old + new - new.detach() if new.requires_grad else new for old, new in zip(first, tensors, strict=True))
+        )
 
     plant(stale)
     with pytest.raises(WrongAnswer):
@@ -99,13 +101,13 @@ def test_frozen_weights_are_refused(plant):
 
 
 def test_an_optimizer_that_does_nothing_is_refused(plant):
-    plant(lambda source: source.model, prepare_optimizer=lambda optimizer: setattr(optimizer, "step", lambda: None))
-    with pytest.raises(WrongAnswer, match="its weight changes are 0 times"):
+    plant(lambda source: source.piece, prepare_optimizer=lambda optimizer: setattr(optimizer, "step", lambda: None))
+    with pytest.raises(WrongAnswer, match="its weight changes were 0 times"):
         train(mlp())
 
 
 def test_lost_gradients_are_refused(plant):
-    plant(lambda source: lambda x: source.model[2](source.model[:2](x).detach()))
+    plant(lambda source: lambda *given: source.piece(*(x.detach() if x.shape == (64, 16) else x for x in given)))
     with pytest.raises(WrongAnswer, match="gradient"):
         train(mlp())
 
@@ -123,15 +125,6 @@ def test_dropout_and_batch_norm_pass_in_bf16(monkeypatch):
     monkeypatch.setenv("TUNE_CHANNELS_LAST", "true")
     model = nn.Sequential(Images().features, nn.Dropout(0.3), nn.Flatten(), nn.Linear(576, 4))
     assert train(model, optimizer=torch.optim.AdamW, shape=(16, 3, 8, 8)) < 0.5
-
-
-@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min, -1e9])
-def test_masked_logits_are_compared_where_they_are_not_masked(mask):
-    want = torch.tensor([1.0, 2.0, mask])
-    assert distance.error([want.bfloat16().float()], [want]) < 0.01
-    assert distance.error([torch.tensor([2.0, 1.0, mask])], [want]) > 0.5
-    assert distance.error([torch.tensor([1.0, 2.0, 0.0])], [want]) > 0.5
-    assert distance.error([torch.tensor([1.0, mask, mask])], [want]) > 0.5
 
 
 @pytest.mark.parametrize("prefix", ["ONEDNN", "DNNL"])

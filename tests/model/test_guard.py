@@ -139,15 +139,15 @@ def test_a_model_that_keeps_state_sees_each_call_once():
     assert observed(context, lambda: model(x)).backend == "packed"
 
 
-def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path_afterwards():
+def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path():
     def noting(self, x):
-        self.notes.setdefault("scale", 2)
-        return self.body(x) * self.notes["scale"]
+        self.scale = self.scale or 2
+        return self.body(x) * self.scale
 
     model, x = Custom(noting).eval(), torch.randn(8, 16)
-    model.notes = {}
+    model.scale = None
     context = fast(model, x, backend="eager", dtype="int8", tolerance=0.1)
-    assert model(x).equal(2 * model.body(x)) and model.notes == {"scale": 2}
+    assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and model.scale == 2
     assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and context.refusals == []
 
 
@@ -175,7 +175,7 @@ def test_gradients_and_train_mode_run_the_original_and_it_is_said_once(capsys):
     assert capsys.readouterr().err.count("tune: ") == 1
 
 
-def test_a_view_that_channels_last_breaks_leaves_the_parts_fast():
+def test_channels_last_breaks_no_view():
     class Flattening(Images):
         def forward(self, images):
             return self.features(images).view(len(images), -1)
@@ -283,7 +283,7 @@ def test_generation_with_left_padding(options):
     batch = {"input_ids": torch.randint(1, 64, (2, 6)), "attention_mask": torch.tensor([[0, 0, 0, 1, 1, 1], [1] * 6])}
     generate = partial(model.generate, **batch, max_new_tokens=6, do_sample=False, pad_token_id=0)
     want = generate()
-    context = fast(model, batch, **options)
+    context = fast(model, **options)
     got = generate()
     if "dtype" in options:
         assert observed(context, generate).int8_share == 1

@@ -9,12 +9,11 @@ from tests.helpers import CPUS, REPOSITORY, environment, needs_two_cpus
 from tests.model.support import require
 
 TRAINS = """
-import contextlib, sys, torch
-from tuner._backends import BACKENDS
-from tuner._worker.deferred_compiler import deferring_compiler
+import sys, torch
+from tuner._worker.deferred_compiler import defer_compiler
 
-with deferring_compiler() if sys.argv[1] == "deferred" else contextlib.nullcontext():
-    BACKENDS[sys.argv[2]].load()
+if sys.argv[1] == "deferred":
+    defer_compiler()
 import tuner
 
 torch.manual_seed(0)
@@ -58,10 +57,8 @@ def printed(code, *arguments, **variables):
     return done.stdout.splitlines()
 
 
-@pytest.mark.parametrize("backend", ["eager", "ipex"])
-def test_training_gives_the_same_weights_without_the_compiler_which_still_works_when_it_is_asked_for(backend):
-    require(backend)
-    deferred, plain = (printed(TRAINS, how, backend, TUNE_BACKEND=backend) for how in ("deferred", "plain"))
+def test_training_gives_the_same_weights_without_the_compiler_which_still_works_when_it_is_asked_for():
+    deferred, plain = (printed(TRAINS, how, TUNE_FUSED_OPTIMIZER="true") for how in ("deferred", "plain"))
     assert (deferred[0], plain[0]) == ("False", "True")
     assert deferred[1:] == plain[1:] and deferred[2].endswith(" 1")
 

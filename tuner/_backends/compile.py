@@ -7,7 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tuner._backends.interface import Backend, Runner, Source
+from tuner._backends.interface import Backend, Observed, Runner, Source
 from tuner._core.folders import INDUCTOR_CACHE, chosen_inductor_folder
 from tuner._core.linux import cpu_flags, masks_of
 
@@ -83,10 +83,15 @@ def _prepare(source: Source) -> Runner:
     return run
 
 
+def _ran_inductor(observed: Observed) -> bool:
+    """The model's own graph is a compiled region too, and Inductor's lies within it."""
+    return any(operator.compiled_regions > 1 for operator in observed.operators)
+
+
 BACKEND = Backend(
     "compile",
     _prepare,
-    lambda observed: observed.ran("Torch-Compiled Region"),
+    _ran_inductor,
     _load,
     trains=True,
     compiles=True,

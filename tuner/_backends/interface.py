@@ -44,6 +44,8 @@ class Operator:
     dtypes: frozenset[str]
     channels_last: bool
     is_torchscript: bool
+    # How many regions that Dynamo has compiled it lies within, itself included.
+    compiled_regions: int
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,17 @@ import torch
 from torch.nn import Module
 
 from tuner._backends.interface import Source
-from tuner._backends.support.layers import in_dtype
+from tuner._backends.support.layers import allow_any_layout, in_dtype
+from tuner._backends.support.sandbox import Sandbox
 
 
 def in_precision(source: Source) -> Module:
-    return _quantized(source) if source.dtype == "int8" else in_dtype(source.piece, source.dtype)
+    if source.dtype != "int8":
+        return in_dtype(source.piece, source.dtype)
+    allow_any_layout(source.piece)
+    # The quantiser makes layers, which draw their first weights.
+    with Sandbox():
+        return _quantized(source)
 
 
 def _quantized(source: Source) -> Module:

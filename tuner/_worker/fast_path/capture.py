@@ -11,14 +11,11 @@ import functools
 import threading
 from collections import UserDict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Callable
-from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import fx
-from torch._dynamo.variables import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import Module
 
@@ -26,6 +23,12 @@ from tuner._backends.interface import Refusal
 from tuner._backends.support.calls import Call, leaves
 from tuner._backends.support.dynamo import MISS, Compiled, marked_free
 from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.distrust import (
+    Unguarded,
+    require_faithful_trace,
+    require_no_nested_tensors,
+    without_shortcuts,
+)
 from tuner._worker.fast_path.graph import Graph, Unprepared
 
 # Each takes seconds, and holds a copy of the weights.
@@ -40,8 +43,6 @@ _SETTINGS = {
     "suppress_errors": False,
     "allow_rnn": True,
 }
-_OWN_FOLDER = str(Path(__file__).parents[2])
-_QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
 
 
 class _Reached(Exception):
@@ -51,6 +52,8 @@ class _Reached(Exception):
 class _Probe(threading.local):
     # Set while this thread only wants to know which graph a call has, and with which inputs.
     found: list[tuple[Graph, Sequence[Any]]] | None = None
+    # Of the latest trace.
+    unguarded: Unguarded
 
 
 _PROBE = _Probe()
@@ -59,11 +62,18 @@ _PROBE = _Probe()
 class Capture:
     def __init__(self, context: Context) -> None:
         _keep_fused_attention_out()
-        self._captures = 0
+        self._context, self._captures = context, 0
+        self._start_anew()
+
+    def _start_anew(self) -> None:
         # Dynamo holds on to its backend, which therefore must not hold this object.
-        self._compiled = Compiled(backend=functools.partial(_take_graph, context))
+        self._compiled = Compiled(backend=functools.partial(_take_graph, self._context))
+        self._unguarded: list[Unguarded] = []
 
     def run(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raises `Unprepared` if the call has no graph."""
+        if any(map(Unguarded.changed, self._unguarded)):
+            self._start_anew()
         outputs = self._compiled.run(_call, (model, args, kwargs), {})
         if outputs is MISS:
             raise Unprepared
@@ -71,8 +81,8 @@ class Capture:
 
     def find(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]] | None:
         """The call's graph and that graph's inputs, if it has been captured. The call has no effect."""
-        with _probing() as found:
-            self._compiled.run(_call, (model, *call), {})
+        with _probing() as found, contextlib.suppress(Unprepared):
+            self.run(model, *call)
         return found[0] if found else None
 
     def capture(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]]:
@@ -83,17 +93,16 @@ class Capture:
         # Tokenizers return a UserDict, whose methods Dynamo does not follow unless it is told to.
         has_user_dict = any(isinstance(each, UserDict) for each in (*call.args, *call.kwargs.values()))
         settings = torch._dynamo.config.patch({**_SETTINGS, "dont_skip_tracing": has_user_dict})
-        # Dynamo would draw from Python's generator to see what the model gets.
-        no_draws: Any = mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set))
         try:
-            with settings, no_draws, marked_free(_token_dimensions(call)), _probing():
+            with settings, without_shortcuts(), marked_free(_token_dimensions(call)), _probing():
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            first_line = str(cause).strip().partition("\n")[0][:160].rstrip(".")
+            first_line = str(cause).strip().partition("\n")[0][:160].rstrip(".").removeprefix("Refusal: ")
             raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {first_line}")) from error
+        self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):
-            _require_no_nested_tensors(model, found[0].module)
+            require_no_nested_tensors(model, found[0].module)
             return found
         raise Refusal("what its Python reads is different at each call")
 
@@ -113,7 +122,8 @@ def _probing() -> Iterator[list[tuple[Graph, Sequence[Any]]]]:
 
 
 def _take_graph(context: Context, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    _require_no_questions()
+    require_faithful_trace()
+    _PROBE.unguarded = Unguarded()
     graph = Graph(_own_copy(module), context)
 
     def run(*inputs: Any) -> Any:
@@ -155,24 +165,6 @@ def _token_dimensions(call: Call) -> list[tuple[torch.Tensor, int]]:
     tensors = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
     tokens = [tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()]
     return [(tensor, dim) for tensor in tokens for dim in (0, 1)]
-
-
-def _require_no_questions() -> None:
-    """An audit compares the graph with itself, and would not see what the Python does only when it is not captured."""
-    for code in torch._guards.TracingContext.get_traced_code() or ():
-        # Libraries ask so as to be compiled at all, and their makers see to it that the answers stay the same.
-        is_library = "-packages/" in code.co_filename or code.co_filename.startswith(_OWN_FOLDER)
-        if not is_library and not _QUESTIONS.isdisjoint(code.co_names):
-            raise Refusal(f"{code.co_name} asks whether it is being compiled, and may then do something else")
-
-
-def _require_no_nested_tensors(model: Module, graph: fx.GraphModule) -> None:
-    """torch's encoder gives zeros at padded positions only while nothing is capturing it."""
-    encoders = [each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoder)]
-    attention = graph.graph.find_nodes(op="call_function", target=torch.nn.functional.multi_head_attention_forward)
-    is_padded = any(node.kwargs.get("key_padding_mask") is not None for node in attention)
-    if is_padded and any(each.use_nested_tensor and not each.training for each in encoders):
-        raise Refusal("a graph of nn.TransformerEncoder gives other values at padded positions")
 
 
 @functools.cache

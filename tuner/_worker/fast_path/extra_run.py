@@ -11,8 +11,8 @@ from typing import Any, Callable
 
 import torch
 
+from tuner._backends.support.sandbox import Sandbox, copy_of
 from tuner._core.judge import WrongAnswer
-from tuner._worker.fast_path.sandbox import Sandbox, copy_of
 
 # The relative size of one rounding. For fp32 it stands for a sum taken in another order.
 _ROUNDING = {"fp32": 2.0**-20, "bf16": 2.0**-8, "fp16": 2.0**-11}

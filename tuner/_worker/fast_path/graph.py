@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -15,6 +16,7 @@ from torch import fx
 
 from tuner._backends.interface import Refusal
 from tuner._backends.support.process import on_one_thread
+from tuner._backends.support.sandbox import copy_of, outside_inference_mode
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path import outputs
 from tuner._worker.fast_path.audit import Audit
@@ -22,7 +24,6 @@ from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
 from tuner._worker.fast_path.program import Program
 from tuner._worker.fast_path.rehearsal import Rehearsal, is_ordinary
-from tuner._worker.fast_path.sandbox import copy_of, unrecorded
 from tuner._worker.fast_path.stages import Extremes, extremes_of
 from tuner._worker.fast_path.weights import Watch
 
@@ -44,6 +45,29 @@ class Irreversible(Exception):
     """The graph failed after it had written to one of its inputs, so the call cannot be made again."""
 
 
+class Audited(Exception):
+    """The original must make this call, and `finish` then holds the graph's answers against it. Nothing has happened."""
+
+    def __init__(self, graph: Graph, audit: Audit, answers: Sequence[Any]) -> None:
+        self._graph, self._audit, self._answers = graph, audit, answers
+
+    def finish(self, new_tensors: Sequence[torch.Tensor], fast_seconds: float, original_seconds: float) -> None:
+        """Only Dynamo knows which output of the graph goes where, so each of the original's is paired with its nearest."""
+        began, left, got, want = time.perf_counter(), list(self._answers), [], []
+        for tensor in filter(is_ordinary, new_tensors):
+            alike = [x for x in left if torch.is_tensor(x) and (x.shape, x.dtype) == (tensor.shape, tensor.dtype)]
+            if alike:
+                nearest = min(alike, key=functools.partial(outputs.rough_distance, tensor))
+                left = [each for each in left if each is not nearest]
+                got.append(nearest)
+                want.append(tensor)
+        # A model that only stores its results must be audited within its graph.
+        self._graph.returns_results = bool(want)
+        self._audit.accepts(got, want)
+        self._audit.note_times(fast_seconds, original_seconds, original_seconds + time.perf_counter() - began)
+        self._audit.count(fast_seconds)
+
+
 @dataclass(frozen=True)
 class _Prepared:
     program: Program
@@ -63,6 +87,7 @@ class Graph:
         self._prepared: _Prepared | None = None
         self._preparations = 0
         self._auditing = threading.Lock()
+        self.returns_results = True
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         prepared, began = self._prepared, time.perf_counter()
@@ -71,7 +96,11 @@ class Graph:
         extremes, sizes = self._scan(prepared, inputs)
         if not all(greatest < math.inf for _, greatest in extremes.values()):
             raise Declined
-        if prepared.audit.is_new(extremes, sizes) or (prepared.audit.is_due() and not self._auditing.locked()):
+        is_new = prepared.audit.is_new(extremes, sizes)
+        if is_new or prepared.audit.is_due():
+            # Against the model's own Python, an audit also finds what the capture has missed.
+            if not is_new and self.returns_results and prepared.program.is_pure and not torch.is_grad_enabled():
+                raise Audited(self, prepared.audit, prepared.program.run(inputs, extremes))
             with self._auditing, self._context.setting_up():
                 answers = self._audit(prepared, inputs)
             if answers is not None:
@@ -99,7 +128,7 @@ class Graph:
             raise Refusal("its weights keep changing")
         live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
-        with unrecorded():
+        with outside_inference_mode():
             rehearsal = Rehearsal(self.module, [_writable(value) for value in inputs])
             program = Program(rehearsal, samples, [] if live else places, context, live=live)
         others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
@@ -144,7 +173,7 @@ class Graph:
         is_plain = program.is_pure and not torch.is_grad_enabled()
 
         def run(function: Any, values: Sequence[Any] = inputs) -> Outcome:
-            with contextlib.nullcontext() if is_plain else unrecorded():
+            with contextlib.nullcontext() if is_plain else outside_inference_mode():
                 return extra_run(function, values, program.written, is_random=prepared.is_random)
 
         got = run(lambda *values: program.run(values, extremes))

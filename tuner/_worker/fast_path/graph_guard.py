@@ -11,16 +11,17 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from tuner._backends.support.calls import Call
+from tuner._backends.support.calls import Call, tensors_in
 from tuner._backends.support.process import PREPARING, is_from_signal_handler, undisturbed
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.audit import Slower
 from tuner._worker.fast_path.context import Context
-from tuner._worker.fast_path.graph import Declined, Irreversible, Unprepared
+from tuner._worker.fast_path.graph import Audited, Declined, Irreversible, Unprepared
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
 
 # A call that fails both ways is bad input. After this many that could not be prepared, no more are tried.
 _MOST_FAILED_PREPARATIONS = 4
+_MOST_REFUSED_FORMS = 4
 # Each part takes seconds to prepare, so one with less than an even share among this many is not worth it.
 _MOST_PARTS = 64
 
@@ -39,25 +40,30 @@ class GraphGuard(StandIn):
         self._capture: Any = None
         self._least = least or max(1, _weights_in(model) // _MOST_PARTS)
         self._failed_preparations, self._is_off = 0, False
+        self._refused_forms: set[Any] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_off or self._must_step_aside():
+        if not self._may_serve(args, kwargs):
             return self._original(args, kwargs)
+        began = time.perf_counter()
+        problem: Exception | None = None
         try:
             return self._by_graph(args, kwargs)
         except Declined:
-            problem = None
+            pass
         except Irreversible as failure:
             raise failure.__cause__ or failure from None
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
             problem = error.with_traceback(None)
+        if isinstance(problem, Audited):
+            return self._audited(problem, Call(args, kwargs), time.perf_counter() - began)
         return self._original(args, kwargs) if problem is None else self._after(problem, args, kwargs)
 
     def prepare(self, call: Call) -> None:
         """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
-        if not (self._is_off or self._must_step_aside()):
+        if self._may_serve(*call):
             try:
                 self._prepare(call)
             except Declined:
@@ -65,7 +71,17 @@ class GraphGuard(StandIn):
             except Exception as error:
                 if is_from_signal_handler(error):
                     raise
-                self._leave(error)
+                self._leave(error, call, has_parts=not _is_final(error) and bool(self._guard_parts()))
+
+    def _may_serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._must_step_aside() or self._is_off:
+            return False
+        return not self._refused_forms or self._form_of(Call(args, kwargs)) not in self._refused_forms
+
+    def _form_of(self, call: Call) -> Any:
+        """A model that has no graph in training, or without its cache, may have one otherwise."""
+        types = tuple(map(type, (*call.args, *call.kwargs.values())))
+        return torch.is_grad_enabled(), self._model().training, tuple(call.kwargs), types
 
     def _by_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
@@ -120,10 +136,23 @@ class GraphGuard(StandIn):
             samples = [inputs, *(values for other, values in found if other is graph)]
             graph.prepare(samples, {id(each) for each in (*model.parameters(), *model.buffers())})
 
+    def _audited(self, audit: Audited, call: Call, fast_seconds: float) -> Any:
+        given = tensors_in(call)
+        began = time.perf_counter()
+        outputs = self._original(*call)
+        seconds = time.perf_counter() - began
+        old = set(map(id, given))
+        new = {id(tensor): tensor for tensor in tensors_in(outputs) if id(tensor) not in old}
+        try:
+            audit.finish(list(new.values()), fast_seconds, seconds)
+        except (WrongAnswer, Slower) as problem:
+            self._leave(problem, call, has_parts=False)
+        return outputs
+
     def _after(self, problem: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes the call with the module's own code. If that raises too, the call was at fault and not the backend."""
-        if isinstance(problem, (WrongAnswer, Slower)):
-            self._leave(problem)
+        if _is_final(problem):
+            self._leave(problem, Call(args, kwargs), has_parts=False)
             return self._original(args, kwargs)
         parts = self._guard_parts()
         try:
@@ -132,15 +161,13 @@ class GraphGuard(StandIn):
             for part, earlier in parts:
                 vars(part)[ATTRIBUTE] = earlier
             raise
-        self._turn_off(problem, has_parts=bool(parts))
+        self._leave(problem, Call(args, kwargs), has_parts=bool(parts))
         return outputs
 
-    def _leave(self, problem: Exception) -> None:
-        has_parts = not isinstance(problem, (WrongAnswer, Slower)) and bool(self._guard_parts())
-        self._turn_off(problem, has_parts=has_parts)
-
-    def _turn_off(self, problem: Exception, *, has_parts: bool) -> None:
-        self._is_off, self._capture = True, None
+    def _leave(self, problem: Exception, call: Call, *, has_parts: bool) -> None:
+        self._refused_forms.add(self._form_of(call))
+        self._is_off = isinstance(problem, WrongAnswer) or len(self._refused_forms) >= _MOST_REFUSED_FORMS
+        self._capture, self._failed_preparations = None, 0
         self._report(problem, "; its parts still take it" * has_parts)
 
     def _guard_parts(self) -> list[tuple[Module, Any]]:
@@ -152,6 +179,11 @@ class GraphGuard(StandIn):
             if not isinstance(earlier, StandIn):
                 GraphGuard(part, self._context, part, least=self._least)
         return parts
+
+
+def _is_final(problem: Exception) -> bool:
+    """The audit has seen both ways work, and the model's parts would do no better."""
+    return isinstance(problem, (WrongAnswer, Slower))
 
 
 def obstacle_in_modes(context: Context) -> str | None:

@@ -63,10 +63,10 @@ class LinearGuard(StandIn):
         return rows.dtype is torch.float32 and is_ordinary(rows) and rows.dim() > 1 and rows.numel() > 0
 
     def _serve(self, layer: Any, rows: torch.Tensor) -> Any:
+        began = time.perf_counter()
         weights, packed = [each for each in layer._parameters.values() if each is not None], self._packed
         is_new = packed is None or packed[0].changed(weights)
         _, kernel, audit = self._prepare(layer, weights, rows) if packed is None or is_new else packed
-        began = time.perf_counter()
         outputs = kernel(rows)
         seconds = time.perf_counter() - began
         if is_new or audit.is_due():
@@ -75,7 +75,7 @@ class LinearGuard(StandIn):
             audit.accepts([outputs], [expected])
             if not is_new:
                 audit.note_times(seconds, original, time.perf_counter() - began - seconds)
-        audit.count(seconds)
+        audit.count(0 if is_new else seconds)
         self._context.note_use(kernel)
         return outputs
 

@@ -76,14 +76,15 @@ class Observation:
         )
 
 
-def _operators(events: list[Any]) -> Iterator[Operator]:
+def _operators(events: list[Any], outer_regions: int = 0) -> Iterator[Operator]:
     for event in events:
-        fields = event.extra_fields
+        fields, regions = event.extra_fields, outer_regions + event.name.startswith("Torch-Compiled Region")
         tensors = [each for each in getattr(fields, "inputs", ()) if hasattr(each, "strides")]
         yield Operator(
             event.name,
             frozenset(_NAMES[tensor.dtype] for tensor in tensors if tensor.dtype in _NAMES),
             any(len(t.strides) in (4, 5) and t.strides[1] == 1 and t.strides[-1] > 1 for t in tensors),
             getattr(getattr(fields, "scope", None), "name", "") == "TORCHSCRIPT_FUNCTION",
+            regions,
         )
-        yield from _operators(event.children)
+        yield from _operators(event.children, regions)

@@ -12,6 +12,8 @@ from tuner._backends.support.calls import leaves
 from tuner._core import judge
 from tuner._core.tolerance import Tolerance
 
+_ROUGH_NUMBERS = 251
+
 
 def comparable(outputs: Any) -> list[Any]:
     """The leaves, with numbers and arrays as tensors, and copied: a model may write to the same memory again."""
@@ -37,6 +39,12 @@ def worst_error(
     if len(got) != len(want):
         return math.inf
     return max((_error(ours, theirs, tolerance, fewest_rows) for ours, theirs in zip(got, want)), default=0.0)
+
+
+def rough_distance(one: torch.Tensor, other: torch.Tensor) -> float:
+    """From a few of their numbers."""
+    places = torch.linspace(0, one.numel() - 1, min(one.numel(), _ROUGH_NUMBERS), dtype=torch.float64).long()
+    return judge.whole_error(real(other.take(places)), real(one.take(places)))
 
 
 def _error(got: Any, want: Any, tolerance: Tolerance, fewest_rows: float) -> float:

@@ -15,10 +15,10 @@ from torch import fx
 from tuner._backends.interface import Refusal, Runner, Source
 from tuner._backends.support.layers import use_channels_last, use_stock_layers
 from tuner._backends.support.process import on_one_thread
+from tuner._backends.support.sandbox import copy_of
 from tuner._worker.fast_path import operators
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.partition import Partition
-from tuner._worker.fast_path.sandbox import copy_of
 from tuner._worker.fast_path.stages import Extremes, Stage, Values, copy_nodes, extremes_of
 
 _LARGEST = torch.finfo(torch.float32).max

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from tuner._backends.interface import Refusal
+from tuner._backends.support.sandbox import Sandbox, copy_of
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.partition import Partition
 from tuner._worker.fast_path.piece import Piece
 from tuner._worker.fast_path.rehearsal import Rehearsal
-from tuner._worker.fast_path.sandbox import Sandbox, copy_of
 from tuner._worker.fast_path.stages import Extremes, Stage, Values, copy_nodes
 
 # Each piece is converted and loaded on its own, and each border between two stages costs a copy.

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from tuner._backends.interface import Refusal
-from tuner._worker.fast_path.sandbox import Sandbox
+from tuner._backends.support.sandbox import Sandbox
 
 
 @dataclass(frozen=True)

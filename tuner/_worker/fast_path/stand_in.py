@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -15,12 +16,14 @@ from tuner._worker.fast_path.context import Context
 
 # `Module.compile()` puts its code here, and torch leaves it out of copies and pickles.
 ATTRIBUTE = "_compiled_call_impl"
-_WATCHERS = (
+_WATCHERS: tuple[Any, ...] = (
     torch.compiler.is_compiling,
     torch._C._get_tracing_state,
     torch._C._are_functorch_transforms_active,
     torch._C._len_torch_dispatch_stack,
     torch_module._has_any_global_hook,
+    # Activation checkpointing's.
+    functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False),
 )
 
 
@@ -42,7 +45,7 @@ class StandIn:
         return (self._earlier or self._host()._call_impl)(*args, **kwargs)
 
     def _must_step_aside(self) -> bool:
-        """Tracers, transforms and hooks on all modules expect to see the model's own operators."""
+        """Tracers, transforms and hooks on all modules or saved tensors expect to see the model's own operators."""
         for is_watching in _WATCHERS:
             if is_watching():
                 return True

@@ -66,16 +66,10 @@ class Sandbox(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """What is made in inference mode cannot be used outside it, and checkpointing must not keep what is made here."""
-    needs_gradients, casts = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-    own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(needs_gradients))
-        stack.callback(torch.set_autocast_enabled, "cpu", casts)
-        if torch._C._autograd._top_saved_tensors_default_hooks(False):
-            stack.enter_context(own_hooks)
+def outside_inference_mode() -> Iterator[None]:
+    """What is made in inference mode cannot be used outside it, and a sandbox there sees only composite operators."""
+    needs_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
         yield
 
 
