@@ -16,6 +16,7 @@ import transformers
 from torch._inductor import aoti_compile_and_package, aoti_load_package, config
 
 from tuner._host.detect import detect
+from tuner._core.tolerance import Tolerance
 from tuner._worker.fast_path.install import install
 from tuner._worker.options import ModelOptions
 
@@ -39,7 +40,8 @@ class FirstOutput(torch.nn.Module):
 
 def backend(name, dtype="fp32"):
     def prepare(model):
-        context = install(model, example, ModelOptions(backend=name, dtype=dtype), None, calibration, 1.0)
+        allowed = Tolerance(1.0, is_lossy=dtype != "fp32")
+        context = install(model, example, ModelOptions(backend=name, dtype=dtype), None, calibration, allowed)
         model(example)
         return model if context.fast_seconds else None
 

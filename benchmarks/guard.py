@@ -13,13 +13,19 @@ import transformers
 from tuner._backends import BACKENDS
 from tuner._backends.interface import Backend
 from tuner._backends.support.calls import Call
-from tuner._worker.fast_path.check import Check
+from tuner._core.tolerance import Tolerance
+from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.install import install
 from tuner._worker.options import ModelOptions
 
-OUTPUT = torch.zeros(1)
-BACKENDS["idle"] = Backend("idle", lambda source: lambda *args, **kwargs: OUTPUT, bool)
-Check.passes = lambda *_, **__: None
+
+def idle(source):
+    outputs = source.piece(*source.example)
+    return lambda *_: outputs
+
+
+BACKENDS["idle"] = Backend("idle", idle, bool, captures=True)
+Audit.is_due = lambda _: False
 TOKENS = {"input_ids": torch.ones(1, 8, dtype=torch.long), "attention_mask": torch.ones(1, 8, dtype=torch.long)}
 MODELS = {
     "mlp": (
@@ -33,8 +39,8 @@ MODELS = {
 
 torch.set_grad_enabled(False)
 for name, (model, inputs) in MODELS.items():
-    install(model.eval(), inputs, ModelOptions(backend="idle"), None, (), 0.05)
+    context = install(model.eval(), inputs, ModelOptions(backend="idle"), None, (), Tolerance(None, is_lossy=False))
     call = Call.of(inputs)
-    assert call.on(model) is OUTPUT
     seconds = min(timeit.repeat(partial(call.on, model), number=1000, repeat=15)) / 1000
+    assert context.uses > 15000 and not context.refusals
     print(f"{name}, {len(model.state_dict())} tensors: {seconds * 1e6:.1f} microseconds a call")

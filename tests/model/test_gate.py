@@ -10,11 +10,18 @@ from tuner._backends import BACKENDS
 from tuner._backends.interface import Backend
 from tuner._backends.support.calls import Call
 from tuner._core.judge import WrongAnswer
+from tuner._worker.fast_path import install
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.extra_run import Outcome
 from tuner._worker.gate.admission import admit
-from tuner._worker.protocol import WorkloadSpec
+from tuner._worker.protocol import CHANNEL, WorkloadSpec
 from tuner._worker.survey import survey
+
+
+@pytest.fixture(autouse=True)
+def _in_a_trial(monkeypatch):
+    monkeypatch.setenv(CHANNEL, "none")
+    monkeypatch.setattr(install, "CONTEXTS", [])
 
 
 @pytest.fixture(params=["gate alone", "with the audit"])

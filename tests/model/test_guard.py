@@ -148,7 +148,8 @@ def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path():
     model.scale = None
     context = fast(model, x, backend="eager", dtype="int8", tolerance=0.1)
     assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and model.scale == 2
-    assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and context.refusals == []
+    model(x)
+    assert observed(context, lambda: model(x)).dtype == "int8" and context.refusals == []
 
 
 def test_a_model_that_writes_to_its_input_still_does_so_once():

@@ -54,10 +54,12 @@ def _load() -> None:
 
 def _prepare(source: Source) -> Runner:
     from torch._inductor import config
+    from torch._inductor.codecache import PyCodeCache
 
     from tuner._backends.support.dynamo import MISS, Compiled, marked_free
     from tuner._backends.support.layers import in_dtype, use_channels_last
     from tuner._backends.support.process import undisturbed
+    from tuner._backends.support.release import release_with
 
     _use_own_cache()
     _free_compilers()
@@ -71,15 +73,21 @@ def _prepare(source: Source) -> Runner:
         options["cpp.vec_isa_ok"] = True
     compiled = Compiled(options=options)
 
-    def run(*tensors: Any) -> Any:
-        outputs = compiled.run(piece, tensors, {})
-        if outputs is not MISS:
-            return outputs
+    def compile_for(tensors: tuple[Any, ...]) -> Any:
         free = [(x, dim) for x, shape in zip(tensors, source.shapes) for dim, size in enumerate(shape) if size < 0]
         # Dynamo reads `freezing` from the global configuration.
         with undisturbed(), config.patch(freezing=not source.live), marked_free(free):
-            return compiled.compile_and_run(piece, tensors, {})
+            earlier = set(PyCodeCache.modules)
+            outputs = compiled.compile_and_run(piece, tensors, {})
+            for module in set(PyCodeCache.modules) - earlier:
+                release_with(compiled, [value for name, value in vars(module).items() if "frozen_param" in name])
+        return outputs
 
+    def run(*tensors: Any) -> Any:
+        outputs = compiled.run(piece, tensors, {})
+        return compile_for(tensors) if outputs is MISS else outputs
+
+    release_with(compiled, [*piece.parameters(), *piece.buffers()])
     return run
 
 

@@ -77,6 +77,8 @@ def _properties(dtype: str) -> dict[str, Any]:
         "ENABLE_CPU_PINNING": False,
         "ENABLE_HYPER_THREADING": threads >= len(os.sched_getaffinity(0)),
         "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        # It keeps a kernel for each layer and shape. Its own limit of 5,000 can take a gigabyte.
+        "CPU_RUNTIME_CACHE_CAPACITY": 2048,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "CPU_DENORMALS_OPTIMIZATION": is_flushing(),
     }

@@ -24,11 +24,14 @@ _LIBRARIES = ("torch", "intel_extension_for_pytorch", "IPEX")
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Meanwhile this thread rewinds no random generator and is silent, and a signal handler's exception gets out."""
+def undisturbed(*, imports: bool = False) -> Iterator[None]:
+    """Meanwhile this thread rewinds no random generator and is silent, and a signal handler's exception gets out.
+
+    With `imports`, that exception waits until the end, since a library that is half imported stays broken.
+    """
     thread = _ThisThread()
     with PREPARING, contextlib.ExitStack() as stack:
-        stack.enter_context(_signals_heard())
+        stack.enter_context(_signals_heard(waits=imports))
         stack.enter_context(_silenced(thread))
         # The compilers draw nothing, but put the generators back all the same, over other threads' draws.
         for owner, name in ((random, "setstate"), (torch.random, "set_rng_state"), (torch, "set_rng_state")):
@@ -107,7 +110,7 @@ def _silenced(thread: _ThisThread) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _signals_heard() -> Iterator[None]:
+def _signals_heard(*, waits: bool) -> Iterator[None]:
     """Compilers catch any exception, and wrap it or drop it. One from a signal handler is raised again at the end."""
     raised: list[BaseException] = []
 
@@ -116,7 +119,8 @@ def _signals_heard() -> Iterator[None]:
             handlers[number](number, frame)
         except BaseException as error:
             raised.append(error)
-            raise
+            if not waits:
+                raise
 
     is_main = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}

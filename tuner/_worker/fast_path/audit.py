@@ -59,7 +59,7 @@ class Audit:
             return False
         cost = self._audit_seconds + self._latest_cost
         if self._calls + 1 < self._next_call:
-            return self._is_in_doubt or cost <= _STEADY_SHARE * self._fast_seconds
+            return self._is_in_doubt or cost < _STEADY_SHARE * self._fast_seconds
         # Where the original was the faster, the question must not wait.
         return self._is_in_doubt or self._slower_audits > 0 or cost <= max(_FREE_SECONDS, _SHARE * self._fast_seconds)
 

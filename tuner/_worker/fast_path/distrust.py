@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.base import ValueMutationExisting
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.nn import Module
@@ -96,7 +96,8 @@ def _require_no_shared_containers() -> None:
 def _is_changed_container(variable: Any) -> bool:
     """An object of the program's own subclass of one."""
     containers = dict, list, set, collections.deque, collections.UserDict, collections.UserList
-    return variable.source is not None and isinstance(getattr(variable, "value", None), containers)
+    is_old = isinstance(variable.mutation_type, AttributeMutationExisting)
+    return is_old and isinstance(getattr(variable, "value", None), containers)
 
 
 def _require_no_questions() -> None:

@@ -18,7 +18,7 @@ from tuner._backends.interface import Refusal
 from tuner._backends.support.process import on_one_thread
 from tuner._backends.support.sandbox import copy_of, outside_inference_mode
 from tuner._core.judge import WrongAnswer
-from tuner._worker.fast_path import outputs
+from tuner._worker.fast_path import heap, outputs
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
@@ -46,13 +46,13 @@ class Irreversible(Exception):
 
 
 class Audited(Exception):
-    """The original must make this call, and `finish` then holds the graph's answers against it. Nothing has happened."""
+    """The original must make this call, and `finish` holds the graph's answers against it. Nothing has happened."""
 
     def __init__(self, graph: Graph, audit: Audit, answers: Sequence[Any]) -> None:
         self._graph, self._audit, self._answers = graph, audit, answers
 
     def finish(self, new_tensors: Sequence[torch.Tensor], fast_seconds: float, original_seconds: float) -> None:
-        """Only Dynamo knows which output of the graph goes where, so each of the original's is paired with its nearest."""
+        """Only Dynamo knows where each of the graph's outputs goes, so each of the original's gets the nearest."""
         began, left, got, want = time.perf_counter(), list(self._answers), [], []
         for tensor in filter(is_ordinary, new_tensors):
             alike = [x for x in left if torch.is_tensor(x) and (x.shape, x.dtype) == (tensor.shape, tensor.dtype)]
@@ -96,6 +96,7 @@ class Graph:
         extremes, sizes = self._scan(prepared, inputs)
         if not all(greatest < math.inf for _, greatest in extremes.values()):
             raise Declined
+        heap.note_shape(tuple(sizes))
         is_new = prepared.audit.is_new(extremes, sizes)
         if is_new or prepared.audit.is_due():
             # Against the model's own Python, an audit also finds what the capture has missed.

@@ -121,7 +121,7 @@ class GraphGuard(StandIn):
 
     def _capture_and_prepare(self, model: Module, call: Call) -> None:
         context, options = self._context, self._context.options
-        with undisturbed():
+        with undisturbed(imports=True):
             # Importing Dynamo takes seconds, which a model that needs no graph is spared.
             from tuner._worker.fast_path.capture import Capture
         with undisturbed():

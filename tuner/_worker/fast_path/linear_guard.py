@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from tuner._backends.interface import Refusal
 from tuner._backends.support.process import is_from_signal_handler
+from tuner._worker.fast_path import heap
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.rehearsal import is_ordinary
@@ -75,6 +76,7 @@ class LinearGuard(StandIn):
             audit.accepts([outputs], [expected])
             if not is_new:
                 audit.note_times(seconds, original, time.perf_counter() - began - seconds)
+        heap.note_shape(rows.shape[:-1])
         audit.count(0 if is_new else seconds)
         self._context.note_use(kernel)
         return outputs

@@ -67,7 +67,7 @@ class ModelSettings(Listener):
         try:
             if backend.own_runtime and not importlib.util.find_spec(backend.name):
                 raise ImportError("it is not installed")
-            with self._context.setting_up(), undisturbed():
+            with self._context.setting_up(), undisturbed(imports=True):
                 backend.load()
         # Beside a torch that it was not built for, IPEX exits.
         except (Exception, SystemExit) as error:

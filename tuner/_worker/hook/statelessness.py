@@ -92,7 +92,7 @@ class Reading:
                 raise KeepsState("it holds a defaultdict, which grows as it is read")
             self.containers += [value] if isinstance(value, (dict, list)) else []
             self._visit_all(value.values() if isinstance(value, dict) else value)
-        elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__") and not inspect.isdatadescriptor(value):
+        elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__") and not _is_descriptor(value):
             raise KeepsState(f"it holds a {type(value).__name__}")
         # Module's own code only calls the hooks and `forward`, and sets no attribute in doing so.
         self._classes.update(cls for cls in type(value).__mro__ if cls is not torch.nn.Module and _file_of(cls))
@@ -213,6 +213,11 @@ def _tree_of(code: types.CodeType) -> ast.AST:
     module = ast.parse("".join(inspect.findsource(code)[0]))
     lambdas = [node for node in ast.walk(module) if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
     return ast.Tuple(list(lambdas))
+
+
+def _is_descriptor(value: Any) -> bool:
+    """A slot, or a method that is written in C."""
+    return inspect.isdatadescriptor(value) or inspect.ismethoddescriptor(value)
 
 
 def _file_of(cls: type) -> str | None:
