@@ -36,11 +36,13 @@ class Slower(Refusal):
 class Audit:
     """The record of one graph's or one layer's audits."""
 
-    def __init__(self, tolerance: Tolerance, *, is_scheduled: bool) -> None:
+    def __init__(self, tolerance: Tolerance, *, is_scheduled: bool, free_seconds: float = _FREE_SECONDS) -> None:
         """A trial measures the speed itself, so there only values outside the checked range are audited."""
-        self._tolerance, self._is_scheduled = tolerance, is_scheduled
+        self._tolerance, self._is_scheduled, self._free_seconds = tolerance, is_scheduled, free_seconds
         self._calls, self._next_call = 0, 2
-        self._fast_seconds = self._audit_seconds = self._latest_cost = 0.0
+        self._fast_seconds = self._audit_seconds = self._latest_seconds = 0.0
+        # What an audit costs, in calls of the fast path.
+        self._calls_an_audit = 2.0
         self._slower_audits = 0
         # For each input or size: the least and the greatest value that count as checked, and the least peak.
         self._ranges: dict[str, tuple[float, float, float]] = {}
@@ -53,15 +55,18 @@ class Audit:
     def count(self, seconds: float) -> None:
         self._calls += 1
         self._fast_seconds += seconds
+        self._latest_seconds = seconds or self._latest_seconds
 
     def is_due(self) -> bool:
         if not self._is_scheduled:
             return False
-        cost = self._audit_seconds + self._latest_cost
+        cost = self._audit_seconds + self._calls_an_audit * self._latest_seconds
         if self._calls + 1 < self._next_call:
             return self._is_in_doubt or cost < _STEADY_SHARE * self._fast_seconds
         # Where the original was the faster, the question must not wait.
-        return self._is_in_doubt or self._slower_audits > 0 or cost <= max(_FREE_SECONDS, _SHARE * self._fast_seconds)
+        return (
+            self._is_in_doubt or self._slower_audits > 0 or cost <= max(self._free_seconds, _SHARE * self._fast_seconds)
+        )
 
     def is_new(self, extremes: Mapping[str, tuple[float, float]], sizes: Sequence[int]) -> bool:
         """Whether the call has values outside the checked range, or is the first with other sizes."""
@@ -85,7 +90,7 @@ class Audit:
         judge.require_within(error, tolerance, "its outputs")
         return True
 
-    def note_checked(self, extremes: Mapping[str, tuple[float, float]], sizes: Sequence[int]) -> None:
+    def note_checked(self, extremes: Mapping[str, tuple[float, float]]) -> None:
         margin = _LOSSY_MARGIN if self._tolerance.is_lossy else _EXACT_MARGIN
         for name, (least, greatest) in extremes.items():
             lowest, highest, least_peak = self._ranges.get(name, (math.inf, -math.inf, math.inf))
@@ -93,12 +98,14 @@ class Audit:
             reach = (margin - 1) * max((abs(x) for x in (least, greatest) if abs(x) < 1e30), default=0)
             small = peak / _SHRINKAGE if self._tolerance.is_lossy and isinstance(peak, float) else 0
             self._ranges[name] = min(lowest, least - reach), max(highest, greatest + reach), min(least_peak, small)
+
+    def note_sizes(self, sizes: Sequence[int]) -> None:
         self._only_sizes = sizes if not self._has_begun or sizes == self._only_sizes else None
         self._has_begun = True
 
     def note_times(self, fast: float, original: float, extra: float) -> None:
         """`extra` is what the audit added to its call. Raises `Slower`."""
-        self._audit_seconds, self._latest_cost = self._audit_seconds + extra, extra
+        self._audit_seconds, self._calls_an_audit = self._audit_seconds + extra, extra / fast
         while self._next_call <= self._calls + 1:
             self._next_call *= 2
         self._slower_audits = self._slower_audits + 1 if fast > _SLOWER * original else 0

@@ -24,6 +24,7 @@ from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
 from tuner._worker.fast_path.program import Program
 from tuner._worker.fast_path.rehearsal import Rehearsal, is_ordinary
+from tuner._worker.fast_path.small_inputs import small_inputs
 from tuner._worker.fast_path.stages import Extremes, extremes_of
 from tuner._worker.fast_path.weights import Watch
 
@@ -105,7 +106,7 @@ class Graph:
             with self._auditing, self._context.setting_up():
                 answers = self._audit(prepared, inputs)
             if answers is not None:
-                prepared.audit.count(0)
+                prepared.audit.count(0.0)
                 return answers
             began = time.perf_counter()
         results = self._run(prepared.program, inputs, extremes)
@@ -130,8 +131,8 @@ class Graph:
         live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
         with outside_inference_mode():
-            rehearsal = Rehearsal(self.module, [_writable(value) for value in inputs])
-            program = Program(rehearsal, samples, [] if live else places, context, live=live)
+            checked, rehearsal = self._rehearse(inputs)
+            program = Program(rehearsal, [checked[0], *samples[1:]], [] if live else places, context, live=live)
         others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
         prepared = _Prepared(
             program,
@@ -142,9 +143,21 @@ class Graph:
             sizes=[(index, name) for index, name in others if isinstance(inputs[index], int)],
         )
         known = Outcome(list(rehearsal.outputs), 0, math.inf) if program.is_pure and not live else None
-        with contextlib.suppress(Declined):
-            self._audit(prepared, inputs, known, is_first=True)
+        for values, want in zip(checked, (known, None)):
+            with contextlib.suppress(Declined):
+                self._audit(prepared, values, want, is_first=True)
+        # More rows of the same kind need no check of their own.
+        prepared.audit.note_checked({name: (0, inputs[index]) for index, name in prepared.sizes})
         self._prepared = prepared
+
+    def _rehearse(self, inputs: Sequence[Any]) -> tuple[list[Sequence[Any]], Rehearsal]:
+        """The inputs to check on, and the rehearsal on the first of them. A lower precision is judged on all rows."""
+        if not self._context.tolerance.is_lossy and (smaller := small_inputs(self.module, inputs)):
+            # The graph may hold only for other sizes.
+            with contextlib.suppress(RuntimeError, IndexError):
+                Rehearsal(self.module, list(map(_writable, smaller[1])))
+                return smaller, Rehearsal(self.module, list(map(_writable, smaller[0])))
+        return [inputs], Rehearsal(self.module, list(map(_writable, inputs)))
 
     def _scan(self, prepared: _Prepared, inputs: Sequence[Any]) -> tuple[Extremes, list[int]]:
         with self._scanning():
@@ -189,7 +202,8 @@ class Graph:
             if not (is_accepted := self._is_noise(got, want, run(self.module.forward, noisy))):
                 raise
         got.require_gradients_of(want)
-        audit.note_checked(extremes, sizes)
+        audit.note_checked(extremes)
+        audit.note_sizes(sizes)
         if not is_first:
             audit.note_times(got.seconds, want.seconds, time.perf_counter() - began - is_plain * got.seconds)
         if not is_accepted:

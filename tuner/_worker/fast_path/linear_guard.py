@@ -19,6 +19,9 @@ from tuner._worker.fast_path.weights import Watch
 
 # A layer that changes more often than this would spend its time being packed.
 _MOST_PREPARATIONS = 8
+# A model has many layers, so each gets little time for its first audits, and compares only some of its rows.
+_FREE_SECONDS = 0.01
+_COMPARED_ROWS = 32
 _LINEAR_FORWARD = torch.nn.Linear.forward
 
 
@@ -29,6 +32,11 @@ def is_stock_linear(module: Module) -> bool:
 def _is_transposed(module: Module) -> bool:
     """GPT-2's Conv1D is a linear layer with its weight transposed."""
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _few_rows(tensor: torch.Tensor) -> torch.Tensor:
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows[:: max(1, len(rows) // _COMPARED_ROWS)]
 
 
 class LinearGuard(StandIn):
@@ -67,17 +75,20 @@ class LinearGuard(StandIn):
         began = time.perf_counter()
         weights, packed = [each for each in layer._parameters.values() if each is not None], self._packed
         is_new = packed is None or packed[0].changed(weights)
-        _, kernel, audit = self._prepare(layer, weights, rows) if packed is None or is_new else packed
+        if packed is None or is_new:
+            packed, began = self._prepare(layer, weights, rows), time.perf_counter()
+        _, kernel, audit = packed
         outputs = kernel(rows)
         seconds = time.perf_counter() - began
-        if is_new or audit.is_due():
+        if is_new:
+            audit.accepts([_few_rows(outputs)], [self._forward(layer, _few_rows(rows))])
+        elif audit.is_due():
             expected = self._forward(layer, rows)
             original = time.perf_counter() - began - seconds
-            audit.accepts([outputs], [expected])
-            if not is_new:
-                audit.note_times(seconds, original, time.perf_counter() - began - seconds)
+            audit.accepts([_few_rows(outputs)], [_few_rows(expected)])
+            audit.note_times(seconds, original, time.perf_counter() - began - seconds)
         heap.note_shape(rows.shape[:-1])
-        audit.count(0 if is_new else seconds)
+        audit.count(seconds)
         self._context.note_use(kernel)
         return outputs
 
@@ -93,6 +104,7 @@ class LinearGuard(StandIn):
             weight = layer.weight.t().contiguous() if _is_transposed(layer) else layer.weight
             bias = None if layer.bias is None else layer.bias.clone()
             kernel = context.backend.prepare_linear(weight, bias, rows.numel() // rows.shape[-1])
-            self._packed = Watch(weights), kernel, Audit(context.tolerance, is_scheduled=not context.is_trial)
+            audit = Audit(context.tolerance, is_scheduled=not context.is_trial, free_seconds=_FREE_SECONDS)
+            self._packed = Watch(weights), kernel, audit
         context.prepare_seconds += time.monotonic() - began
         return self._packed
