@@ -15,8 +15,8 @@ import torch
 import transformers
 from torch._inductor import aoti_compile_and_package, aoti_load_package, config
 
-from tuner._host.detect import detect
 from tuner._core.tolerance import Tolerance
+from tuner._host.detect import detect
 from tuner._worker.fast_path.install import install
 from tuner._worker.options import ModelOptions
 

@@ -14,6 +14,7 @@ from tuner._backends import BACKENDS
 from tuner._backends.interface import Backend
 from tuner._backends.support.calls import Call
 from tuner._core.tolerance import Tolerance
+from tuner._worker.fast_path import graph
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.install import install
 from tuner._worker.options import ModelOptions
@@ -26,6 +27,7 @@ def idle(source):
 
 BACKENDS["idle"] = Backend("idle", idle, bool, captures=True)
 Audit.is_due = lambda _: False
+graph.small_inputs = lambda *_: []
 TOKENS = {"input_ids": torch.ones(1, 8, dtype=torch.long), "attention_mask": torch.ones(1, 8, dtype=torch.long)}
 MODELS = {
     "mlp": (

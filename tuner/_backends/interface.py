@@ -101,3 +101,5 @@ class Backend:
     # It has kernels and threads of its own, which OpenMP's and oneDNN's variables do not reach.
     own_runtime: bool = False
     needs_system_malloc: bool = False
+    # It is the fastest on none of the benchmarks' models, and so is searched only where the user names it.
+    is_outclassed: bool = False

@@ -12,4 +12,6 @@ def _prepare(source: Source) -> Runner:
     return traced(in_precision(source), source)
 
 
-BACKEND = Backend("traced", _prepare, lambda observed: observed.ran_torchscript, captures=True, dtypes=DTYPES)
+BACKEND = Backend(
+    "traced", _prepare, lambda observed: observed.ran_torchscript, captures=True, dtypes=DTYPES, is_outclassed=True
+)

@@ -18,4 +18,5 @@ BACKEND = Backend(
     captures=True,
     dtypes=("fp32",),
     chooses_memory_format=True,
+    is_outclassed=True,
 )

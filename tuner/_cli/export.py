@@ -8,7 +8,7 @@ from tuner._cli import options
 from tuner._cli.console import notice
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
-from tuner._deploy.hook_archive import archive_path, write_archive
+from tuner._deploy.hook_archive import write_archive
 from tuner._storage.files import write_atomically
 
 
@@ -24,7 +24,8 @@ def command(study: str | None, storage: str, format_name: str, output: Path | No
 
     result = Store.existing(Database(storage, create=False), study).finished_result()
     text = FORMATS[format_name](result)
-    if result.plan.hooked and format_name in ("env", "json") and not archive_path(result.study).exists():
+    if result.plan.hooked and format_name in ("env", "json"):
+        # One that an earlier version wrote is renewed.
         write_archive(result.study)
     for warning in deployment_of(result).warnings() if format_name == "env" else ():
         notice(f"warning: {warning}")

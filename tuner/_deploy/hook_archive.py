@@ -31,4 +31,6 @@ def archive() -> bytes:
 
 
 def write_archive(study: str) -> None:
-    write_atomically(archive_path(study), archive())
+    path, content = archive_path(study), archive()
+    if not path.exists() or path.read_bytes() != content:
+        write_atomically(path, content)

@@ -36,6 +36,8 @@ def _dtype_pointless(value: Value, survey: ModelSurvey) -> str | None:
 def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
     if BACKENDS[str(value)].trains:
         return _no_model(survey)
+    if BACKENDS[str(value)].is_outclassed:
+        return "other backends were faster on every model that was measured; name it to try it"
     frozen = when(survey.is_frozen is False, "it needs inference in eval mode, under torch.no_grad()")
     return frozen or _dtype_pointless(value, survey)
 

@@ -14,9 +14,9 @@ from tuner._core.tolerance import Tolerance
 from tuner._worker.fast_path import outputs
 
 # Calls 2, 4, 8 and so on are audited while the audits have taken less than this share of the fast path's own time,
-_SHARE = 0.015
+_SHARE = 0.0075
 # or less than this many seconds in all.
-_FREE_SECONDS = 0.5
+_FREE_SECONDS = 0.1
 # Any call is, while they have taken less than this share. So the gaps stop growing in a server that runs for weeks.
 _STEADY_SHARE = 0.002
 # The checked range reaches this many times as far as what was checked, so that a drift is not audited at each call.

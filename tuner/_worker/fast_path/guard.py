@@ -15,7 +15,7 @@ from tuner._backends.support.calls import Call
 from tuner._backends.support.exporting import end_converter
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.graph_guard import GraphGuard, obstacle_in_modes
-from tuner._worker.fast_path.linear_guard import LinearGuard, is_stock_linear
+from tuner._worker.fast_path.linear_guard import LinearGuard, layers_worth_packing
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
 
 
@@ -27,8 +27,8 @@ class Guard(StandIn):
         host = model if host is None else host
         self._swaps_kernels = host is model and _needs_no_graph(model, context)
         if self._swaps_kernels:
-            for layer in filter(is_stock_linear, model.modules()):
-                LinearGuard(layer, context)
+            for layer in layers_worth_packing(model):
+                LinearGuard(layer, context, type(model).__name__)
         elif context.options.changes_calls:
             GraphGuard(model, context, host, calibration)
         inner = vars(host).get(ATTRIBUTE)

@@ -20,13 +20,17 @@ from tuner._worker.fast_path.weights import Watch
 # A layer that changes more often than this would spend its time being packed.
 _MOST_PREPARATIONS = 8
 # A model has many layers, so each gets little time for its first audits, and compares only some of its rows.
-_FREE_SECONDS = 0.01
+_FREE_SECONDS = 0.002
 _COMPARED_ROWS = 32
+# A layer with less than this share of the weights, such as a classifier's last, gains less than its guard costs.
+_LEAST_SHARE = 1e-4
 _LINEAR_FORWARD = torch.nn.Linear.forward
 
 
-def is_stock_linear(module: Module) -> bool:
-    return type(module) is torch.nn.Linear or _is_transposed(module)
+def layers_worth_packing(model: Module) -> list[Module]:
+    layers: list[Any] = [each for each in model.modules() if type(each) is torch.nn.Linear or _is_transposed(each)]
+    total = sum(layer.weight.numel() for layer in layers)
+    return [layer for layer in layers if layer.weight.numel() >= _LEAST_SHARE * total]
 
 
 def _is_transposed(module: Module) -> bool:
@@ -40,11 +44,12 @@ def _few_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class LinearGuard(StandIn):
-    def __init__(self, layer: Module, context: Context) -> None:
+    def __init__(self, layer: Module, context: Context, model_name: str) -> None:
         super().__init__(layer, context)
         self._forward = type(layer).forward if _is_transposed(layer) else _LINEAR_FORWARD
         self._packed: tuple[Watch, Callable[[torch.Tensor], torch.Tensor], Audit] | None = None
         self._preparations, self._is_off = 0, False
+        self._name = f"a linear layer of {model_name}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self._host()

@@ -19,7 +19,8 @@ from tuner._worker.fast_path.rehearsal import Rehearsal
 class Partition:
     """Each node that computes gets a level. Torch runs the even levels, and the backend the odd ones.
 
-    Constants get none, since they are worked out once. Nor do sizes, which each stage works out for itself.
+    Constants get none, since they are worked out once. Nor do sizes, which each stage works out for itself. Nor
+    does what follows from those two alone, such as positions and causal masks, which is remembered for each size.
     """
 
     def __init__(self, rehearsal: Rehearsal, weights: Iterable[fx.Node], *, captures: bool) -> None:
@@ -29,6 +30,7 @@ class Partition:
         self._results = set(self.output.all_input_nodes)
         self.constants: set[fx.Node] = set(weights)
         self.sizes: set[fx.Node] = set()
+        self.by_size: dict[fx.Node, None] = {}
         self.levels: dict[fx.Node, int] = {}
         # Why the first node that was worth a backend did not get one.
         self._obstacle: str | None = None
@@ -65,14 +67,22 @@ class Partition:
         for node in self.nodes:
             facts = self.facts[node]
             is_pure = not (facts.is_random or facts.written or facts.is_in_own_mode)
-            is_derived = facts.dtypes and self.constants.issuperset(node.all_input_nodes)
             if node.op in ("placeholder", "get_attr"):
                 continue
             if issubclass(facts.kind, (int, float, torch.Size)) and not facts.operators:
                 if not node.meta.get("depends_on_values"):
                     self.sizes.add(node)
-            elif is_pure and is_derived and not facts.needs_gradient and facts.memory.isdisjoint(changeable):
-                self.constants.add(node)
+            elif is_pure and facts.dtypes and not facts.needs_gradient and facts.memory.isdisjoint(changeable):
+                others = [each for each in self.sources(node) if each not in self.constants]
+                if not others:
+                    self.constants.add(node)
+                elif all(each in self.by_size or self._is_given_size(each) for each in others) and operators.is_light(
+                    facts
+                ):
+                    self.by_size[node] = None
+
+    def _is_given_size(self, node: fx.Node) -> bool:
+        return node.op == "placeholder" and issubclass(self.facts[node].kind, int)
 
     def _place_early(self) -> None:
         """Gives each node the first level at which it can run."""
@@ -100,7 +110,7 @@ class Partition:
         """Single nodes, except that those which run in a mode of the model's own stay together."""
         blocks: list[list[fx.Node]] = []
         for node in self.nodes:
-            if node.op == "placeholder" or node in self.constants or node in self.sizes:
+            if node.op == "placeholder" or node in self.constants or node in self.sizes or node in self.by_size:
                 continue
             if blocks and self.facts[node].is_in_own_mode and self.facts[blocks[-1][-1]].is_in_own_mode:
                 blocks[-1].append(node)

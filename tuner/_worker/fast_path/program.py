@@ -14,7 +14,7 @@ from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.partition import Partition
 from tuner._worker.fast_path.piece import Piece
 from tuner._worker.fast_path.rehearsal import Rehearsal
-from tuner._worker.fast_path.stages import Extremes, Stage, Values, copy_nodes
+from tuner._worker.fast_path.stages import Extremes, RememberedStage, Stage, Values, copy_nodes
 
 # Each piece is converted and loaded on its own, and each border between two stages costs a copy.
 _MOST_PIECES = 32
@@ -38,7 +38,8 @@ class Program:
         self.is_pure = not (self.written or rehearsal.is_random)
         self.frozen = [index for index in weights if index not in self.written]
         partition = Partition(rehearsal, [inputs[index] for index in self.frozen], captures=context.backend.captures)
-        self._stages = [
+        self._stages: list[Stage] = [RememberedStage(partition, context.backend)] if partition.by_size else []
+        self._stages += [
             Piece(partition, nodes, context) if for_backend else Stage(partition, nodes, context.backend)
             for for_backend, nodes in partition.stages()
         ]

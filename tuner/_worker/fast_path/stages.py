@@ -19,11 +19,20 @@ Values = dict[str, Any]
 # The least and the greatest number in a tensor, by that name, as far as this call has needed them.
 Extremes = dict[str, tuple[float, float]]
 
+_MOST_REMEMBERED_BYTES = 16 << 20
+# About what an entry takes beside its tensors' numbers.
+_ENTRY_BYTES = 4 << 10
+# Up to this many integers, Python finds the extremes sooner than torch does.
+_FEW_INTEGERS = 256
+
 
 def extremes_of(tensor: torch.Tensor) -> tuple[float, float]:
     """Both are NaN if any number is."""
     if not tensor.numel():
         return 0, 0
+    if tensor.dtype is torch.int64 and tensor.numel() <= _FEW_INTEGERS:
+        numbers = tensor.flatten().tolist()
+        return min(numbers), max(numbers)
     least, greatest = torch.aminmax(tensor.detach())
     return least.item(), greatest.item()
 
@@ -49,6 +58,31 @@ class Stage:
     def run(self, values: Values, extremes: Extremes) -> None:
         with self._threads():
             values.update(zip(self._writes, self._forward(*[values[name] for name in self._reads])))
+
+
+class RememberedStage(Stage):
+    """Nodes whose values follow from the sizes alone."""
+
+    def __init__(self, partition: Partition, backend: Backend) -> None:
+        super().__init__(partition, list(partition.by_size), backend)
+        self._sizes = [node.name for node in self.sources if node not in partition.constants]
+        self._remembered: dict[tuple[int, ...], Values] = {}
+        self._bytes = 0
+
+    def run(self, values: Values, extremes: Extremes) -> None:
+        sizes = tuple(values[name] for name in self._sizes)
+        if known := self._remembered.get(sizes):
+            values.update(known)
+            return
+        super().run(values, extremes)
+        results = [values[name] for name in self._writes]
+        if all(isinstance(each, torch.Tensor) for each in results):
+            size = _ENTRY_BYTES + sum(each.nbytes for each in results)
+            if self._bytes + size <= _MOST_REMEMBERED_BYTES:
+                self._bytes += size
+                # Copies, since a view would count as another way to write to its weight.
+                with torch.inference_mode(False):
+                    self._remembered[sizes] = {name: each.clone() for name, each in zip(self._writes, results)}
 
 
 def copy_nodes(graph: fx.Graph, nodes: Sequence[fx.Node], copies: dict[fx.Node, Any]) -> None:
