@@ -9,12 +9,11 @@ from tests.helpers import CPUS, REPOSITORY, environment, needs_two_cpus
 from tests.model.support import require
 
 TRAINS = """
-import sys, torch
-from tuner._worker.deferred_compiler import defer_compiler
+import contextlib, sys, torch
+from tuner._worker.deferred_compiler import deferring_compiler
 
-if sys.argv[1] == "deferred":
-    defer_compiler()
-import tuner
+with deferring_compiler() if sys.argv[1] == "deferred" else contextlib.nullcontext():
+    import tuner
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))

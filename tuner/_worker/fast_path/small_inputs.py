@@ -13,7 +13,7 @@ _TOKENS = 1024
 
 
 def small_inputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[Sequence[Any]]:
-    """The inputs with a few of their rows, and then shorter too. There are none unless they are tokens of free sizes."""
+    """The inputs with a few of their rows, and then shorter too. There are none without tokens of free sizes."""
     nodes = list(graph.graph.find_nodes(op="placeholder"))
     for node, value in zip(nodes, inputs):
         if isinstance(value, torch.Tensor) and value.dim() == 2 and not value.is_floating_point():

@@ -8,13 +8,14 @@ import inspect
 import os
 import random
 import sys
+from contextlib import nullcontext
 from typing import Any, Callable
 
 import torch
 
 from tuner._backends import BACKENDS
 from tuner._worker.api import Workload
-from tuner._worker.deferred_compiler import defer_compiler
+from tuner._worker.deferred_compiler import deferring_compiler
 from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
@@ -23,13 +24,12 @@ def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
     options = ModelOptions.from_environment()
     is_ours = not (spec.file or spec.generation or spec.kind == "hf")
-    if is_ours and not options.changes_calls:
-        defer_compiler()
-    if spec.file:
-        factory = _import_factory(spec.file, spec.name)
-    else:
-        factory = importlib.import_module(f"{__name__}.{spec.kind}").build
-    BACKENDS[options.backend].load()
+    with deferring_compiler() if is_ours and not options.changes_calls else nullcontext():
+        if spec.file:
+            factory = _import_factory(spec.file, spec.name)
+        else:
+            factory = importlib.import_module(f"{__name__}.{spec.kind}").build
+        BACKENDS[options.backend].load()
     offered: dict[str, Any] = (
         {"name": spec.name, "data": spec.data, "generation": spec.generation} if spec.kind != "factory" else {}
     )
