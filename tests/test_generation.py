@@ -9,6 +9,8 @@ import pytest
 from tests.helpers import tune, tune_json, write
 from tests.measuring import applied, measure
 from tuner._core.failures import Cause
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import with_workload
 
@@ -75,6 +77,9 @@ own = transformers.DynamicCache()
 assert model.generate(tokens, max_new_tokens=4, **{{name: own}}).equal(plain)
 assert own.get_seq_length() and not static_cache.was_used
 assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.was_used
+model.generation_config.max_new_tokens, model.generation_config.eos_token_id = 4, None
+assert model.generate(tokens, max_length=140, max_new_tokens=None).shape == (1, 140)
+assert model.generate(tokens, inputs_embeds=torch.randn(1, 200, 32), max_new_tokens=4).shape == (1, 7)
 """,
     )
     done = subprocess.run([sys.executable, "ask.py"], capture_output=True, text=True, check=False)
@@ -85,7 +90,6 @@ assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.wa
 def test_the_gate_follows_the_references_tokens(shift, same_text):
     """The two best tokens nearly tie at the third step, so a small error changes the text but stays small."""
     import torch
-    from tuner._worker.fast_path.check import WrongAnswer
 
     from tuner._backends.support.calls import Call
     from tuner._worker.gate.generation import GenerationGate, LogitsTap
@@ -106,10 +110,10 @@ def test_the_gate_follows_the_references_tokens(shift, same_text):
     gate = GenerationGate(LogitsTap(model), generate, [Call.of(torch.zeros(1, 1, dtype=torch.long))])
     model.shift = shift
     if same_text is None:
-        with pytest.raises(WrongAnswer, match="logits moved"):
-            gate.judge(0.05)
+        with pytest.raises(WrongAnswer, match="logits.* moved"):
+            gate.judge(Tolerance(None, is_lossy=True))
     else:
-        error, is_same = gate.judge(0.05)
+        error, is_same = gate.judge(Tolerance(None, is_lossy=True))
         assert 0 < error < 0.001 and is_same == same_text
 
 

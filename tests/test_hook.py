@@ -1,5 +1,7 @@
 """The model's settings in unedited programs: in trials, where answers are compared, and in production."""
 
+import contextlib
+import glob
 import os
 import subprocess
 import sys
@@ -11,12 +13,14 @@ import pytest
 from tests.helpers import environment, needs_two_cpus, tune, write
 from tests.machines import EVERYTHING, machine
 from tests.measuring import applied, measure, program
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance
 from tuner._deploy import envfile
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
 from tuner._host.host import Host
 from tuner._measure.interface import Sample
-from tuner._measure.scripts.agreement import disagreement
+from tuner._measure.scripts.agreement import require_agreement
 from tuner._measure.scripts.job_length import JobLength
 from tuner._results.result import Confirmed, Interval, Limits, Result
 from tuner._space.narrow import narrow, recipe
@@ -94,7 +98,7 @@ def test_a_program_that_has_been_tuned_by_hand(setup, call, settings):
 def test_errors_that_add_up_over_calls_fail_the_trial_though_each_call_passes():
     call = "x = (model(globals().get('x', torch.ones(8, 64))).repeat(1, 8) * 300).sin()"
     failure = measure(infers(call=call), "dtype=bf16").failure
-    assert failure.cause == "accuracy" and "its first outputs moved" in failure.detail
+    assert failure.cause == "accuracy" and "its outputs moved" in failure.detail
 
 
 def test_tokens_that_a_model_hands_back_do_not_stand_for_its_answer():
@@ -106,24 +110,51 @@ model = Embedder(*model).eval()"""
     assert 1e-4 < measure(infers(setup, call), "dtype=bf16").sample.error < 0.05
 
 
-@pytest.mark.parametrize(("change", "is_fast"), [("self.notes['kind'] or 1", True), ("self.notes['kind'] + 1", False)])
-def test_a_model_that_sets_itself_up_once_takes_the_fast_path_afterwards(change, is_fast):
+@pytest.mark.parametrize(("change", "is_fast"), [("self.kind or 1", True), ("self.kind + 1", False)])
+def test_a_model_that_sets_itself_up_once_takes_the_fast_path_and_one_that_counts_does_not(change, is_fast):
     setup = f"""class Noting(nn.Sequential):
     def forward(self, x):
-        self.notes["kind"] = {change}
+        self.kind = {change}
         return super().forward(x)
 model = Noting(*model).eval()
-model.notes = dict(kind=0)"""
+model.kind = 0"""
     measurement = measure(infers(setup), "dtype=bf16")
-    assert applied(measurement)["dtype"] == "bf16" if is_fast else "its own attributes" in measurement.failure.detail
+    assert ("keeps changing" not in measurement.log) == is_fast, measurement.log
+    assert applied(measurement)["dtype"] == "bf16" if is_fast else measurement.failure
 
 
-def test_workers_that_change_the_inputs_fail_the_trial():
+def test_a_whole_run_is_compared_to_its_end():
+    """The program itself goes wrong late, which no audit of its model can see."""
+    job = program(
+        """
+model = nn.Sequential(nn.Linear(64, 8)).eval()
+with torch.no_grad():
+    for step in range(400):
+        model(torch.randn(8, 64) * (2 if step > 300 and "TUNE_BACKEND" in os.environ else 1))
+""",
+        count_by="run",
+    )
+    assert "its outputs moved" in measure(job, "backend=packed").failure.detail
+
+
+def test_a_tolerance_of_zero_reaches_the_programs_model():
+    assert "past the tolerance of 0.00%" in measure(infers(tolerance=0.0), "dtype=bf16").failure.detail
+
+
+def test_a_program_that_generates_is_known_to():
+    setup = """class Writer(nn.Sequential):
+    def generate(self, x):
+        return [self(x) for _ in range(3)]
+model = Writer(*model).eval()"""
+    assert measure(infers(setup, "model.generate(torch.randn(8, 64))"), "dtype=bf16").sample.same_text is not None
+
+
+def test_workers_that_would_change_the_inputs_fail_the_trial():
     setup = """class Noisy(torch.utils.data.TensorDataset):
     def __getitem__(self, index):
         return torch.randn(3, 8, 8), torch.ones(2)
 data = Noisy(*data.tensors)"""
-    assert "draws random numbers" in measure(program(TRAINS.format(setup=setup)), "loader_workers=1").failure.detail
+    assert "draws random numbers" in measure(program(TRAINS.format(setup=setup)), "loader_workers=1").log
 
 
 def test_a_data_set_that_holds_an_open_file_keeps_its_workers():
@@ -190,15 +221,16 @@ with torch.no_grad():
     [
         (Answers(losses=[2.0, 1.01], moves={"then": [1.0, 0.9]}), None),
         (Answers(losses=[2.0, 2.0], moves={"then": [1.0, 1.0]}), "losses moved"),
-        (Answers(losses=[2.0, float("nan")], moves={"then": [1.0, 1.0]}), "losses moved"),
-        (Answers(moves={"then": [1.0, 1.0]}), "losses moved"),
-        (Answers(losses=[2.0, 1.0], moves={"then": [0.0, 0.0]}), "0 times as far"),
-        (Answers(losses=[2.0, 1.0], moves={"then": [1.3, 0.0]}), "hardly moved"),
+        (Answers(losses=[2.0, float("nan")], moves={"then": [1.0, 1.0]}), "losses differed"),
+        (Answers(moves={"then": [1.0, 1.0]}), "losses differed"),
+        (Answers(losses=[2.0, 1.0], moves={"then": [0.0, 0.0]}), "0 times the size"),
+        (Answers(losses=[2.0, 1.0], moves={"then": [1.3, 0.0]}), "all but vanished"),
     ],
 )
 def test_planted_faults_in_training_are_seen(got, problem):
-    found = disagreement(got, Answers(losses=[2.0, 1.0], moves={"then": [1.0, 1.0]}), 0.05)
-    assert found is None if problem is None else problem in found
+    want = Answers(losses=[2.0, 1.0], moves={"then": [1.0, 1.0]})
+    with pytest.raises(WrongAnswer, match=problem) if problem else contextlib.nullcontext():
+        assert require_agreement(got, want, Tolerance(None, is_lossy=True)) < 0.01
 
 
 def script_space(*assignments):
@@ -232,8 +264,7 @@ SAVES = """
 torch.manual_seed(0)
 model, x = nn.Linear(64, 4).eval(), torch.randn(8, 64)
 with torch.no_grad():
-    for _ in range(3):
-        y = model(x)
+    y = model(x)
 torch.save(model, "whole.pt")
 exact = x @ model.weight.T + model.bias
 print("exact" if y.allclose(exact, atol=1e-5) else "rounded" if y.allclose(exact, atol=0.05) else "wrong")
@@ -267,12 +298,26 @@ def test_every_way_to_deploy_applies_the_settings_where_tune_is_not_installed(wi
     Path("studies/s/hook.zip").unlink()
     printed, (only_warning,) = ran("sh", launcher, *command, XDG_CACHE_HOME=str(tmp_path / "cache"))
     assert printed == "rounded" and "were measured on Test CPU" in only_warning
+    (unpacked,) = (tmp_path / "cache/tune").glob("hook-*.zip")
+    unpacked.write_bytes(b"")
+    assert ran("sh", launcher, *command, XDG_CACHE_HOME=str(tmp_path / "cache"))[0] == "rounded"
     assert tune("run", file, "--", *command).stdout == "rounded\n"
     assert b"tuner" not in Path("whole.pt").read_bytes()
     assert (
         ran(without_tune, "-c", "import torch; print(torch.load('whole.pt', weights_only=False).out_features)")[0]
         == "4"
     )
+
+
+def test_the_archive_of_the_hook_opens_on_python_39():
+    """Its zip loader is of an older kind. torch is a stand-in here, so the start goes no further than the import."""
+    found = glob.glob(os.path.expanduser("~/.pyenv/versions/3.9*/bin/python")) or glob.glob("/usr/bin/python3.9")
+    python = found[0] if found else pytest.skip("Python 3.9 is not installed")
+    write_archive("s")
+    write("torch.py", "")
+    hook = os.path.abspath("studies/s/hook.zip")
+    code = "import sys, torch; print(sys.modules['tuner'].apply.__name__)"
+    assert ran(python, "-c", code, TUNE_HOOK=hook, PYTHONPATH=hook)[0] == "apply"
 
 
 def test_what_cannot_be_applied_runs_unchanged_and_is_said_once(without_tune):

@@ -11,8 +11,6 @@ from tuner._worker.hook.protocol import Answer, Answers
 
 # Two runs of the same code differ only in the order of their sums.
 _SAME = Tolerance(1e-4, is_lossy=False)
-# A model that is fed its own outputs gets inputs that drift. Beyond this distance they are other inputs.
-_OTHER_INPUT = 0.5
 # A weight that moves less than this share of the typical one moves by rounding alone.
 _NEGLIGIBLE = 1e-2
 
@@ -32,7 +30,7 @@ def have_same_first_input(got: Answers, want: Answers) -> bool:
 
 
 def have_same_inputs(got: Answers, want: Answers) -> bool:
-    return all(_input_distance(*pair) <= _OTHER_INPUT for pair in _pairs(got, want))
+    return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want))
 
 
 def have_same_tokens(got: Answers, want: Answers) -> bool:
@@ -46,7 +44,8 @@ def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
         return judge.whole_error(np.array(got.losses[:count]), np.array(want.losses[:count])) if count else math.inf
     errors = []
     for ours, theirs in _pairs(got, want):
-        if _input_distance(ours, theirs) <= _OTHER_INPUT:
+        # Texts that have parted ways cannot be compared, and are reported as such.
+        if ours.tokens == theirs.tokens:
             tables = zip(ours.outputs, theirs.outputs, strict=False)
             errors += [judge.error(np.array(one), np.array(other), tolerance) for one, other in tables]
     return max(errors, default=None)

@@ -28,10 +28,13 @@ class Gate:
         changes_workers = len({plan.env.get(LOADER_WORKERS) for plan in plans}) > 1
         # The guard's own reference would run in the lowered mode too.
         lowers_math = len({lowers_math_mode(plan.env) for plan in plans}) > 1
-        if not (changes_workers or lowers_math or any(plan.changes_model for plan in plans)):
+        is_changed = any(plan.changes_model for plan in plans)
+        if not (changes_workers or lowers_math or is_changed):
             return None, ()
         reason = self._why_incomparable(*plans)
-        if not reason and changes_workers and not agreement.have_same_inputs(got, want):
+        # A changed model may be fed its own outputs, so then only the first input must be the same.
+        have_same = agreement.have_same_first_input if is_changed else agreement.have_same_inputs
+        if not reason and changes_workers and not have_same(got, want):
             raise trial.launch.failed(Cause.ACCURACY, "other DataLoader workers gave it other inputs")
         if not reason and not agreement.have_same_first_input(got, want):
             reason = "its first input was not the baseline's"
