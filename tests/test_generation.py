@@ -110,7 +110,7 @@ def test_the_gate_follows_the_references_tokens(shift, same_text):
     gate = GenerationGate(LogitsTap(model), generate, [Call.of(torch.zeros(1, 1, dtype=torch.long))])
     model.shift = shift
     if same_text is None:
-        with pytest.raises(WrongAnswer, match="logits.* moved"):
+        with pytest.raises(WrongAnswer, match=r"logits.* moved"):
             gate.judge(Tolerance(None, is_lossy=True))
     else:
         error, is_same = gate.judge(Tolerance(None, is_lossy=True))

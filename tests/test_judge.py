@@ -79,5 +79,5 @@ def test_a_servers_replies_are_judged_alike(factors, tolerance, passes):
     if passes:
         assert expected.error_of(replies(rows * factors), tolerance) == pytest.approx(0.005)
     else:
-        with pytest.raises(judge.WrongAnswer, match="y moved"):
+        with pytest.raises(judge.WrongAnswer, match="moved"):
             expected.error_of(replies(rows * factors), tolerance)

@@ -9,11 +9,13 @@ from itertools import islice
 import pytest
 
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tuner._core.judge import WrongAnswer
+from tuner._core.tolerance import Tolerance
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.servers.client import Reply, Window
 from tuner._measure.servers.rate import RateSearch
-from tuner._measure.servers.replies import ExpectedReplies, WrongReply
+from tuner._measure.servers.replies import ExpectedReplies
 
 pytestmark = pytest.mark.quick
 
@@ -104,7 +106,9 @@ def expected():
 
 def test_rounding_and_fields_that_always_differ_pass(expected):
     nearly = replies(lambda body: right(body) | {"vector": [100.001 + body / 8, 0.5]})
-    assert expected.error_of(nearly, 1e-3) == pytest.approx(1e-5, rel=0.1) and expected.varying == {"id"}
+    assert expected.error_of(nearly, Tolerance(1e-3, is_lossy=True)) == pytest.approx(
+        1e-5, rel=0.1
+    ) and expected.varying == {"id"}
 
 
 @pytest.mark.parametrize(
@@ -119,5 +123,5 @@ def test_rounding_and_fields_that_always_differ_pass(expected):
     ],
 )
 def test_a_wrong_reply_is_refused(expected, fault):
-    with pytest.raises(WrongReply):
-        expected.error_of(replies(lambda body: right(body) | fault), 0.05)
+    with pytest.raises(WrongAnswer):
+        expected.error_of(replies(lambda body: right(body) | fault), Tolerance(0.05, is_lossy=True))
