@@ -68,7 +68,7 @@ def replies(rows):
     [
         (1.005, Tolerance(0.01, is_lossy=True), True),
         (1.005, Tolerance(0.01, is_lossy=False), False),
-        (np.array([1, 1.5]), LOSSY, False),
+        (np.array([1, 1.06]), LOSSY, False),
         (np.array([[1.2]] + [[1]] * 99), LOSSY, False),
     ],
     ids=["lower precision", "fp32", "one column", "one reply"],

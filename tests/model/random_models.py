@@ -11,6 +11,7 @@ import random
 import threading
 import types
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -88,6 +89,7 @@ READS = {
     "partial": (lambda m, h: m.world.partial(h), lambda m, n: m.world.partial.keywords.update(other=n)),
     "memo": (lambda m, h: h * m.world.cached(), lambda m, n: m.world.nested["head"].update(value=n)),
     "method": (lambda m, h: m.finish(h), lambda m, n: setattr(type(m), "finish", lambda _, h: h * n)),
+    "own method": (lambda m, h: m.finish(h), lambda m, n: setattr(m, "finish", lambda h: h * n)),
     "own forward": (lambda m, h: m.act(h), lambda m, n: setattr(m.act, "forward", lambda h: h * n)),
     "layer's setting": (lambda m, h: m.act(h), _set(lambda m: m.act, "negative_slope")),
     "layer": (lambda m, h: m.act(h), lambda m, n: setattr(m, "act", nn.LeakyReLU(n))),
@@ -116,6 +118,11 @@ def _total(m, h):
     return h
 
 
+def _new_data(m, h):
+    m.scale.data = m.scale * 0.5
+    return h * m.scale
+
+
 def _through_a_view(m, h):
     h = h * 1
     half = h[..., :4]
@@ -138,6 +145,8 @@ WRITES = {
     "append": lambda m, h: m.world.log.append(h.detach()) or h,
     "bounded queue": lambda m, h: m.world.recent.append(h.detach().sum()) or h + sum(m.world.recent),
     "total": _total,
+    "new data": _new_data,
+    "numpy draw": lambda m, h: h * np.random.rand(),
     "view": _through_a_view,
     "torch draw": lambda m, h: h + torch.randn(WIDTH),
     "python draw": lambda m, h: h * random.uniform(1, 2),
@@ -164,13 +173,23 @@ ARITHMETIC = {
     "halves": lambda m, h: torch.cat(h.chunk(2, 1)[::-1], 1),
 }
 STEPS = {name: step for name, (step, _) in READS.items()} | WRITES | BRANCHES | ARITHMETIC
+
+
+def _fused_update(m, n):
+    weight = m.last.weight
+    weight.grad = torch.zeros_like(weight).index_fill(0, torch.tensor(0), n)
+    torch.optim.SGD([weight], lr=1, fused=True).step()
+
+
 # A write to one weight, by each route.
 ROUTES = {
     "in place": lambda m, n: m.first.weight.detach()[0].fill_(n),
     "data": lambda m, n: m.first.weight.data[0].fill_(n),
-    "new data": lambda m, n: setattr(m.last.bias, "data", torch.full((WIDTH,), n)),
+    "other data": lambda m, n: setattr(m.last.bias, "data", torch.full((WIDTH,), n)),
     "numpy": lambda m, n: m.last.weight.detach().numpy()[0].fill(n),
     "old alias": lambda m, n: m.alias[0][0].fill_(n),
+    "dlpack": lambda m, n: torch.from_dlpack(torch.utils.dlpack.to_dlpack(m.last.weight.detach()))[0].fill_(n),
+    "fused update": _fused_update,
     "storage": lambda m, n: torch.empty(0).set_(m.first.weight.untyped_storage())[:2].fill_(n),
     "new parameter": lambda m, n: setattr(m.last, "bias", nn.Parameter(torch.full((WIDTH,), n))),
     "state dict": lambda m, n: m.load_state_dict({"first.bias": torch.full((WIDTH,), n)}, strict=False),

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,7 @@ def story(name, steps, events, **options):
     model, generator = models.build(name, steps), torch.Generator().manual_seed(1)
     context = fast(model, **options)
     random.seed(0)
+    np.random.seed(0)
     seen, was_fast = [], []
     for number, event in enumerate(events):
         if event in models.READS or event in models.ROUTES:

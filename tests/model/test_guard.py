@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import inspect
 import io
+import pickle
 import random
 import threading
 import types
@@ -212,6 +213,24 @@ def test_the_models_own_error_reaches_the_caller():
     assert observed(context, lambda: model(torch.randn(8, 16))).backend == "traced"
 
 
+def test_bad_input_has_nothing_prepared_and_leaves_the_fast_path_as_it_was():
+    model, batch = Text().eval(), text(6)
+    model.forward = lambda tokens, mask: model.body(model.words(tokens * 0)) + model.words(tokens)[..., :4]
+    context = fast(model, batch, backend="traced")
+    for _ in range(10):
+        with pytest.raises(IndexError):
+            model(**batch | {"tokens": batch["tokens"] + 50})
+    assert len(context.prepared) == 1 and observed(context, lambda: model(**batch)).backend == "traced"
+
+
+def test_first_calls_with_missing_values_only_put_the_preparation_off():
+    model = mlp().eval()
+    context = fast(model, backend="traced")
+    assert all(model(torch.full((8, 16), torch.nan)).isnan().all() for _ in range(6))
+    model(torch.randn(8, 16))
+    assert context.uses and context.refusals == []
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_torchs_own_tools_see_the_plain_model():
     model, x = mlp().eval(), torch.randn(8, 16)
@@ -221,6 +240,44 @@ def test_torchs_own_tools_see_the_plain_model():
     made = [exported.module(), torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)]
     made += [torch.compile(model, backend="eager", fullgraph=True), torch.vmap(model)]
     assert all(error(each(x), want) < 1e-5 for each in made) and "mkldnn" not in str(exported)
+
+
+def test_a_shallow_copy_computes_with_its_own_attributes():
+    model, x = nn.GRU(4, 8).eval(), torch.randn(3, 2, 4)
+    context = fast(model, x, backend="traced")
+    other = copy.copy(model)
+    other.batch_first = True
+    assert context.uses and other(x)[1].shape == (1, 3, 8)
+
+
+def test_inputs_that_share_what_the_model_writes_to_see_the_write():
+    model, x = Custom(lambda self, pair: self.body(pair[0].mul_(2)) + pair[1][:, :4] * 1).eval(), torch.randn(8, 16)
+    plain = copy.deepcopy(model)
+    fast(model, ((x.clone(), x.clone()),), backend="traced")
+    ours, theirs = x.clone(), x.clone()
+    assert error(model((ours, ours[:])), plain((theirs, theirs[:]))) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_is_patched_can_still_be_scripted_compiled_and_pickled():
+    x = torch.randn(3, 2, 16)
+    assert fast(mlp().eval(), x, backend="traced").uses
+    assert torch.jit.script(nn.MultiheadAttention(16, 2).eval())(x, x, x)[0].shape == x.shape
+    assert torch.compile(lambda x: x.data + (x.data_ptr() > 0), backend="eager")(x).equal(x + 1)
+    assert pickle.loads(pickle.dumps(torch.Tensor.numpy)) is torch.Tensor.numpy
+
+
+@torch.enable_grad()
+def test_compiled_training_leaves_autograd_as_it_was():
+    model, x = Custom(lambda self, x: (self.body(x), self.spare(x))), torch.randn(8, 16)
+    model.spare = nn.Linear(16, 1)
+    context = fast(model, backend="compile")
+    loss = model(x)[0].sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert context.uses and model.spare.weight.grad is None
+    (slope,) = torch.autograd.grad(model(x.requires_grad_())[0].sum(), x, create_graph=True)
+    slope.square().sum().backward()
 
 
 def test_a_recurrent_model_pickles_without_us():

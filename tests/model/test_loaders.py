@@ -10,6 +10,7 @@ from tuner._worker.hook import loaders
 
 SEEN = []
 SCALE = 1
+TALLY = {}
 
 
 class Data:
@@ -122,6 +123,60 @@ def test_only_a_data_set_without_state_gets_workers(make, gets_workers, epochs, 
 )
 def test_a_change_within_an_epoch_reaches_the_very_next_batch(change, epochs):
     assert epochs(lambda: Data(plain), 2, change) == (epochs(lambda: Data(plain), None, change)[0], 2)
+
+
+class Corrupt(Exception):
+    def __init__(self, index, reason):
+        super().__init__(f"{index}: {reason}")
+
+
+def tally():
+    return TALLY
+
+
+def counts_unseen(data, index):
+    found = tally()
+    found["loaded"] += index == 20
+    return found["loaded"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda data, index: torch.nn.functional.dropout(data.rows[index], 0.5 * (index == 20)),
+        lambda data, index: data.rows[index] * torch.ones(1, requires_grad=True),
+        counts_unseen,
+    ],
+    ids=["draws", "cannot be sent", "writes"],
+)
+def test_what_the_reading_misses_is_caught_in_the_worker(load, epochs):
+    def make():
+        TALLY["loaded"] = 0
+        return Data(load)
+
+    assert epochs(make, 2) == (epochs(make, None)[0], 2)
+
+
+def test_an_exception_keeps_its_class(epochs):
+    def load(data, index):
+        raise Corrupt(index, "cut short")
+
+    with pytest.raises(Corrupt):
+        epochs(lambda: Data(load), 2)
+
+
+@pytest.mark.parametrize(("own", "workers"), [(0, 2), (2, 0)])
+def test_two_shuffled_loaders_keep_their_order(own, workers, monkeypatch):
+    def pairs():
+        torch.manual_seed(0)
+        two = [DataLoader(torch.arange(8), 4, shuffle=True, num_workers=own) for _ in range(2)]
+        return repr(list(zip(*two, strict=True)))
+
+    want = pairs()
+    monkeypatch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
+    loaders.patch(workers)
+    assert pairs() == want
 
 
 @pytest.mark.filterwarnings("ignore")

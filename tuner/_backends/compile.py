@@ -53,6 +53,7 @@ def _load() -> None:
 
 
 def _prepare(source: Source) -> Runner:
+    from torch._functorch import config as autograd_config
     from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
 
@@ -61,6 +62,9 @@ def _prepare(source: Source) -> Runner:
     from tuner._backends.support.process import undisturbed
     from tuner._backends.support.release import release_with
 
+    if source.live:
+        # A backward pass would otherwise use up what a second one needs. It is read again when that pass is compiled.
+        autograd_config.donated_buffer = False
     _use_own_cache()
     _free_compilers()
     if source.live:

@@ -23,6 +23,9 @@ _LOWEST = -1e30
 # In fp32, a column counts as at least this share of its output's size, since sums in another order differ that much.
 _LEAST_EXACT_COLUMN = 1e-2
 _LEAST_LOSSY_COLUMN = 1e-7
+# Among this few columns, none stays near zero by chance once the rows differ by this share of their size.
+_FEW_COLUMNS = 64
+_ALIKE = 0.25
 # Answers that differ by less than this between inputs do not differ beyond rounding.
 _ROUNDING = 1e-5
 # A constant misses all of how the original's answers differ between inputs, and rounding alone far less.
@@ -133,6 +136,8 @@ def _among_peers(scales: Array, want: Array, size: float) -> Array:
     spread = _mean_square(want - centre) ** 0.5
     if spread <= _ROUNDING * size:
         return scales.clip(size, None)
+    if want.shape[1] <= _FEW_COLUMNS and spread > _ALIKE * size:
+        return scales
     shares = _mean_square(want - centre, by_column=True) ** 0.5 / spread
     peers = (2 * _mean_square(centre) ** 0.5 * shares).clip(None, size)
     return scales + (peers - scales).clip(0, None)

@@ -29,7 +29,7 @@ from tuner._worker.fast_path.distrust import (
     require_no_nested_tensors,
     without_shortcuts,
 )
-from tuner._worker.fast_path.graph import Graph, Unprepared
+from tuner._worker.fast_path.graph import Declined, Graph, Unprepared
 
 # Each takes seconds, and holds a copy of the weights.
 _MOST_CAPTURES = 8
@@ -40,6 +40,8 @@ _SETTINGS = {
     # Only sizes are symbols. A setting that keeps changing uses up the captures.
     "specialize_int": True,
     "specialize_float": True,
+    # It would run NumPy's functions in torch, with other types and other random numbers.
+    "trace_numpy": False,
     "suppress_errors": False,
     "allow_rnn": True,
 }
@@ -74,6 +76,10 @@ class Capture:
         """Raises `Unprepared` if the call has no graph."""
         if any(map(Unguarded.changed, self._unguarded)):
             self._start_anew()
+        # Dynamo does not guard that two containers are not one and the same.
+        containers = [id(each) for each in (*args, *kwargs.values()) if isinstance(each, (list, dict))]
+        if len(set(containers)) < len(containers):
+            raise Declined
         outputs = self._compiled.run(_call, (model, args, kwargs), {})
         if outputs is MISS:
             raise Unprepared
@@ -87,8 +93,7 @@ class Capture:
 
     def capture(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]]:
         """The same, for a call that has no graph yet. Raises `Refusal`."""
-        self._captures += 1
-        if self._captures > _MOST_CAPTURES:
+        if self._captures >= _MOST_CAPTURES:
             raise Refusal(f"what its Python reads keeps changing, and would need more than {_MOST_CAPTURES} graphs")
         # Tokenizers return a UserDict, whose methods Dynamo does not follow unless it is told to.
         has_user_dict = any(isinstance(each, UserDict) for each in (*call.args, *call.kwargs.values()))
@@ -100,6 +105,7 @@ class Capture:
             cause = getattr(error, "inner_exception", error)
             first_line = str(cause).strip().partition("\n")[0][:160].rstrip(".").removeprefix("Refusal: ")
             raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {first_line}")) from error
+        self._captures += 1
         self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):
             require_no_nested_tensors(model, found[0].module)
@@ -170,5 +176,11 @@ def _token_dimensions(call: Call) -> list[tuple[torch.Tensor, int]]:
 @functools.cache
 def _keep_fused_attention_out() -> None:
     """torch's own kernel for a whole encoder layer can be neither captured nor converted."""
-    is_enabled = torch.backends.mha.get_fastpath_enabled
-    torch.backends.mha.get_fastpath_enabled = lambda: not torch.compiler.is_dynamo_compiling() and is_enabled()
+    torch.backends.mha.get_fastpath_enabled = _uses_fused_attention
+
+
+def _uses_fused_attention() -> bool:
+    # TorchScript compiles this function too, and must not see the other branch.
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return not torch.compiler.is_dynamo_compiling() and torch.backends.mha._is_fastpath_enabled
+    return True

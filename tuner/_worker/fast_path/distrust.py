@@ -31,7 +31,7 @@ _ARGUMENTS = ("L['args'][1]", "L['args'][2]")
 
 
 class Unguarded:
-    """What a trace depends on and Dynamo does not guard: classes' methods, and the order within an OrderedDict."""
+    """What a trace depends on and Dynamo does not guard: the methods that it called, and an OrderedDict's order."""
 
     def __init__(self) -> None:
         """It is made while Dynamo still holds the trace."""
@@ -42,17 +42,31 @@ class Unguarded:
             for cls in set(map(type, objects))
             for base in cls.__mro__
             for name, value in vars(base).items()
-            if isinstance(value, types.FunctionType) and id(value.__code__) in traced
+            if isinstance(value, (types.FunctionType, property)) and id(_code_of(value)) in traced
         ]
         self._classes, self._names = [cls for cls, _ in methods], [name for _, name in methods]
         self._methods = list(map(getattr, self._classes, self._names))
+        # Dynamo does guard `forward`, and an object's own attribute cannot stand in for a special method.
+        own = {(cls, name) for cls, name in methods if name != "forward" and not name.startswith(("__", "_call_impl"))}
+        self._overridable = [
+            (weakref.ref(each), name)
+            for each in objects
+            for cls, name in own
+            if type(each) is cls and hasattr(cls, "__weakref__") and name not in getattr(each, "__dict__", [name])
+        ]
         ordered = [each for each in objects if isinstance(each, collections.OrderedDict) and len(each) > 1]
         self._orders = [(weakref.ref(each), list(each)) for each in ordered]
 
     def changed(self) -> bool:
         if list(map(getattr, self._classes, self._names)) != self._methods:
             return True
+        if any(name in getattr(reference(), "__dict__", ()) for reference, name in self._overridable):
+            return True
         return any((now := reference()) is not None and list(now) != keys for reference, keys in self._orders)
+
+
+def _code_of(method: Any) -> types.CodeType | None:
+    return getattr(getattr(method, "fget", method), "__code__", None)
 
 
 @contextlib.contextmanager

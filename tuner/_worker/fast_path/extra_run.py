@@ -56,7 +56,9 @@ def rounded(weight: torch.Tensor, dtype: str) -> torch.Tensor:
 
 def _detached(value: Any) -> Any:
     if _needs_gradient(value) and torch.is_grad_enabled():
-        return value.detach().requires_grad_()
+        # Inductor would compile again for an input of another class.
+        is_weight = isinstance(value, torch.nn.Parameter)
+        return torch.nn.Parameter(value.detach()) if is_weight else value.detach().requires_grad_()
     return value
 
 

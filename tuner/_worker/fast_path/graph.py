@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +27,10 @@ from tuner._worker.fast_path.program import Program
 from tuner._worker.fast_path.rehearsal import Rehearsal, is_ordinary
 from tuner._worker.fast_path.small_inputs import small_inputs
 from tuner._worker.fast_path.stages import Extremes, extremes_of
-from tuner._worker.fast_path.weights import Watch
+from tuner._worker.fast_path.weights import Watch, memory_id
 
 # A model that changes more often than this would spend its time being prepared.
 _MOST_PREPARATIONS = 8
-# Inputs that the graph writes to are saved at each call, up to this size each. A decoder's cache is too large.
-_MOST_SAVED_BYTES = 16 << 10
 
 
 class Unprepared(Exception):
@@ -40,10 +39,6 @@ class Unprepared(Exception):
 
 class Declined(Exception):
     """The original must make this call. Nothing has happened."""
-
-
-class Irreversible(Exception):
-    """The graph failed after it had written to one of its inputs, so the call cannot be made again."""
 
 
 class Audited(Exception):
@@ -97,6 +92,8 @@ class Graph:
         extremes, sizes = self._scan(prepared, inputs)
         if not all(greatest < math.inf for _, greatest in extremes.values()):
             raise Declined
+        if _shares_memory(inputs, prepared.program.written):
+            raise Declined
         heap.note_shape(tuple(sizes))
         is_new = prepared.audit.is_new(extremes, sizes)
         if is_new or prepared.audit.is_due():
@@ -129,10 +126,19 @@ class Graph:
         if self._preparations > _MOST_PREPARATIONS:
             raise Refusal("its weights keep changing")
         live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        asks_for_slopes = any(x.requires_grad and x.is_leaf and id(x) not in weights for x in tensors)
+        if context.backend.compiles and asks_for_slopes and torch.is_grad_enabled():
+            context.is_bypassed = True
+            context.fall_back(
+                "the model", "the program takes gradients by inputs, and compiled code has no second ones"
+            )
+            raise Declined
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
         with outside_inference_mode():
             checked, rehearsal = self._rehearse(inputs)
             program = Program(rehearsal, [checked[0], *samples[1:]], [] if live else places, context, live=live)
+        if _shares_memory(inputs, program.written):
+            raise Refusal("it writes to memory that several of its inputs or weights share")
         others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
         prepared = _Prepared(
             program,
@@ -168,12 +174,12 @@ class Graph:
     def _run(self, program: Program, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         """If it fails, what it wrote is put back, so that the original can raise in the program's own code."""
         written = [inputs[index] for index in program.written]
-        saved = [(each, each.detach().clone()) for each in written if each.nbytes <= _MOST_SAVED_BYTES]
+        # A static cache's keys and values are too large to save at each token, and would only be written again.
+        is_cached = self._context.options.static_cache
+        saved = [(each, each.detach().clone()) for each in written if not (is_cached and each.dim() == 4)]
         try:
             return program.run(inputs, extremes)
-        except Exception as error:
-            if len(saved) < len(written):
-                raise Irreversible from error
+        except Exception:
             for tensor, value in saved:
                 tensor.detach().copy_(value)
             raise
@@ -225,6 +231,15 @@ def _writable(value: Any) -> Any:
     """Autograd allows no write to a leaf."""
     copy = copy_of(value)
     return copy.clone() if isinstance(value, torch.Tensor) and copy.requires_grad and not value.is_leaf else copy
+
+
+def _shares_memory(inputs: Sequence[Any], written: Sequence[int]) -> bool:
+    """The stages are ordered as if each input had memory of its own."""
+    if not written:
+        return False
+    memories = [memory_id(each) if isinstance(each, torch.Tensor) else None for each in inputs]
+    counts = Counter(memories)
+    return any(counts[memories[index]] > 1 for index in written)
 
 
 def _has_range(value: Any) -> bool:

@@ -11,15 +11,16 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from tuner._backends.interface import Refusal
 from tuner._backends.support.calls import Call, tensors_in
 from tuner._backends.support.process import PREPARING, is_from_signal_handler, undisturbed
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.audit import Slower
 from tuner._worker.fast_path.context import Context
-from tuner._worker.fast_path.graph import Audited, Declined, Irreversible, Unprepared
+from tuner._worker.fast_path.graph import Audited, Declined, Unprepared
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
 
-# A call that fails both ways is bad input. After this many that could not be prepared, no more are tried.
+# A call that fails both ways is bad input. After this many in a row, no more graphs are prepared.
 _MOST_FAILED_PREPARATIONS = 4
 _MOST_REFUSED_FORMS = 4
 # Each part takes seconds to prepare, so one with less than an even share among this many is not worth it.
@@ -42,7 +43,7 @@ class GraphGuard(StandIn):
         self._failed_preparations, self._is_off = 0, False
         self._refused_forms: set[Any] = set()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._may_serve(args, kwargs):
             return self._original(args, kwargs)
         began = time.perf_counter()
@@ -51,8 +52,6 @@ class GraphGuard(StandIn):
             return self._by_graph(args, kwargs)
         except Declined:
             pass
-        except Irreversible as failure:
-            raise failure.__cause__ or failure from None
         except Exception as error:
             if is_from_signal_handler(error):
                 raise
@@ -104,17 +103,20 @@ class GraphGuard(StandIn):
 
     def _prepare(self, call: Call) -> None:
         context, began = self._context, time.monotonic()
-        if reason := obstacle_in_modes(context):
+        has_given_up = self._failed_preparations >= _MOST_FAILED_PREPARATIONS
+        if reason := obstacle_in_modes(context) or ("its calls kept raising while it was prepared" * has_given_up):
             context.fall_back(self._name, reason)
             raise Declined
         # While one thread prepares, the others go on with the original.
-        if self._failed_preparations >= _MOST_FAILED_PREPARATIONS or not PREPARING.acquire(blocking=False):
+        if not PREPARING.acquire(blocking=False):
             raise Declined
         try:
-            self._failed_preparations += 1
             with context.setting_up():
                 self._capture_and_prepare(self._model(), call)
-            self._failed_preparations -= 1
+            self._failed_preparations = 0
+        except Exception as error:
+            self._failed_preparations += not isinstance(error, Declined)
+            raise
         finally:
             context.prepare_seconds += time.monotonic() - began
             PREPARING.release()
@@ -145,7 +147,9 @@ class GraphGuard(StandIn):
         new = {id(tensor): tensor for tensor in tensors_in(outputs) if id(tensor) not in old}
         try:
             audit.finish(list(new.values()), fast_seconds, seconds)
-        except (WrongAnswer, Slower) as problem:
+        except Exception as problem:
+            if is_from_signal_handler(problem):
+                raise
             self._leave(problem, call, has_parts=False)
         return outputs
 
@@ -154,14 +158,15 @@ class GraphGuard(StandIn):
         if _is_final(problem):
             self._leave(problem, Call(args, kwargs), has_parts=False)
             return self._original(args, kwargs)
-        parts = self._guard_parts()
+        # Bad input raises in the graph again and again, and must not have the parts prepared each time.
+        parts = self._guard_parts() if isinstance(problem, Refusal) else []
         try:
             outputs = self._original(args, kwargs)
         except BaseException:
             for part, earlier in parts:
                 vars(part)[ATTRIBUTE] = earlier
             raise
-        self._leave(problem, Call(args, kwargs), has_parts=bool(parts))
+        self._leave(problem, Call(args, kwargs), has_parts=bool(parts or self._guard_parts()))
         return outputs
 
     def _leave(self, problem: Exception, call: Call, *, has_parts: bool) -> None:

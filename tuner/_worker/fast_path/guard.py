@@ -37,16 +37,14 @@ class Guard(StandIn):
         self._flushed = threading.local() if context.options.flush_denormal else None
         super().__init__(host, context)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._original(args, kwargs)
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
         self._flush_denormals()
         if self._swaps_kernels and (reason := obstacle_in_modes(context)):
             context.fall_back(self._name, reason)
         uses, began = context.uses, time.perf_counter() - context.setup_seconds
         try:
-            return self._inner(*args, **kwargs) if self._inner else self._original(args, kwargs)
+            return self._inner.serve(args, kwargs) if self._inner else self._original(args, kwargs)
         finally:
             end_converter()
             seconds = max(0.0, time.perf_counter() - context.setup_seconds - began)

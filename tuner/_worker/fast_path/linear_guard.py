@@ -51,7 +51,7 @@ class LinearGuard(StandIn):
         self._preparations, self._is_off = 0, False
         self._name = f"a linear layer of {model_name}"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layer = self._host()
         if self._is_off or kwargs or len(args) != 1 or not self._can_serve(layer, args[0]):
             return self._original(args, kwargs)

@@ -34,6 +34,9 @@ class Piece(Stage):
         self._tensors = [node for node in variables if facts[node].dtypes]
         if not all(issubclass(facts[node].kind, (torch.Tensor, int)) for node in (*variables, *self.results)):
             raise Refusal("the backend would have to take or give something other than tensors")
+        # Compiled code has one backward pass for all its results, which gives an unused one's weights zeros, not None.
+        if context.backend.compiles and sum(facts[node].needs_gradient for node in self.results) > 1:
+            raise Refusal("it has several results that need gradients")
         # A backend takes only tensors, so a size that none of them has is passed as the length of one more.
         known = {size for node in self._tensors for size in node.meta["sizes"]}
         self._lengths = [node for node in variables if not facts[node].dtypes and node.meta["size"] not in known]

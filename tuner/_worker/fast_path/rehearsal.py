@@ -44,8 +44,11 @@ class Rehearsal(fx.Interpreter):
         self.extra_traceback = False
         self.facts: dict[fx.Node, Facts] = {}
         self._sandbox, self._modes = Sandbox(), _modes()
+        forms = list(map(_form, _tensors(copies)))
         with self._sandbox:
             self.outputs: Sequence[Any] = self.run(*copies)
+        if list(map(_form, _tensors(copies))) != forms:
+            raise Refusal("it gives one of its inputs or weights other memory or another shape")
         self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)
         self.is_random = bool(self._sandbox.draws)
 
@@ -56,6 +59,7 @@ class Rehearsal(fx.Interpreter):
         seen, tensors = list(sandbox.seen), _tensors(value)
         if not all(map(is_ordinary, tensors)):
             raise Refusal("it works on tensors that are not dense ones on the CPU")
+        given = frozenset(memory for each in n.all_input_nodes for memory in self.facts[each].memory)
         self.facts[n] = Facts(
             operators=[operator for operator, _ in seen],
             kind=type(value),
@@ -63,7 +67,8 @@ class Rehearsal(fx.Interpreter):
             layout=_layout(value) if isinstance(value, torch.Tensor) else (),
             needs_gradient=any(tensor.requires_grad for tensor in tensors),
             memory=_memory(tensors),
-            written=_memory(_tensors([changed for _, changed in seen])),
+            # An operator's own temporaries do not count.
+            written=_memory(_tensors([changed for _, changed in seen])) & given,
             is_random=sandbox.draws > draws_before,
             is_in_own_mode=not modes_before == _modes() == self._modes,
         )
@@ -89,6 +94,10 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 def _memory(tensors: Sequence[torch.Tensor]) -> frozenset[StorageWeakRef]:
     return frozenset(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _memory([tensor]), tensor.shape, tensor.stride(), tensor.requires_grad
 
 
 def _layout(tensor: torch.Tensor) -> tuple[int, ...]:

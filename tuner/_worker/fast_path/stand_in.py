@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from typing import Any
 
@@ -36,6 +37,18 @@ class StandIn:
         self._host: Any = weakref.ref(host)
         self._context, self._name = context, type(host).__name__
         vars(host)[ATTRIBUTE] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._original(args, kwargs)
+        # A shallow copy of the module's attributes brings this object along, and torch does not say who is calling.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not self._host() and isinstance(caller, Module):
+            return caller._call_impl(*args, **kwargs)
+        return self.serve(args, kwargs)
+
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the modules, such as RNNs, that pickle all their attributes."""

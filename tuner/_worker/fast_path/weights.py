@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
+import re
+import sys
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -15,8 +17,10 @@ import torch
 
 # The ways to a tensor's memory that do not count a write in its version. NumPy and DLPack go through them too.
 _DOORS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
-# Fused optimizers, batch norms and collectives do not count theirs either, but they write all of a tensor.
+# Batch norms and collectives do not count theirs either, but they write all of a tensor.
 _SAMPLED_BYTES = 64
+# How a zip archive and a safetensors file begin.
+_CHECKPOINT = re.compile(rb'PK\x03\x04|.{8}\{"', re.DOTALL)
 _Base = torch._C.TensorBase
 _address, _storage_of = _Base.data_ptr, _Base.untyped_storage
 _version = operator.attrgetter("_version")
@@ -83,17 +87,26 @@ class Watch:
 def _without_doors(memories: list[_Memory]) -> set[_Memory]:
     """Memory that another process or NumPy owns, or whose tensors have no version, must be compared at every call."""
     borrowed = [memory for memory in memories if not memory.storage.resizable()]
-    # safetensors maps a checkpoint privately, and nothing else holds that.
-    files = _privately_mapped_files() if borrowed else []
+    files = _mapped_checkpoints() if borrowed else []
     found = {memory for memory in borrowed if not any(memory.storage.data_ptr() in file for file in files)}
     found.update(memory for memory in memories if memory.storage.is_shared())
     return found | {memory for memory in memories if any(map(_Base.is_inference, memory.weights.values()))}
 
 
-def _privately_mapped_files() -> list[range]:
-    rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-    spans = [span.split(b"-") for span, access, _, _, inode, *_ in rows if access.endswith(b"p") and inode != b"0"]
-    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+def _mapped_checkpoints() -> list[range]:
+    """safetensors and `torch.load` map a checkpoint privately, and nothing else holds that memory."""
+    found = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, access, offset, _, inode, *_ = line.split()
+        if access == b"rw-p" and inode != b"0" and not int(offset, 16):
+            start, end = (int(each, 16) for each in span.split(b"-"))
+            if _CHECKPOINT.match(ctypes.string_at(start, 10)):
+                found.append(range(start, end))
+    return found
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    return int(_storage_of(tensor)._cdata)
 
 
 def _bytes_of(tensor: torch.Tensor, most: int | None = None) -> Any:
@@ -109,7 +122,19 @@ def _watch_doors() -> None:
     data: Any = vars(_Base)["data"]
     torch.Tensor.data = property(_noting(data.__get__), _noting(data.__set__))  # type: ignore[assignment]
     for name in _DOORS:
-        setattr(torch.Tensor, name, _noting(getattr(torch.Tensor, name)))
+        door = _noting(getattr(torch.Tensor, name))
+        # Pickle finds it by this name.
+        door.__module__, door.__qualname__ = "torch", f"Tensor.{name}"
+        setattr(torch.Tensor, name, door)
+    vars(torch)["to_dlpack"] = torch.utils.dlpack.to_dlpack = _noting(torch.utils.dlpack.to_dlpack)
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_update)
+
+
+def _after_update(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A fused update does not count its writes."""
+    for group in optimizer.param_groups if not torch.compiler.is_dynamo_compiling() and _MEMORIES else ():
+        for weight in group["params"]:
+            _open(weight)
 
 
 def _noting(door: Callable[..., Any]) -> Callable[..., Any]:
@@ -119,10 +144,14 @@ def _noting(door: Callable[..., Any]) -> Callable[..., Any]:
             _open(tensor)
         return door(tensor, *args, **kwargs)
 
+    # The program's own Dynamo would compile it into a call of itself.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(noted.__code__, skip)
     return noted
 
 
 def _open(tensor: torch.Tensor) -> None:
-    if torch._C._has_storage(tensor) and (memory := _MEMORIES.get(_storage_of(tensor)._cdata)):
+    if torch._C._has_storage(tensor) and (memory := _MEMORIES.get(memory_id(tensor))):
         for watch in list(memory.watches):
             watch.open.add(memory)

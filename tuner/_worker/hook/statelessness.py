@@ -15,7 +15,7 @@ import sys
 import sysconfig
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Reading:
     def __init__(self, *roots: Any) -> None:
         # What the program could change between two batches: dicts and lists, tensors and arrays, and globals.
         self.containers: list[Any] = []
-        self.globals: list[tuple[dict[str, Any], str]] = []
+        self.globals: list[tuple[Mapping[str, Any], str]] = []
         self._seen: dict[int, Any] = {}
         self._names, self._classes = set(_IMPLICIT), set[type]()
         self._visit_all(roots)
@@ -60,6 +60,7 @@ class Reading:
         while done != len(self._seen):
             done = len(self._seen)
             self._visit_all([vars(cls).get(name) for cls in list(self._classes) for name in self._names])
+        self.globals += [(vars(cls), name) for cls in self._classes for name in self._names if name in vars(cls)]
 
     def _visit_all(self, values: Any) -> None:
         for value in values:
@@ -90,7 +91,7 @@ class Reading:
         if isinstance(value, (dict, list, tuple, set, frozenset)):
             if getattr(value, "default_factory", None):
                 raise KeepsState("it holds a defaultdict, which grows as it is read")
-            self.containers += [value] if isinstance(value, (dict, list)) else []
+            self.containers += [value] if isinstance(value, (dict, list, set)) else []
             self._visit_all(value.values() if isinstance(value, dict) else value)
         elif not hasattr(value, "__dict__") and not hasattr(value, "__slots__") and not _is_descriptor(value):
             raise KeepsState(f"it holds a {type(value).__name__}")
