@@ -79,7 +79,7 @@ assert own.get_seq_length() and not static_cache.was_used
 assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.was_used
 model.generation_config.max_new_tokens, model.generation_config.eos_token_id = 4, None
 assert model.generate(tokens, max_length=140, max_new_tokens=None).shape == (1, 140)
-assert model.generate(tokens, inputs_embeds=torch.randn(1, 200, 32), max_new_tokens=4).shape == (1, 7)
+assert model.generate(tokens[:, :0], inputs_embeds=torch.randn(1, 200, 32), max_new_tokens=4).shape == (1, 4)
 """,
     )
     done = subprocess.run([sys.executable, "ask.py"], capture_output=True, text=True, check=False)

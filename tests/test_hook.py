@@ -211,7 +211,7 @@ with torch.no_grad():
     for _ in range(14):
         model(torch.ones(2, 64))
 """)
-    measurement = measure(job, "backend=packed", cutoff=cutoff)
+    measurement = measure(job, "backend=traced", cutoff=cutoff)
     assert applied(measurement) and (measurement.sample.counting.length is not None) == is_watched
 
 
