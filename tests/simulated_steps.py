@@ -30,7 +30,7 @@ class SimulatedSession:
     def wait_until_built(self):
         pass
 
-    def start(self, patience, is_checked, may_observe_early):
+    def start(self, patience, may_observe_early):
         self.ready = [SimpleNamespace(samples=1, training=False)]
 
     def warm_up(self, patience):

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import lines_of, write
 from tests.machines import EVERYTHING, amx_xeon
 from tests.measuring import program
-from tests.simulated_steps import STEPS_JOB, SimulatedSession, SimulatedSteps
+from tests.simulated_steps import STEPS_JOB, SimulatedSteps
 from tests.simulation import Machine, simulate, space_of
 from tuner._core.failures import Cause, Failure
 from tuner._measure import local
@@ -113,27 +113,10 @@ def test_a_model_that_sets_itself_up_passes_with_the_gate_and_without():
         assert [measurer.measure(request).sample.fast_path.refusal for _ in range(2)] == [None, None]
 
 
-def test_a_fused_update_is_seen_in_a_trial_that_skips_the_check():
+def test_a_fused_update_is_seen_in_a_trial_that_skips_the_gate():
     request = beside_the_baseline(1e-3, TUNE_FUSED_OPTIMIZER="true")
     with after_the_baseline(factory("train")) as measurer:
         assert all(measurer.measure(request).sample.fast_path.fused_optimizer for _ in range(2))
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize(("preload", "skipped"), [(("tcmalloc",), [False, True, False]), ((), [False] * 3)])
-def test_the_finals_check_a_plan_once_and_a_confirmation_every_time(monkeypatch, preload, skipped):
-    plan, seen, start = LaunchPlan(env={"A": "1"}, preload=preload), [], SimulatedSession.start
-
-    def noting(session, patience, is_checked, may_observe_early):
-        seen.extend([is_checked] * (session.plan == plan))
-        start(session, patience, is_checked, may_observe_early)
-
-    monkeypatch.setattr(SimulatedSession, "start", noting)
-    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "is_checked", lambda *_: True)
-    measurer = SimulatedSteps(Machine(lambda settings: 1))
-    for sliced in (True, True, False):
-        measurer.measure(Request(plan, BASELINE, sliced=sliced))
-    assert seen == skipped
 
 
 @pytest.mark.quick

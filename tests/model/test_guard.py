@@ -280,6 +280,19 @@ def test_compiled_training_leaves_autograd_as_it_was():
     slope.square().sum().backward()
 
 
+@pytest.mark.parametrize("backend", ["eager", "compile"])
+def test_a_cache_that_is_marked_as_static_is_written_once_and_read_anew(backend):
+    model = Custom(lambda self, pair: self.body(pair[0].add_(1)) + self.body(pair[1])).eval()
+    plain, context = copy.deepcopy(model), fast(model, backend=backend, channels_last=True)
+    for _ in range(3):
+        pair = torch.randn(8, 16), torch.randn(8, 16)
+        theirs = copy.deepcopy(pair)
+        for tensor in pair:
+            torch._dynamo.mark_static_address(tensor, guard=True)
+        assert error(model(pair), plain(theirs)) < 1e-5 and pair[0].equal(theirs[0])
+    assert context.refusals == [] and len(context.prepared) == 1
+
+
 def test_a_recurrent_model_pickles_without_us():
     model, x = nn.GRU(4, 8).eval(), torch.randn(3, 2, 4)
     fast(model, x, backend="traced")

@@ -56,6 +56,7 @@ def _prepare(source: Source) -> Runner:
     from torch._functorch import config as autograd_config
     from torch._inductor import config
     from torch._inductor.codecache import PyCodeCache
+    from torch.nn import Parameter
 
     from tuner._backends.support.dynamo import MISS, Compiled, marked_free
     from tuner._backends.support.layers import in_dtype, use_channels_last
@@ -88,6 +89,9 @@ def _prepare(source: Source) -> Runner:
         return outputs
 
     def run(*tensors: Any) -> Any:
+        if not source.live:
+            # Inductor would freeze an input that is a Parameter, or that has been marked as static.
+            tensors = tuple(each.detach() if type(each) is Parameter or vars(each) else each for each in tensors)
         outputs = compiled.run(piece, tensors, {})
         return compile_for(tensors) if outputs is MISS else outputs
 

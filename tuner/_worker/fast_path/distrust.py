@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import builder
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
@@ -71,7 +72,10 @@ def _code_of(method: Any) -> types.CodeType | None:
 
 @contextlib.contextmanager
 def without_shortcuts() -> Iterator[None]:
-    """Dynamo would draw from Python's generator to see what a model gets, and would call past a function's cache."""
+    """Dynamo would draw from Python's generator to see what a model gets, and would call past a function's cache.
+
+    It would also make a tensor that is marked as static, as transformers' caches are, part of the graph.
+    """
     call_wrapped = WrapperUserFunctionVariable.call_function
 
     def call_unless_cached(variable: Any, *args: Any) -> Any:
@@ -80,8 +84,12 @@ def without_shortcuts() -> Iterator[None]:
             raise Refusal(f"it calls {code.co_name}, whose results are cached")
         return call_wrapped(variable, *args)
 
-    no_draws: Any = mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set))
-    with no_draws, mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_cached):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.object(UserDefinedObjectVariable, "_supported_random_functions", staticmethod(set))
+        )
+        patches.enter_context(mock.patch.object(WrapperUserFunctionVariable, "call_function", call_unless_cached))
+        patches.enter_context(mock.patch.object(builder, "get_static_address_type", lambda _: None))
         yield
 
 

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from tuner._backends.interface import Refusal
-from tuner._backends.support.sandbox import Sandbox
+from tuner._backends.support.sandbox import Sandbox, copy_of
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Rehearsal(fx.Interpreter):
             raise Refusal("it gives one of its inputs or weights other memory or another shape")
         self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)
         self.is_random = bool(self._sandbox.draws)
+        if any(node.op == "get_attr" and facts.memory & self.written for node, facts in self.facts.items()):
+            raise Refusal("it writes to a tensor that Dynamo has made part of its graph")
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return copy_of(super().get_attr(target, args, kwargs))
 
     def run_node(self, n: fx.Node) -> Any:
         sandbox, modes_before = self._sandbox, _modes()
