@@ -30,13 +30,14 @@ MODEL = """
 class Model(nn.Sequential):
     def forward(self, x):
         time.sleep(float(os.environ.get("NAP", 0.12)))
-        if "SETS_ITSELF_UP" in os.environ:
-            self.is_set_up = True
-        # As if one setting of the host's broke the kernels for one layout.
-        is_broken = "OMP_WAIT_POLICY" in os.environ and not self[0].weight.is_contiguous()
         if "NAN_AFTER" in os.environ and next(calls) > int(os.environ["NAN_AFTER"]):
             return super().forward(x) * torch.nan
-        return super().forward(x) + is_broken
+        return super().forward(x)
+
+if "OMP_WAIT_POLICY" in os.environ:
+    # As if one setting of the host's broke the kernels for one layout.
+    from tuner._backends.support import layers
+    layers.channels_last = lambda weight: 2 * weight
 
 calls = iter(range(1 << 30))
 model, images = Model(nn.Conv2d(3, 4, 3)).eval(), torch.randn(2, 3, 8, 8)
@@ -90,27 +91,20 @@ def test_each_trial_of_a_group_gets_its_own_figure_and_a_crash_runs_again_alone(
     assert (quick.pruned, slow.pruned) == (False, True)
 
 
-def test_a_check_that_the_search_skips_is_made_later_and_a_wrong_answer_fails_alone():
+def test_a_wrong_answer_fails_alone_though_the_gate_has_passed_the_same_model():
     changed = {"TUNE_CHANNELS_LAST": "true"}
     broken = LaunchPlan(env=changed | {"OMP_WAIT_POLICY": "passive"})
     with after_the_baseline(factory()) as measurer:
         wrong, right = measurer.measure_group([Request(broken, BASELINE), beside_the_baseline(1e-3, **changed)])
         assert wrong.failure.cause is Cause.ACCURACY and right.failure is None
         assert len(lines_of("starts")) == 4
-        assert measurer.measure(Request(broken, BASELINE, cutoff=1e-3)).sample.fast_path.channels_last
-        assert measurer.measure(Request(broken, BASELINE)).failure.cause is Cause.ACCURACY
+        assert measurer.measure(Request(broken, BASELINE, cutoff=1e-3)).failure.cause is Cause.ACCURACY
 
 
 def test_a_nan_in_a_turn_counts_against_its_trial_and_no_other():
     with after_the_baseline(factory()) as measurer:
         sound, faulty = measurer.measure_group([beside_the_baseline(NAP="0.06"), beside_the_baseline(NAN_AFTER="4")])
     assert sound is None and faulty.failure.cause is Cause.NAN
-
-
-def test_a_model_that_sets_itself_up_passes_with_the_gate_and_without():
-    request = beside_the_baseline(TUNE_CHANNELS_LAST="true", SETS_ITSELF_UP="1")
-    with after_the_baseline(factory()) as measurer:
-        assert [measurer.measure(request).sample.fast_path.refusal for _ in range(2)] == [None, None]
 
 
 def test_a_fused_update_is_seen_in_a_trial_that_skips_the_gate():
