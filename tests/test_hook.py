@@ -119,8 +119,8 @@ def test_a_model_that_sets_itself_up_once_takes_the_fast_path_and_one_that_count
 model = Noting(*model).eval()
 model.kind = 0"""
     measurement = measure(infers(setup), "dtype=bf16")
-    assert ("keeps changing" not in measurement.log) == is_fast, measurement.log
-    assert applied(measurement)["dtype"] == "bf16" if is_fast else measurement.failure
+    refusal = measurement.sample.fast_path.refusal
+    assert applied(measurement)["dtype"] == "bf16" and (refusal is None if is_fast else "keeps changing" in refusal)
 
 
 def test_a_whole_run_is_compared_to_its_end():
