@@ -109,6 +109,11 @@ def test_a_weight_may_be_written_by_any_route(route, backend):
     assert all(was_fast) and context.refusals == []
 
 
+def test_odd_values_come_through_swapped_kernels():
+    was_fast, context = compare(["root", "lookup"], ["wrong width", 12, *models.ODD_INPUTS, 12], backend="packed")
+    assert was_fast[-1] and context.refusals == []
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_odd_values_come_through_and_ordinary_ones_stay_on_the_fast_path(backend):
     odd = [name for name in models.ODD_INPUTS if name != "not contiguous"]

@@ -17,15 +17,13 @@ from tuner._worker.fast_path.context import Context
 
 # `Module.compile()` puts its code here, and torch leaves it out of copies and pickles.
 ATTRIBUTE = "_compiled_call_impl"
-_WATCHERS: tuple[Any, ...] = (
+_TRACERS: tuple[Any, ...] = (
     torch.compiler.is_compiling,
     torch._C._get_tracing_state,
     torch._C._are_functorch_transforms_active,
     torch._C._len_torch_dispatch_stack,
-    torch_module._has_any_global_hook,
-    # Activation checkpointing's.
-    functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False),
 )
+_saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
 class StandIn:
@@ -59,9 +57,12 @@ class StandIn:
 
     def _must_step_aside(self) -> bool:
         """Tracers, transforms and hooks on all modules or saved tensors expect to see the model's own operators."""
-        for is_watching in _WATCHERS:
-            if is_watching():
+        for is_tracing in _TRACERS:
+            if is_tracing():
                 return True
+        if torch_module._has_any_global_hook() or _saved_tensor_hooks():  # type: ignore[no-untyped-call]
+            self._context.fall_back(self._name, "it runs under activation checkpointing, or a hook on all modules")
+            return True
         return self._context.is_bypassed or torch.autograd.forward_ad._current_level >= 0
 
     def _report(self, problem: Exception, more: str = "") -> None:
