@@ -35,6 +35,8 @@ def patch(workers: int | None) -> None:
                 reading = _read(loader)
             except KeepsState as reason:
                 refusals[loader] = str(reason)
+            except RecursionError:
+                refusals[loader] = "its objects are nested too deeply to be read"
         if changes and not reading and not has_said:
             has_said = True
             print(f"tune: a DataLoader keeps its own number of workers, since {refusals[loader]}.", file=sys.stderr)

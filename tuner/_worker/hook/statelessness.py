@@ -97,8 +97,12 @@ class Reading:
             raise KeepsState(f"it holds a {type(value).__name__}")
         # Module's own code only calls the hooks and `forward`, and sets no attribute in doing so.
         self._classes.update(cls for cls in type(value).__mro__ if cls is not torch.nn.Module and _file_of(cls))
-        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-        self._visit_all([getattr(value, "__dict__", None), *slots])
+        slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
+        attributes = getattr(value, "__dict__", None)
+        self._visit_all([attributes, *slots])
+        if attributes and (callable(value) or hasattr(type(value), "__getitem__")):
+            # A data set's or a transform's own attributes come before its many samples.
+            self.containers.insert(0, attributes)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         """A library's function is taken to keep no state. Its objects' methods are read, as is all of the program."""
@@ -165,7 +169,7 @@ class _Effects:
         if any(each.arg in ("out", "inplace", "file") for each in call.keywords):
             return True
         if not isinstance(call.func, ast.Attribute):
-            return bool(_EFFECTS.fullmatch(name)) or (name == "next" and not self._is_own(call.args[0]))
+            return bool(_EFFECTS.fullmatch(name)) or (name == "next" and not all(map(self._is_own, call.args[:1])))
         if self._is_module(call.func.value):
             return bool(_EFFECTS.fullmatch(name))
         return not self._is_own(call.func.value) and bool(_WRITES.fullmatch(name))
