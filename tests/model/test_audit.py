@@ -102,12 +102,12 @@ def test_a_fast_path_that_is_slower_is_left(planted, monkeypatch, capsys):
     monkeypatch.setattr(audit, "_SLOWER", 1.1)
     model, _, context = planted(lambda _, x, y: time.sleep(0.05) or y)
     x = torch.randn(8, 16)
-    for _ in range(40):
+    for _ in range(100):
         model(x)
     assert context.uses < 20 and "times as long as the original" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("seconds", "calls"), [(0.001, 100_000), (0.05, 2000), (2, 1000)])
+@pytest.mark.parametrize(("seconds", "calls"), [(0.001, 100_000), (0.05, 2000), (2, 2000)])
 def test_audits_go_on_and_stay_within_two_percent_of_a_long_job(seconds, calls):
     """The times are simulated. The original takes five times as long."""
     record, audited = audit.Audit(Tolerance(None, is_lossy=False), is_scheduled=True), []
@@ -117,7 +117,7 @@ def test_audits_go_on_and_stay_within_two_percent_of_a_long_job(seconds, calls):
             record.note_times(seconds, 5 * seconds, 5 * seconds)
         record.count(seconds)
     assert (
-        audited[0] < (3 if seconds < 0.1 else 300)
+        audited[0] < 9
         and audited[-1] > calls / 2
         and 5 * len(audited) <= math.floor(0.02 * calls)
     )

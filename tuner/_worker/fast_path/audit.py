@@ -17,7 +17,9 @@ from tuner._worker.fast_path import outputs
 _SHARE = 0.0075
 # or less than this many seconds in all.
 _FREE_SECONDS = 0.1
-# Any call is, while they have taken less than this share. So the gaps stop growing in a server that runs for weeks.
+# The first of those comes no later than this call, whatever it costs.
+_FIRST_BY_CALL = 8
+# Any call is audited while they have taken less than this share. So the gaps stop growing in a server that runs for weeks.
 _STEADY_SHARE = 0.002
 # The checked range reaches this many times as far as what was checked, so that a drift is not audited at each call.
 _EXACT_MARGIN = 2.0
@@ -62,11 +64,12 @@ class Audit:
             return False
         cost = self._audit_seconds + self._calls_an_audit * self._latest_seconds
         if self._calls + 1 < self._next_call:
-            return self._is_in_doubt or cost < _STEADY_SHARE * self._fast_seconds
-        # Where the original was the faster, the question must not wait.
-        return (
-            self._is_in_doubt or self._slower_audits > 0 or cost <= max(self._free_seconds, _SHARE * self._fast_seconds)
-        )
+            # A slower path is audited at every other call until that is settled.
+            looks_again = self._slower_audits > 0 and self._calls % 2 == 1
+            return self._is_in_doubt or looks_again or cost < _STEADY_SHARE * self._fast_seconds
+        # Whether the original is the faster must not wait, and neither must the first look at that.
+        is_urgent = self._slower_audits > 0 or (not self._audit_seconds and self._calls + 1 >= _FIRST_BY_CALL)
+        return self._is_in_doubt or is_urgent or cost <= max(self._free_seconds, _SHARE * self._fast_seconds)
 
     def is_new(self, extremes: Mapping[str, tuple[float, float]], sizes: Sequence[int]) -> bool:
         """Whether the call has values outside the checked range, or is the first with other sizes."""

@@ -60,7 +60,7 @@ class StandIn:
         for is_tracing in _TRACERS:
             if is_tracing():
                 return True
-        if torch_module._has_any_global_hook() or _saved_tensor_hooks():  # type: ignore[no-untyped-call]
+        if torch_module._has_any_global_hook() or _saved_tensor_hooks():
             self._context.fall_back(self._name, "it runs under activation checkpointing, or a hook on all modules")
             return True
         return self._context.is_bypassed or torch.autograd.forward_ad._current_level >= 0

@@ -147,7 +147,7 @@ def _noting(door: Callable[..., Any]) -> Callable[..., Any]:
     # The program's own Dynamo would compile it into a call of itself.
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(noted.__code__, skip)
+    frames.set_code_exec_strategy(noted.__code__, skip)  # type: ignore[attr-defined]
     return noted
 
 
