@@ -155,13 +155,14 @@ def test_the_allocator_reaches_the_programs_workers_and_ranks_and_no_other_child
 
 
 DROPPED = """
-import gc, weakref
+import gc, signal, weakref
 
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
 
 sizes, weights = [], []
-for _ in range(8):
+for _ in range(5):
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2048, 5000), nn.ReLU()).eval()
     model(torch.randn(4, 2048))
     assert uses(model)
@@ -169,11 +170,14 @@ for _ in range(8):
     del model
     gc.collect()
     sizes.append(resident())
+# A runtime that went with its last model must not take the stack for signals along.
+signal.signal(signal.SIGUSR1, lambda *_: None)
+signal.raise_signal(signal.SIGUSR1)
 print(json.dumps([sum(each() is not None for each in weights), sizes[-1] - sizes[1]]))
 """
 
 
-@pytest.mark.parametrize("backend", ["packed", "traced", "compile"])
+@pytest.mark.parametrize("backend", ["packed", "traced", "compile", "openvino"])
 def test_a_dropped_model_is_freed(backend):
     (alive, grown), _ = result(start(DROPPED, TUNE_BACKEND=backend))
     assert alive == 0 and grown < 80

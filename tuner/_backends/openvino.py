@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import threading
@@ -24,6 +25,12 @@ def _import(name: str = "openvino") -> Any:
         return importlib.import_module(name)
 
 
+@functools.cache
+def _core() -> Any:
+    """It is never dropped. Its CPU plug-in would be unloaded, and with it the stack on which signals are handled."""
+    return _import().Core()
+
+
 def _convert(program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path) -> None:
     ov = _import()
     with hidden("openvino_telemetry"):
@@ -41,7 +48,7 @@ def _prepare(source: Source) -> Runner:
     ov = _import()
 
     def load(folder: Path) -> Any:
-        return ov.Core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
+        return _core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
 
     versions = ov.__version__, (metadata.version("nncf"), _int8_saturates()) if source.dtype == "int8" else None
     compiled = converted(source, _convert, load, versions)
