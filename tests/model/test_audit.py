@@ -116,8 +116,4 @@ def test_audits_go_on_and_stay_within_two_percent_of_a_long_job(seconds, calls):
             audited.append(call)
             record.note_times(seconds, 5 * seconds, 5 * seconds)
         record.count(seconds)
-    assert (
-        audited[0] < 9
-        and audited[-1] > calls / 2
-        and 5 * len(audited) <= math.floor(0.02 * calls)
-    )
+    assert audited[0] < 9 and audited[-1] > calls / 2 and 5 * len(audited) <= math.floor(0.02 * calls)

@@ -65,6 +65,8 @@ def test_other_lengths_and_masks_are_right(backend):
     for length, padding in [(6, 2), (9, 0), (3, 1), (17, 9), (30, 4), (12, 5)]:
         batch = text(length, padding)
         assert error(model(**batch), plain(**batch)) < 1e-5
+    with pytest.raises(IndexError):
+        model(**batch | {"tokens": batch["tokens"] - 50})
     assert context.refusals == []
 
 

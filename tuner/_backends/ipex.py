@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import types
@@ -16,7 +17,29 @@ def import_ipex() -> Any:
     os.environ.setdefault("TORCH_WARM_POOL", "0")
     # It also spends seconds loading transformers, which only a model that has already imported it can need.
     with hidden("transformers"):
-        return importlib.import_module("intel_extension_for_pytorch")
+        ipex = importlib.import_module("intel_extension_for_pytorch")
+    _keep_index_errors()
+    return ipex
+
+
+@functools.cache
+def _keep_index_errors() -> None:
+    """IPEX replaces the kernel of all embeddings, and raises a RuntimeError for an unknown index."""
+    import torch
+    from torch.jit._builtins import _register_builtin
+
+    look_up = torch.embedding
+
+    def embedding(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return look_up(*args, **kwargs)
+        except RuntimeError as error:
+            if "out of DATA bounds" in str(error):
+                raise IndexError("index out of range in self") from None
+            raise
+
+    _register_builtin(embedding, "aten::embedding")  # type: ignore[no-untyped-call]
+    torch.embedding = embedding
 
 
 def optimized(source: Source) -> Any:
