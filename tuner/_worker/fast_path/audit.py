@@ -19,7 +19,7 @@ _SHARE = 0.0075
 _FREE_SECONDS = 0.1
 # The first of those comes no later than this call, whatever it costs.
 _FIRST_BY_CALL = 8
-# Any call is audited while they have taken less than this share. So the gaps stop growing in a server that runs for weeks.
+# Any call is audited while they have taken less than this share, so the gaps stop growing in a long-lived server.
 _STEADY_SHARE = 0.002
 # The checked range reaches this many times as far as what was checked, so that a drift is not audited at each call.
 _EXACT_MARGIN = 2.0
