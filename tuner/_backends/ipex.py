@@ -38,7 +38,7 @@ def _keep_index_errors() -> None:
                 raise IndexError("index out of range in self") from None
             raise
 
-    _register_builtin(embedding, "aten::embedding")  # type: ignore[no-untyped-call]
+    _register_builtin(embedding, "aten::embedding")
     torch.embedding = embedding
 
 
