@@ -45,6 +45,9 @@ def undisturbed(*, imports: bool = False) -> Iterator[None]:
 def is_from_signal_handler(error: BaseException) -> bool:
     """Such an exception is the program's own, wherever it lands. A handler is given the frame that it interrupts."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # One that was held back has lost that frame, but has passed through our own handler.
+    if any(frame.f_globals is globals() and frame.f_code.co_name == "listen" for frame in frames):
+        return True
     for interrupted, frame in zip(frames, frames[1:]):
         values = list(frame.f_locals.values())
         values += [item for value in values if type(value) is tuple for item in value]
