@@ -21,6 +21,11 @@ class Refusal(Exception):
     """This model, or this call, cannot take the fast path. The message says why."""
 
 
+def first_line(error: BaseException) -> str:
+    """As much of a library's message as a refusal has room for."""
+    return str(error).strip().partition("\n")[0][:160].rstrip(".")
+
+
 @dataclass(frozen=True)
 class Source:
     """What a backend works from: a piece of a model's graph, which holds none of the user's objects or code."""

@@ -64,10 +64,6 @@ def leaves(value: Any, seen: tuple[int, ...] = ()) -> Iterator[Any]:
             yield from leaves(item, (*seen, id(value)))
 
 
-def is_opaque(leaf: Any) -> bool:
-    return not isinstance(leaf, (torch.Tensor, *PLAIN, torch.nn.Module, type))
-
-
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 

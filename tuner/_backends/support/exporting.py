@@ -17,7 +17,7 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch.package.importer import sys_importer
 
-from tuner._backends.interface import Refusal, Source
+from tuner._backends.interface import Refusal, Source, first_line
 from tuner._backends.support import cache
 from tuner._backends.support.process import PREPARING
 
@@ -96,8 +96,7 @@ def serve() -> None:
                 os.chdir(scratch)
                 _convert(Path(json.loads(line)))
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            problem = f"{type(error).__name__}: {first_line[:160].rstrip('.')}"
+            problem = f"{type(error).__name__}: {first_line(error)}"
         print(json.dumps(problem), file=replies, flush=True)
 
 

@@ -19,7 +19,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import Module
 
-from tuner._backends.interface import Refusal
+from tuner._backends.interface import Refusal, first_line
 from tuner._backends.support.calls import Call, leaves
 from tuner._backends.support.dynamo import MISS, Compiled, marked_free
 from tuner._worker.fast_path.context import Context
@@ -103,8 +103,8 @@ class Capture:
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            first_line = str(cause).strip().partition("\n")[0][:160].rstrip(".").removeprefix("Refusal: ")
-            raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {first_line}")) from error
+            reason = first_line(cause).removeprefix("Refusal: ")
+            raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {reason}")) from error
         self._captures += 1
         self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):

@@ -62,8 +62,8 @@ class Program:
 
     def _work_out_constants(self, partition: Partition, inputs: list[fx.Node], example: Sequence[Any]) -> Values:
         """Each is a copy, since a view would count as another way to write to its weight."""
-        used = {source for stage in self._stages for source in stage.sources}
-        nodes = [node for node in partition.nodes if node in partition.constants & used and node.op != "placeholder"]
+        used = partition.constants & {source for stage in self._stages for source in stage.sources}
+        nodes = [node for node in partition.nodes if node in used and node.op != "placeholder"]
         values = _function_of(inputs, nodes)(*example)
         return {node.name: torch.utils._pytree.tree_map(copy_of, value) for node, value in zip(nodes, values)}
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
-from tuner._backends.interface import Refusal
+from tuner._backends.interface import Refusal, first_line
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.context import Context
 
@@ -68,6 +68,5 @@ class StandIn:
     def _report(self, problem: Exception, more: str = "") -> None:
         reason = str(problem)
         if not isinstance(problem, (Refusal, WrongAnswer)):
-            first_line = reason.strip().partition("\n")[0][:160].rstrip(".")
-            reason = f"the backend failed with {type(problem).__name__}: {first_line}"
+            reason = f"the backend failed with {type(problem).__name__}: {first_line(problem)}"
         self._context.fall_back(self._name, reason + more, is_wrong_answer=isinstance(problem, WrongAnswer))
