@@ -82,27 +82,34 @@ def test_another_thread_draws_logs_and_computes_as_ever_while_a_model_is_prepare
 
 
 SIGNALS = """
-import signal, time
+import random, signal
+from tuner._worker.fast_path import audit
+
+# So small a model would otherwise leave the fast path as the slower one.
+audit._SLOWER = float("inf")
 
 def stop(*_):
+    global has_fired
+    has_fired = True
     raise RuntimeError("time is up")
 
 signal.signal(signal.SIGALRM, stop)
-model, x, stopped = network(), torch.randn(256, 2, 4, 4), 0
-for delay in (0.3, 3.0, None, *[0.003] * 30):
+model, x, stopped, threads = network(), torch.randn(256, 2, 4, 4), 0, torch.get_num_threads()
+for delay in (0.3, 3.0, 0, *[random.uniform(0.0005, 0.004) for _ in range(500)]):
     try:
-        signal.setitimer(signal.ITIMER_REAL, delay or 0)
-        ends = time.monotonic() + (delay + 30 if delay else 0)
-        while model(x) is not None and time.monotonic() < ends:
+        has_fired = not delay
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while model(x) is not None and not has_fired:
             pass
     except RuntimeError as error:
         stopped += str(error) == "time is up"
-print(json.dumps([stopped, signal.getsignal(signal.SIGALRM) is stop, uses(model) > 0]))
+is_as_it_was = signal.getsignal(signal.SIGALRM) is stop and torch.get_num_threads() == threads
+print(json.dumps([stopped, is_as_it_was, uses(model) > 0]))
 """
 
 
 def test_an_exception_from_a_signal_handler_always_gets_out():
-    assert result(start(SIGNALS, TUNE_BACKEND="openvino"))[0] == [32, True, True]
+    assert result(start(SIGNALS, TUNE_BACKEND="openvino"))[0] == [502, True, True]
 
 
 RANKS = """

@@ -7,16 +7,15 @@ import ctypes
 import functools
 import logging
 import random
-import signal
 import threading
-import traceback
 import warnings
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, Callable
 from unittest import mock
 
 import torch
+
+from tuner._backends.support.signals import SignalsHeard
 
 # One thread prepares at a time, since Dynamo's settings are the whole process's.
 PREPARING = threading.RLock()
@@ -31,7 +30,7 @@ def undisturbed(*, imports: bool = False) -> Iterator[None]:
     """
     thread = _ThisThread()
     with PREPARING, contextlib.ExitStack() as stack:
-        stack.enter_context(_signals_heard(waits=imports))
+        stack.enter_context(SignalsHeard(waits=imports))
         stack.enter_context(_silenced(thread))
         # The compilers draw nothing, but put the generators back all the same, over other threads' draws.
         for owner, name in ((random, "setstate"), (torch.random, "set_rng_state"), (torch, "set_rng_state")):
@@ -42,26 +41,12 @@ def undisturbed(*, imports: bool = False) -> Iterator[None]:
         yield
 
 
-def is_from_signal_handler(error: BaseException) -> bool:
-    """Such an exception is the program's own, wherever it lands. A handler is given the frame that it interrupts."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    # One that was held back has lost that frame, but has passed through our own handler.
-    if any(frame.f_globals is globals() and frame.f_code.co_name == "listen" for frame in frames):
-        return True
-    for interrupted, frame in zip(frames, frames[1:]):
-        values = list(frame.f_locals.values())
-        values += [item for value in values if type(value) is tuple for item in value]
-        if any(value is interrupted for value in values):
-            return True
-    return False
-
-
 @contextlib.contextmanager
 def on_one_thread() -> Iterator[None]:
     """OpenMP's threads spin after their work, and would take the cores from a runtime that has threads of its own."""
     threads, set_threads = torch.get_num_threads(), _openmp_setter()
-    set_threads(1)
     try:
+        set_threads(1)
         yield
     finally:
         set_threads(threads)
@@ -110,31 +95,3 @@ def _silenced(thread: _ThisThread) -> Iterator[None]:
             each.removeFilter(thread)
         with contextlib.suppress(ValueError):
             filters.remove(ignored)
-
-
-@contextlib.contextmanager
-def _signals_heard(*, waits: bool) -> Iterator[None]:
-    """Compilers catch any exception, and wrap it or drop it. One from a signal handler is raised again at the end."""
-    raised: list[BaseException] = []
-
-    def listen(number: int, frame: FrameType | None) -> None:
-        try:
-            handlers[number](number, frame)
-        except BaseException as error:
-            raised.append(error)
-            if not waits:
-                raise
-
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
-    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-    for number in handlers:
-        signal.signal(number, listen)
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is listen:
-                signal.signal(number, handler)
-        if raised:
-            raise raised[0]

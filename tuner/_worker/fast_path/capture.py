@@ -22,6 +22,7 @@ from torch.nn import Module
 from tuner._backends.interface import Refusal, first_line
 from tuner._backends.support.calls import Call, leaves
 from tuner._backends.support.dynamo import MISS, Compiled, marked_free
+from tuner._backends.support.signals import SignalsHeard
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.distrust import (
     Unguarded,
@@ -78,7 +79,9 @@ class Capture:
         containers = [id(each) for each in (*args, *kwargs.values()) if isinstance(each, (list, dict))]
         if len(set(containers)) < len(containers):
             raise Declined
-        outputs = self._compiled.run(_call, (model, args, kwargs), {})
+        # A graph changes torch's modes and thread count as it goes, and an exception could leave them so.
+        with SignalsHeard(waits=True):
+            outputs = self._compiled.run(_call, (model, args, kwargs), {})
         if outputs is MISS:
             raise Unprepared
         return outputs

@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from tuner._backends.interface import Refusal
 from tuner._backends.support.calls import Call, tensors_in
-from tuner._backends.support.process import PREPARING, is_from_signal_handler, undisturbed
+from tuner._backends.support.process import PREPARING, undisturbed
+from tuner._backends.support.signals import is_from_signal_handler
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.audit import Slower
 from tuner._worker.fast_path.context import Context

@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from tuner._backends.interface import Refusal
-from tuner._backends.support.process import is_from_signal_handler
+from tuner._backends.support.signals import is_from_signal_handler
 from tuner._worker.fast_path import heap
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from tuner._backends.support.process import is_from_signal_handler
+from tuner._backends.support.signals import is_from_signal_handler
 from tuner._worker.hook.statelessness import KeepsState, Reading
 
 # Up to these sizes in all, what a data set holds is compared between batches. That takes a few milliseconds.

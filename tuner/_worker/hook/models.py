@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
-from tuner._backends.support.process import is_from_signal_handler, undisturbed
+from tuner._backends.support.process import undisturbed
+from tuner._backends.support.signals import is_from_signal_handler
 from tuner._core.tolerance import Tolerance
 from tuner._worker import api
 from tuner._worker.fast_path.graph_guard import multiplies_by_weights
