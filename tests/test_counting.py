@@ -1,7 +1,6 @@
 """What is taken as a program's steps and samples. Where a rate is asserted, the program sleeps, so it is known."""
 
 import math
-import os
 import sys
 from dataclasses import replace
 
@@ -41,7 +40,7 @@ def speedup(measurement):
 
 def counted(job):
     """The step and the batch that the first look finds."""
-    look = look_at(Setup(job, scenario_of(job).survey(), math.inf, os.path.abspath("kept")), LaunchPlan(), math.inf)
+    look = look_at(Setup(scenario_of(job), scenario_of(job).survey(), math.inf), LaunchPlan(), math.inf)
     return look.kind, look.length.steps, look.batch
 
 

@@ -62,6 +62,7 @@ def tune(
     data_parallel: bool = False,
     one_at_a_time: bool = False,
     in_place: bool = False,
+    allow_network: bool = False,
     count_by: str | None = None,
     samples_per_step: int | str | None = None,
     space: str | PathLike[str] | None = None,

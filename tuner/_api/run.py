@@ -31,6 +31,7 @@ from tuner._space.space import INHERITED, Space
 from tuner._storage.files import refuse_database_as_name, study_folder, write_atomically
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
+from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches
 
 if TYPE_CHECKING:
     import optuna
@@ -122,7 +123,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
         begun = store.identity()
         space, inheriting = as_begun(space, begun), inheriting_as_begun(job, begun, os.environ)
         store.begin(job, identity_of(inheriting, host, space, experiment.limits), time.time())
-        for line in _announcements(job, space):
+        for line in _announcements(setup, options.trials):
             notice(line)
         for left_out in space.left_out:
             experiment.observer.detail(str(left_out))
@@ -145,11 +146,11 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     return Finished(result, trials, env_file, store.study, database.shown)
 
 
-def _announcements(job: Job, space: Space) -> Iterator[str]:
-    scenario = scenario_of(job)
-    yield f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
-    if announcement := scenario.announcement():
-        yield announcement
+def _announcements(setup: Setup, trials: int | None) -> Iterator[str]:
+    job, space, scenario = setup.job, setup.space, scenario_of(setup.job)
+    what = f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
+    runs = 2 * expected_launches(trials or DEFAULT_TRIALS)
+    yield from scenario.announcements(runs, what, runs_here=setup.cluster is None)
     names = ", ".join(name for name in job.inherited if name not in space.axes)
     if names and INHERITED in space.axes:
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."

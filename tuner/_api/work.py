@@ -55,5 +55,7 @@ def _common_job(options: WorkOptions) -> Job:
         tolerance=options.tolerance,
         data_parallel=options.data_parallel,
         one_at_a_time=options.one_at_a_time,
+        in_place=options.in_place,
+        allow_network=options.allow_network,
         trial_timeout=options.trial_timeout,
     )

@@ -38,6 +38,8 @@ def command(storage: str, port: int) -> None:
     # Rename would drop the records of a study in format 1.
     with contextlib.suppress(TuneError):
         Store.migrate_all(database)
+    # The dashboard shows the records as they are stored.
+    Store.remove_all_secrets(database)
     try:
         server = make_server(
             _LOOPBACK, port, optuna_dashboard.wsgi(database.storage, artifacts), _Server, _QuietHandler

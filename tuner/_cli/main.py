@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from tuner._core.errors import InputError, TuneError, from_os_error, require_linux, unknown
+from tuner._core.secrets import masked_command
 
 COMMANDS = {
     "hardware": "What was detected, with advice",
@@ -54,7 +55,9 @@ def _refuse_stray_words(command: click.Command, own: list[str]) -> None:
     lenient = {"resilient_parsing": True, "ignore_unknown_options": True, "allow_extra_args": True}
     with command.make_context(None, list(own), **lenient) as context:  # type: ignore[arg-type]
         if context.args and not context.args[0].startswith("-"):
-            raise InputError(f"put -- before the command to run, as in: ... -- {shlex.join(context.args)}")
+            raise InputError(
+                f"put -- before the command to run, as in: ... -- {shlex.join(masked_command(context.args))}"
+            )
 
 
 def _fail(message: str, code: int) -> NoReturn:
@@ -67,6 +70,9 @@ def main() -> NoReturn:
     sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     if sys.argv[1:2] != ["run"]:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Under nohup it stays ignored.
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         code = _dispatch(sys.argv[1:])
         sys.stdout.flush()

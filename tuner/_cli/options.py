@@ -63,6 +63,10 @@ python = click.option("--python", metavar="PATH", help="The interpreter that run
 header = click.option(
     "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with each request. Its value is never stored."
 )
+in_place = click.option("--in-place", is_flag=True, help="Let your code write to the real files.")
+allow_network = click.option(
+    "--allow-network", is_flag=True, help="Let your code reach databases, queues, trackers and downloads."
+)
 wait = click.option("--wait", is_flag=True, help="If another study holds these CPUs, wait for it.")
 verbose = click.option(
     "-v",
@@ -101,7 +105,8 @@ _WORK = (
     ),
     click.option("--prompt-tokens", type=click.IntRange(min=1), metavar="N", help="Of made-up prompts. Default: 32."),
     click.option("--new-tokens", type=click.IntRange(min=1), metavar="N", help="To generate for each. Default: 32."),
-    click.option("--in-place", is_flag=True, help="Let its trials write to the real files."),
+    in_place,
+    allow_network,
     click.option("--metric", metavar="REGEX", help="The objective is group 1 of the last match in COMMAND's output."),
     click.option("--maximize", is_flag=True, help="A higher metric is better."),
     click.option("--decimal-mark", type=OneOf(values.DECIMAL_MARKS), help="How to read a metric such as 1,234."),

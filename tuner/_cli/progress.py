@@ -3,6 +3,7 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from tuner._cli.console import notice
 from tuner._results.result import Trial
 from tuner._space.values import Settings
 from tuner._study.observer import Observer
@@ -50,3 +51,13 @@ class ProgressView(Observer):
     def close(self) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+
+
+class WarningsView(Observer):
+    """For the commands that measure without a study: it shows notices and no progress."""
+
+    def step(self, description: str) -> None:
+        self.detail(description)
+
+    def notice(self, text: str) -> None:
+        notice(text)

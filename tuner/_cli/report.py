@@ -35,5 +35,6 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
     else:
         from tuner._report.page import render_page
 
-        write_atomically(output, render_page(store.finished_result(), store.trials(), store.log_path))
+        # It quotes the logs of the trials that failed.
+        write_atomically(output, render_page(store.finished_result(), store.trials(), store.log_of), private=True)
     click.echo(f"Wrote {output}.")

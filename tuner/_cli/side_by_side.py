@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tuner._cli.console import notice
+from tuner._cli.progress import WarningsView
 from tuner._core.errors import InputError
 from tuner._host.cpu_lock import CpuLock
 from tuner._host.host import Host
 from tuner._measure.interface import Sample
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Interval
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import Space
@@ -45,12 +47,15 @@ def refuse_what_is_lacking(space: Space) -> None:
 
 def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int, *, wait: bool) -> list[Row]:
     (first, reference), *others = plans.items()
+    scenario = scenario_of(job)
+    for line in scenario.announcements(2 * pairs * len(others), f"Comparing settings for {scenario.describe()}."):
+        notice(line)
     rows: list[Row] = []
     with (
         contextlib.closing(CpuLock(host.hardware.cpus, "a comparison", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
     ):
-        experiment = Experiment(job, measurer)
+        experiment = Experiment(job, measurer, observer=WarningsView())
         for name, plan in others:
             notice(f"Measuring {name} beside {first}, on {pairs} fresh pairs.")
             try:

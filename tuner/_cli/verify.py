@@ -4,11 +4,13 @@ import contextlib
 import logging
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tuner._cli import options
 from tuner._cli.console import notice, show_json
+from tuner._cli.progress import WarningsView
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy import envfile
 from tuner._deploy.verify import host_for, recorded_in, verify
@@ -16,30 +18,34 @@ from tuner._host.cpu_lock import CpuLock
 from tuner._host.host import differences
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
+from tuner._measure.work_options import WorkOptions
 from tuner._report.serving import rate_held
 from tuner._space.values import describe
 from tuner._study.experiment import Experiment
+from tuner._study.thresholds import MOST_PAIRS
 
 
 @click.command()
 @click.argument("file", type=Path, metavar="FILE [-- COMMAND...]")
 @options.python
+@click.option("--serve", metavar="URL", help="Where the requests go, if that URL held a secret.")
 @options.header
+@options.in_place
+@options.allow_network
 @options.wait
 @options.verbose
 @options.as_json
 @click.pass_obj
-def command(
-    argv: tuple[str, ...], /, file: Path, python: str | None, header: tuple[str, ...], wait: bool, as_json: bool
-) -> int:
+def command(argv: tuple[str, ...], /, file: Path, wait: bool, as_json: bool, **given: Any) -> int:
     """Check that FILE still applies and still pays on this host. It runs the workload that FILE names, or COMMAND."""
     say = notice if as_json else click.echo
     deployment = envfile.read(file)
-    recorded = recorded_in(deployment, argv, python, header)
+    recorded = recorded_in(deployment, WorkOptions(argv, **given))
     job = recorded.job
     scenario = scenario_of(job)
     interpreter = f", with {job.python}" if scenario.prepares_model else ""
-    say(f"About to run, many times: {scenario.describe()}, in {job.folder}{interpreter}")
+    what = f"About to run, many times: {scenario.describe()}, in {job.folder}{interpreter}"
+    say("\n".join(scenario.announcements(2 * MOST_PAIRS, what)))
     host = scenario.survey()
     changed = differences(recorded.host, host.identity(), "when tuned", "here")
     say("\n".join(f"Differs: {line}" for line in changed) or "Hardware and versions are as when it was tuned.")
@@ -48,7 +54,7 @@ def command(
         contextlib.closing(CpuLock(host.hardware.cpus, f"tune verify {file}", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
     ):
-        experiment = Experiment(job, measurer, recorded.limits)
+        experiment = Experiment(job, measurer, recorded.limits, WarningsView())
         outcome = verify(experiment, deployment, recorded)
     if experiment.host_was_busy:
         say(f"warning: {HOST_BUSY}")

@@ -61,7 +61,11 @@ def bind(cpus: Sequence[int] | None, node: int | None) -> bool:
 
 
 def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    signal_at_parents_end(signal.SIGKILL)
+
+
+def signal_at_parents_end(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def adopt_orphans() -> None:

@@ -97,8 +97,8 @@ def port_of(result: Result) -> int:
 
 
 def command_of(result: Result) -> list[str]:
-    """With its placeholders, which a launcher fills. A server gets a port of its own."""
-    words = result.job.command or ("python", "your_script.py")
+    """With its placeholders, which a launcher fills, and its secrets masked. A server gets a port of its own."""
+    words = result.job.for_storing().command or ("python", "your_script.py")
     return [word.replace(PORT, str(_USUAL_PORT)) if result.job.serve else word for word in words]
 
 

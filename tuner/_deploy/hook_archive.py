@@ -22,7 +22,8 @@ def archive() -> bytes:
     files = {
         f"tuner/{path.relative_to(_PACKAGE)}": path for path in sources if path.parent.name not in _ONLY_FOR_TRIALS
     }
-    files |= {"tuner/__init__.py": _PACKAGE / "__init__.py", "sitecustomize.py": Path(SITE_FOLDER, "sitecustomize.py")}
+    files |= {"tuner/__init__.py": _PACKAGE / "__init__.py"}
+    files |= {path.name: path for path in sorted(Path(SITE_FOLDER).glob("*.py"))}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as written:
         for name, path in files.items():

@@ -1,20 +1,17 @@
 """Runs a command under an env file. It starts on every deployment, so it imports little."""
 
-import contextlib
 import itertools
 import os
 import re
 import signal
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from tuner._core.errors import TuneError
-from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
+from tuner._core.linux import bind
 from tuner._deploy.envfile import Deployment, hook_variables
+from tuner._deploy.instances import UNBOUND, CannotStart, supervise
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries, prefix_of
 from tuner._host.machine import Hardware
@@ -27,16 +24,6 @@ from tuner._space.plan import Instance, LaunchPlan, instances_of, shared_environ
 from tuner._space.values import render
 from tuner._worker.bootstrap import SITE_FOLDER
 from tuner._worker.options import EXPECTS_APPLY
-
-_FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_GRACE_SECONDS = 5.0
-_UNBOUND = "memory binding is denied here: the CPUs are pinned, but memory is unbound."
-
-
-class CannotStart(TuneError):
-    def __init__(self, program: str, error: OSError) -> None:
-        super().__init__(f"{program} cannot be started: {error.strerror}.")
-        self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def libraries_here(deployment: Deployment, program: str) -> dict[str, str]:
@@ -76,7 +63,7 @@ def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], No
     shared = shared_environment(plan, os.environ)
     if len(instances) == 1:
         _become(argv, instances[0], shared, warn)
-    return _supervise(argv, instances, shared, warn)
+    return supervise(argv, instances, shared, warn)
 
 
 def _doubts(deployment: Deployment, hardware: Hardware, instances: int) -> Iterator[str]:
@@ -97,7 +84,7 @@ def _ignores_pythonpath(argv: list[str]) -> bool:
 
 def _become(argv: list[str], instance: Instance, shared: dict[str, str], warn: Callable[[str], None]) -> NoReturn:
     if not bind(instance.cpus, instance.numa_node):
-        warn(_UNBOUND)
+        warn(UNBOUND)
     # Python ignores these, and exec would pass that on.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -106,65 +93,3 @@ def _become(argv: list[str], instance: Instance, shared: dict[str, str], warn: C
         os.execvpe(argv[0], argv, overlay(shared, instance.env))
     except OSError as error:
         raise CannotStart(argv[0], error) from error
-
-
-def _supervise(
-    argv: list[str], instances: Sequence[Instance], shared: dict[str, str], warn: Callable[[str], None]
-) -> int:
-    awaited = {*_FORWARDED, signal.SIGCHLD}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-
-    def in_child() -> None:
-        die_with_parent()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    adopt_orphans()
-    own_cpus, processes, bound = os.sched_getaffinity(0), [], True
-    try:
-        for index, instance in enumerate(instances):
-            bound &= bind(instance.cpus, instance.numa_node)
-            env, stdin = overlay(shared, instance.env), subprocess.DEVNULL if index else None
-            # Its own session, so that a terminal's Ctrl-C reaches it once, through us.
-            processes.append(subprocess.Popen(argv, env=env, stdin=stdin, start_new_session=True, preexec_fn=in_child))
-            if instance.numa_node is not None:
-                bind_memory(None)
-        os.sched_setaffinity(0, own_cpus)
-        if not bound:
-            warn(_UNBOUND)
-        return _wait({process.pid for process in processes}, awaited)
-    except OSError as error:
-        raise CannotStart(argv[0], error) from error
-    finally:
-        kill_descendants()
-
-
-def _wait(running: set[int], awaited: set[signal.Signals]) -> int:
-    """The code of the first instance that fails. The others are then told to stop, and given a moment to."""
-    code, give_up, told = 0, None, False
-    while running:
-        received = (
-            signal.sigwaitinfo(awaited)
-            if give_up is None
-            else signal.sigtimedwait(awaited, max(0, give_up - time.monotonic()))
-        )
-        if received is None:
-            break
-        if received.si_signo != signal.SIGCHLD:
-            _send(running, received.si_signo)
-            told = told or received.si_signo in (signal.SIGINT, signal.SIGTERM)
-        while running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] in running:
-                running.remove(ended[0])
-                status = os.waitstatus_to_exitcode(ended[1])
-                code = code or (128 - status if status < 0 else status)
-        # After a forwarded request to stop, the sender decides how long they may take.
-        if code and give_up is None and not told:
-            _send(running, signal.SIGTERM)
-            give_up = time.monotonic() + _GRACE_SECONDS
-    return code
-
-
-def _send(groups: set[int], number: int) -> None:
-    for group in groups:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(group, number)

@@ -1,6 +1,7 @@
 """Does an env file still apply, and still pay, on this host?"""
 
 import os
+import shlex
 import shutil
 import sys
 from dataclasses import dataclass, replace
@@ -8,13 +9,16 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter, ValidationError
 
 from tuner._core.errors import InputError, TuneError
+from tuner._core.secrets import MASK
 from tuner._deploy.deployment import BATCH
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.run import libraries_here
+from tuner._deploy.secret_variables import for_a_shell, variables_in
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.servers.address import parse_headers
+from tuner._measure.work_options import WorkOptions
 from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
@@ -46,10 +50,12 @@ class Verification:
     problem: str | None
 
 
-def recorded_in(
-    deployment: Deployment, command: tuple[str, ...], python: str | None, headers: tuple[str, ...]
-) -> Recorded:
-    """With paths that this host lacks replaced by its own, and with `command` as the workload if there is one."""
+def recorded_in(deployment: Deployment, given: WorkOptions) -> Recorded:
+    """With paths that this host lacks replaced by its own, and with the given command as the workload if there is one.
+
+    What the study was allowed to write to and to reach is never taken from the file.
+    """
+    command, headers = given.command, given.header
     try:
         recorded = TypeAdapter(Recorded).validate_python(deployment.record)
     except ValidationError as error:
@@ -57,17 +63,29 @@ def recorded_in(
             "the file has no whole '# tune.record:' line, which names its workload.\nExport it again."
         ) from error
     job = recorded.job
-    given = set(map(str.lower, parse_headers(headers)))
-    if missing := [name for name in job.headers if name.lower() not in given]:
+    sent = set(map(str.lower, parse_headers(headers)))
+    if missing := [name for name in job.headers if name.lower() not in sent]:
         raise InputError(f"the study sent the header {missing[0]}, whose value is never stored. Give it with --header.")
+    if not command and variables_in(job.command) and MASK in shlex.join(job.command):
+        raise InputError(
+            "the study's command has a secret, which is never stored. Give the whole command after --:\n"
+            f"{for_a_shell(job.command)}"
+        )
+    if given.serve and not job.serve:
+        raise InputError("--serve is for a file that was tuned on a server.")
+    if job.serve and not given.serve and MASK in job.serve:
+        raise InputError(f"the study's URL has a secret, which is never stored. Give it with --serve: {job.serve}")
     job = replace(
         job,
         headers=headers,
-        python=python or (job.python if shutil.which(job.python) else sys.executable),
+        serve=given.serve or job.serve,
+        in_place=given.in_place,
+        allow_network=given.allow_network,
+        python=given.python or (job.python if shutil.which(job.python) else sys.executable),
         folder=job.folder if os.path.isdir(job.folder) and not command else os.getcwd(),
     )
-    if command:
-        job = scenario_of(job).with_command(command)
+    if command or given.serve:
+        job = scenario_of(job).with_command(command or job.command)
     return replace(recorded, job=job)
 
 

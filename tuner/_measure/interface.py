@@ -144,6 +144,8 @@ class Measurement:
     # How many trials shared the reference, and this one's share of the time that they took.
     group: int = 1
     seconds: float = 0.0
+    # About the program as a whole, and not about these settings.
+    warnings: tuple[StudyWarning, ...] = ()
 
     @property
     def log_ratio(self) -> float:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from tuner._core.secrets import masked_command, secrets_in
+
 
 @dataclass(frozen=True)
 class Job:
@@ -27,6 +29,7 @@ class Job:
     data_parallel: bool = False
     one_at_a_time: bool = False
     in_place: bool = False
+    allow_network: bool = False
     count_by: str | None = None
     # A number, or a placeholder that stands for one.
     samples_per_step: str | None = None
@@ -45,5 +48,17 @@ class Job:
     new_tokens: int | None = None
 
     def for_storing(self) -> "Job":
-        """Without the factory's text, and with only the names of the headers, whose values may be secrets."""
-        return replace(self, source=None, headers=tuple(line.partition(":")[0].strip() for line in self.headers))
+        """Without the factory's text and without secrets. Of the headers only the names are left."""
+        return replace(
+            self,
+            source=None,
+            command=masked_command(self.command),
+            serve=self.serve and masked_command([self.serve])[0],
+            headers=tuple(line.partition(":")[0].strip() for line in self.headers),
+        )
+
+    def secrets(self) -> set[str]:
+        """A server may print a header's value with or without a word such as Bearer before it."""
+        values = [line.partition(":")[2].strip() for line in self.headers]
+        values += [value.rpartition(" ")[2] for value in values]
+        return secrets_in(self.command) | secrets_in([self.serve or ""]) | set(filter(None, values))

@@ -1,11 +1,13 @@
 """Measures on this machine."""
 
 import contextlib
+import os
 import resource
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tuner._core.failures import PASSING, Cause, Failed
+from tuner._core.secrets import secrets_in_environment, without_secrets
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.cgroups import Cgroups
 from tuner._host.host import Host
@@ -33,7 +35,10 @@ class LocalMeasurer:
 
     def __init__(self, job: Job, host: Host) -> None:
         self._host, self._memory_room = host, memory_for_trials(host.hardware)
-        self._pairing = scenario_of(job).pairing(host, self._memory_room)
+        scenario = scenario_of(job)
+        self._protection, self._secrets = scenario.protection, job.secrets() | secrets_in_environment(os.environ)
+        self._protection.check()
+        self._pairing = scenario.pairing(host, self._memory_room)
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -56,6 +61,8 @@ class LocalMeasurer:
         try:
             measurement = self._pairing.measure(request)
         except Failed as failed:
+            is_baseline = failed.failure.in_reference or request.plan == request.reference
+            self._protection.explain(failed, is_baseline=is_baseline)
             return finished(failed, 1)
         self._compiled.add(request.plan.compilation)
         return finished(measurement, 1)
@@ -76,6 +83,7 @@ class LocalMeasurer:
 
     def close(self) -> None:
         self._pairing.close()
+        self._protection.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
 
     def _can_join(self, request: Request, group: int) -> bool:
@@ -89,14 +97,17 @@ class LocalMeasurer:
 
         def finished(outcome: Measurement | Failed, group: int) -> Measurement:
             if isinstance(outcome, Failed):
-                return Measurement(failure=outcome.failure, log=outcome.log, host=self._host.name)
+                failure = replace(outcome.failure, detail=without_secrets(outcome.failure.detail, self._secrets))
+                log, warnings = without_secrets(outcome.log, self._secrets), self._protection.take_warnings()
+                return Measurement(failure=failure, log=log, host=self._host.name, warnings=warnings)
             if reference := outcome.reference:
                 each = reference.memory / max(1, len(reference.instance_cpus))
                 self._memory_an_instance = max(self._memory_an_instance, each)
             if self._throttled_periods() > throttled:
                 outcome = outcome.warned(_THROTTLED)
             crowded = (crowding_clock(self._host.hardware) - crowding) / group
-            return replace(outcome, host=self._host.name, crowding=crowded)
+            log, warnings = without_secrets(outcome.log, self._secrets), self._protection.after_success()
+            return replace(outcome, log=log, host=self._host.name, crowding=crowded, warnings=warnings)
 
         return finished
 

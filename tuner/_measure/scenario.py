@@ -4,6 +4,7 @@ import math
 import os
 import socket
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import ClassVar
 
 from tuner._core.objectives import STEP_OBJECTIVES, Objective, StepObjective
@@ -12,6 +13,8 @@ from tuner._host.host import Host
 from tuner._host.software import probe
 from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
+from tuner._measure.protection import wording
+from tuner._measure.protection.policy import Protection, abilities
 from tuner._measure.work_options import WorkOptions
 from tuner._space.environment import without_tuning
 from tuner._space.plan import LaunchPlan
@@ -79,9 +82,30 @@ class Scenario(ABC):
         """Whether two copies are alive at once, each paused while the other runs."""
         return False
 
-    def announcement(self) -> str | None:
-        """What the user should know before the first trial."""
-        return None
+    @property
+    def runs_user_code(self) -> bool:
+        return bool(self.job.command or self.job.file)
+
+    @cached_property
+    def protection(self) -> Protection:
+        """Of this scenario's launches. Its measurer closes it."""
+        return Protection(self.job, runs_user_code=self.runs_user_code, interleaves=self.interleaves)
+
+    def how_it_is_run(self) -> str:
+        """A sentence for the user, where the work is the user's own code."""
+        return "Your factory will be run many times."
+
+    def announcements(self, runs: int, what: str, *, runs_here: bool = True) -> list[str]:
+        """The lines that begin a measurement of about so many runs. `what` says what is being done."""
+        if not self.runs_user_code:
+            return [what]
+        job = self.job
+        if runs_here:
+            self.protection.check()
+        files = wording.files_protected(abilities() if runs_here else None) if not job.in_place else wording.IN_PLACE
+        if job.allow_network:
+            return [wording.network_allowed(runs), what, f"{self.how_it_is_run()} {files}"]
+        return [what, f"{self.how_it_is_run()} {files} {wording.NETWORK_BLOCKED}"]
 
     def survey(self) -> Host:
         software = probe(self.interpreter, import_torch=self.prepares_model, environment=without_tuning(os.environ))

@@ -34,7 +34,7 @@ class UserProgram(Scenario):
         return program if re.fullmatch(r"python[\d.]*", os.path.basename(program)) else self.job.python
 
     def describe(self) -> str:
-        return f"{shlex.join(self.job.command)} ({self.timed_by()})"
+        return f"{shlex.join(self.job.for_storing().command)} ({self.timed_by()})"
 
     def default_name(self) -> str:
         script = next((word for word in self.job.command if word.endswith(_SCRIPT_SUFFIXES)), self.job.command[0])
@@ -63,5 +63,5 @@ class UserProgram(Scenario):
     def with_command(self, command: tuple[str, ...]) -> Job:
         return replace(self.job, command=command)
 
-    def announcement(self) -> str:
-        return "The command will be run many times, one run at a time, and writes to your real files."
+    def how_it_is_run(self) -> str:
+        return "The command will be run many times, one run at a time."

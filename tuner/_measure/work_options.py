@@ -24,6 +24,7 @@ class WorkOptions:
     data_parallel: bool = False
     one_at_a_time: bool = False
     in_place: bool = False
+    allow_network: bool = False
     count_by: str | None = None
     samples_per_step: str | None = None
     space: Path | None = None

@@ -19,19 +19,19 @@ from tuner._report.deploying import costs, deploy_command
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
 from tuner._storage.database import Database
-from tuner._storage.files import STUDIES, study_folder
+from tuner._storage.files import ARTIFACTS, keep_to_owner, study_folder
 from tuner._storage.store import Store
 
 _TRUST = (
     "**Trust this note.** The dashboard's best trial is the luckiest single measurement, may break a limit, and was "
     "never confirmed. Its importance chart is fitted to the search's uneven sample."
 )
-_ARTIFACTS = STUDIES / ".artifacts"
 
 
 def artifact_store() -> FileSystemArtifactStore:
-    _ARTIFACTS.mkdir(parents=True, exist_ok=True)
-    return FileSystemArtifactStore(_ARTIFACTS)
+    ARTIFACTS.mkdir(parents=True, exist_ok=True)
+    keep_to_owner(ARTIFACTS)
+    return FileSystemArtifactStore(ARTIFACTS)
 
 
 class AllArtifacts(FileSystemArtifactStore):
@@ -39,13 +39,13 @@ class AllArtifacts(FileSystemArtifactStore):
 
     def __init__(self, folders: Sequence[Path]) -> None:
         present = [folder for folder in folders if folder.is_dir()]
-        super().__init__(present[0] if present else _ARTIFACTS)
+        super().__init__(present[0] if present else ARTIFACTS)
         self._folders = present
 
     @classmethod
     def of(cls, database: Database) -> "AllArtifacts":
-        beside = [Path(str(database.storage.engine.url.database)).with_name(_ARTIFACTS.name)] * database.is_file
-        return cls([_ARTIFACTS, *beside, *(folder / _ARTIFACTS for folder in Store.folders_of_all(database))])
+        beside = [Path(str(database.storage.engine.url.database)).with_name(ARTIFACTS.name)] * database.is_file
+        return cls([ARTIFACTS, *beside, *(folder / ARTIFACTS for folder in Store.folders_of_all(database))])
 
     def open_reader(self, artifact_id: str) -> BinaryIO:
         for folder in self._folders:

@@ -1,9 +1,9 @@
 """What to run to get the gain, and what the gain costs."""
 
-import shlex
 from pathlib import Path
 
 from tuner._deploy.deployment import command_of, needs
+from tuner._deploy.secret_variables import for_a_shell
 from tuner._report.wording import number
 from tuner._results.result import Result, is_fp32
 
@@ -11,7 +11,7 @@ _NOTICEABLE_SECONDS = 0.5
 
 
 def deploy_command(result: Result, env_file: Path) -> str:
-    return shlex.join(["tune", "run", str(env_file), "--", *command_of(result)])
+    return for_a_shell(["tune", "run", str(env_file), "--", *command_of(result)])
 
 
 def line_to_add(result: Result) -> str | None:

@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tuner._host.sysfs import read
 from tuner._report import wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
@@ -20,7 +19,7 @@ from tuner._storage.files import study_folder
 _LOG_LINES = 30
 
 
-def render_page(result: Result, trials: Sequence[Trial], log_path: Callable[[int], Path]) -> str:
+def render_page(result: Result, trials: Sequence[Trial], log_of: Callable[[int], tuple[Path, str]]) -> str:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     figures = {}
     for name, figure in study_figures(result, trials).items():
@@ -35,15 +34,15 @@ def render_page(result: Result, trials: Sequence[Trial], log_path: Callable[[int
         line=line_to_add(result),
         costs=costs(result),
         export=shlex.join(["tune", "export", "--study", result.study, "--format"]),
-        failures=[_failure(result, trial, log_path(trial.number)) for trial in trials if trial.failure],
+        failures=[_failure(result, trial, *log_of(trial.number)) for trial in trials if trial.failure],
         core_maps=_core_maps(result),
         figures=figures,
         plotly=get_plotlyjs(),
     )
 
 
-def _failure(result: Result, trial: Trial, path: Path) -> dict[str, Any]:
-    log = "\n".join(read(path).splitlines()[-_LOG_LINES:])
+def _failure(result: Result, trial: Trial, path: Path, log: str) -> dict[str, Any]:
+    log = "\n".join(log.splitlines()[-_LOG_LINES:])
     return {"trial": trial, "settings": changes(trial.settings, result.baseline.settings), "path": path, "log": log}
 
 

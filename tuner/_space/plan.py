@@ -13,7 +13,7 @@ from tuner._host.ports import free_port
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
-from tuner._worker.options import ModelOptions
+from tuner._worker.options import LAUNCH, SHARE_PORT, ModelOptions
 
 _SHAPE_COMPILED_CODE = ("TUNE_DTYPE", "TUNE_STATIC_CACHE", "OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY")
 
@@ -93,6 +93,8 @@ def instances_of(plan: LaunchPlan, hardware: Hardware, libraries: Mapping[str, s
 def shared_environment(plan: LaunchPlan, inherited: Mapping[str, str]) -> dict[str, str]:
     """What each instance's own variables are laid over."""
     environment = without_tuning(inherited) if plan.clears_inherited else dict(inherited)
+    if SHARE_PORT in plan.env:
+        environment[LAUNCH] = os.urandom(8).hex()
     if plan.data_parallel:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
         environment = meeting | environment

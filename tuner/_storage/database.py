@@ -19,6 +19,7 @@ from sqlalchemy.engine import URL, make_url
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from tuner._core.errors import InputError, TuneError
+from tuner._storage.files import keep_to_owner
 from tuner._storage.study_lock import StudyLock
 
 T = TypeVar("T")
@@ -94,6 +95,11 @@ class Database:
                 f"there is no study yet: {os.path.relpath(path)} does not exist.\nStart one with: tune --target train"
             )
         path.parent.mkdir(parents=True, exist_ok=True)
+        if create:
+            # It holds what programs have printed. SQLite gives its journal the same mode.
+            if not path.exists():
+                path.touch(0o600)
+            keep_to_owner(path)
         # Two studies that start together would both create the tables. Some network file systems have no flock.
         folder = os.open(path.parent, os.O_RDONLY)
         stack.callback(os.close, folder)

@@ -14,7 +14,7 @@ from tuner._host.isa import LATER_LEVELS
 from tuner._measure.job import Job
 from tuner._space.catalog.memory import BUILT_IN_MALLOC
 from tuner._space.catalog.openmp import SHARED_CPUS
-from tuner._space.environment import SAFEGUARD_PATTERN
+from tuner._space.environment import SAFEGUARD_PATTERN, TUNABLES
 from tuner._space.space import INHERITED, Axis, Space
 from tuner._space.values import render
 
@@ -73,6 +73,11 @@ def as_begun(space: Space, identity: dict[str, str] | None) -> Space:
 
 def inheriting_as_begun(job: Job, identity: dict[str, str] | None, environment: Mapping[str, str]) -> Job:
     """With those of the shell's safeguards that the study's identity names, in its order."""
-    named = re.findall(r"(?:^| )(\w+)=", (identity or {}).get("inherited variables", ""))
+    listed = (identity or {}).get("inherited variables", "")
+    named = re.findall(r"(?:^| )(\w+)=", listed)
     known = {name: text for name, text in environment.items() if re.fullmatch(SAFEGUARD_PATTERN, name)} | job.inherited
-    return replace(job, inherited={name: known[name] for name in named if name in known} | job.inherited)
+    inherited = {name: known[name] for name in named if name in known} | job.inherited
+    # Earlier releases counted all of glibc's tunables, and not only malloc's.
+    if TUNABLES in environment and f"{TUNABLES}={environment[TUNABLES]}" in listed.split():
+        inherited[TUNABLES] = environment[TUNABLES]
+    return replace(job, inherited={name: inherited[name] for name in (*named, *inherited) if name in inherited})

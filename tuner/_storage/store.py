@@ -9,20 +9,24 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
+from optuna.artifacts import get_all_artifact_meta
 from optuna.distributions import BaseDistribution
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 from tuner._core.errors import InputError, TuneError, unknown
+from tuner._core.secrets import without_secrets
 from tuner._host.host import differences
+from tuner._host.sysfs import read
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._results.columns import columns
 from tuner._results.result import Pair, Result, Trial
 from tuner._space.values import Settings
 from tuner._storage.database import Database
-from tuner._storage.files import refuse_database_as_name, study_folder, write_atomically
+from tuner._storage.earlier_secrets import EarlierSecrets
+from tuner._storage.files import ARTIFACTS, keep_to_owner, refuse_database_as_name, study_folder, write_atomically
 from tuner._storage.migrations import FORMAT, records_of, upgraded
 
 T = TypeVar("T")
@@ -74,6 +78,13 @@ class Store:
             if records["tune_format"] == 1:
                 cls.existing(database, name)._migrate()
 
+    @classmethod
+    def remove_all_secrets(cls, database: Database) -> None:
+        for name, records in _our_studies(database).items():
+            is_readable = isinstance(records["tune_format"], int) and records["tune_format"] <= FORMAT
+            if is_readable and database.call(partial(EarlierSecrets, records.get("tune:job"))).values:
+                cls.existing(database, name)._remove_secrets()
+
     @staticmethod
     def folders_of_all(database: Database) -> list[Path]:
         """Where the studies were run from."""
@@ -86,7 +97,8 @@ class Store:
             self._load()
         except KeyError:
             return None
-        return self._records().get("tune:identity")
+        identity: dict[str, str] | None = self._secrets.masked(self._records().get("tune:identity"))
+        return identity
 
     def begin(self, job: Job, identity: dict[str, str], now: float) -> None:
         """Create the study, or resume it if nothing has changed."""
@@ -95,7 +107,7 @@ class Store:
         create = partial(optuna.create_study, storage=self._storage, study_name=self.name, direction=direction)
         self.call(partial(create, load_if_exists=True))
         self._load()
-        stored = self._records().get("tune:identity")
+        stored = self._secrets.masked(self._records().get("tune:identity"))
         # An earlier tune knew fewer kinds of source file.
         stored = stored and {key: text for key, text in identity.items() if key.startswith("contents of ")} | stored
         has_started = any(trial.state != TrialState.WAITING for trial in self._frozen_trials())
@@ -112,6 +124,7 @@ class Store:
         # First, since the dashboard lists attributes in the order in which they were set.
         self.point_to_the_note("The result appears there when the study ends.", replaces=False)
         self._migrate()
+        self._remove_secrets()
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
         self._set("tune:identity", identity)
@@ -198,10 +211,11 @@ class Store:
         finally:
             self.call(partial(self.study.tell, trial.number, value, _STATES[trial.state], skip_if_finished=True))
 
-    def log_path(self, number: int) -> Path:
-        """Here or, for a study that was run from another folder, there."""
+    def log_of(self, number: int) -> tuple[Path, str]:
+        """Its path and its text: here or, for a study that was run from another folder, there."""
         path = study_folder(self.name) / "logs" / f"{number}.log"
-        return path if path.exists() else self.job().folder / path
+        path = path if path.exists() else self.job().folder / path
+        return path, without_secrets(read(path), self._secrets.values)
 
     def point_to_the_note(self, verdict: str, *, replaces: bool = True) -> None:
         """The dashboard's first page lists these attributes, under charts that can contradict the result."""
@@ -210,7 +224,8 @@ class Store:
 
     def write_log(self, name: str, text: str) -> None:
         if self.folder:
-            write_atomically(self.folder / "logs" / f"{name}.log", text)
+            write_atomically(self.folder / "logs" / f"{name}.log", text, private=True)
+            keep_to_owner(self.folder / "logs")
 
     def job(self) -> Job:
         if "tune:job" not in (records := self._records()):
@@ -239,7 +254,7 @@ class Store:
         self._set("tune:result", _RESULT.dump_python(replace(result, job=result.job.for_storing()), mode="json"))
 
     def _read(self, adapter: TypeAdapter[T], record: Any) -> T:
-        value: T = self.call(lambda: adapter.validate_python(upgraded(record)))
+        value: T = self.call(lambda: adapter.validate_python(self._secrets.masked(upgraded(record))))
         return value
 
     def _load(self) -> None:
@@ -250,6 +265,22 @@ class Store:
             raise InputError(
                 f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune."
             )
+        self._secrets: EarlierSecrets = self.call(lambda: EarlierSecrets(self._records().get("tune:job")))
+
+    def _remove_secrets(self) -> None:
+        """From the files first, since the stored command is all that tells what the secrets are."""
+        if not self._secrets.values or not isinstance(storage := self._storage, optuna.storages.RDBStorage):
+            return
+        owners: list[Any] = [self.study, *self._frozen_trials()]
+        artifacts = self.call(
+            lambda: [meta for each in owners for meta in get_all_artifact_meta(each, storage=storage)]
+        )
+        for root in (Path(), Path(self.job().folder)):
+            folder = root / study_folder(self.name)
+            files = [*folder.glob("logs/*.log"), *(folder / name for name in ("best.env", "launch.sh"))]
+            self._secrets.remove_from_files([*files, *(root / ARTIFACTS / each.artifact_id for each in artifacts)])
+        self.call(lambda: self._secrets.remove_from_note(self.study))
+        self.call(lambda: self._secrets.remove_from_database(storage.engine, self._id))
 
     def _migrate(self) -> None:
         present = self.call(lambda: self.study.user_attrs)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import Cause, Failure
 from tuner._core.objectives import STEP_OBJECTIVES
+from tuner._core.warnings import StudyWarning
 from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Request
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
@@ -65,6 +66,8 @@ class Experiment:
     pair_log: "PairLog | None" = None
     setbacks: dict[SettingsKey, Setback] = field(default_factory=dict)
     crashes: list[tuple[Settings, Failure]] = field(default_factory=list)
+    # What the launches have shown about the program as a whole.
+    warnings: dict[StudyWarning, None] = field(default_factory=dict)
     # Over the whole study, and since each confirmation began.
     crowding: list[float] = field(default_factory=lambda: [0.0])
 
@@ -130,6 +133,7 @@ class Experiment:
             yield self._noted(request, each or next(grouped) or self._new(request.after(self.clock() - began)))
 
     def _noted(self, request: Request, measurement: Measurement) -> Measurement:
+        self._take_warnings(measurement)
         self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
         settings, failure = request.plan.settings, measurement.failure
         if self.pair_log and failure:
@@ -139,6 +143,13 @@ class Experiment:
         elif self.pair_log and measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
+
+    def _take_warnings(self, measurement: Measurement) -> None:
+        """Each is shown at once, since the study may never get as far as a result."""
+        for warning in measurement.warnings:
+            if warning not in self.warnings:
+                self.warnings[warning] = None
+                self.observer.notice(f"warning: {warning}")
 
     def _stored(self, request: Request) -> Measurement | None:
         if not (self.pair_log and (pair := self.pair_log.take(request))):
@@ -152,6 +163,7 @@ class Experiment:
         for attempt in range(2):
             began = self.clock()
             measurement = self.measurer.measure(self._in_time(request))
+            self._take_warnings(measurement)
             if not measurement.failure:
                 self.durations.append(self.clock() - began)
                 break

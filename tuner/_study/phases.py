@@ -67,7 +67,7 @@ def run_study(
     result = replace(result, seconds=dict(seconds), finished_at=time.time(), host_busy=experiment.host_was_busy)
     if stored and _still_stands(stored, result):
         result = _standing(stored, result)
-    result = replace(result, warnings=(*result.warnings, *warnings_about(result, space, trials)))
+    result = replace(result, warnings=(*result.warnings, *experiment.warnings, *warnings_about(result, space, trials)))
     store.save_result(result)
     if store.folder:
         Winners(space, trials[0]).add(result)

@@ -15,6 +15,10 @@ HOOK = "TUNE_HOOK"
 EXPECTS_APPLY = "TUNE_EXPECTS_APPLY"
 # Has the hook let the instances of a server listen on one port.
 SHARE_PORT = "TUNE_SHARE_PORT"
+# The same in all instances of one launch. Only those may share a port.
+LAUNCH = "TUNE_LAUNCH"
+# Tells the hook that a supervisor holds some of the program's system calls.
+CALLS_HELD = "TUNE_CALLS_HELD"
 LOADER_WORKERS = "TUNE_LOADER_WORKERS"
 _SWITCH = ("false", "true")
 

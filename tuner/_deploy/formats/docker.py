@@ -4,6 +4,7 @@ import json
 import shlex
 
 from tuner._deploy.deployment import command_of, deployment_of
+from tuner._deploy.secret_variables import for_a_shell, variables_in
 from tuner._host.libraries import LIBRARIES
 from tuner._results.result import Result
 from tuner._storage.files import study_folder
@@ -33,7 +34,14 @@ def write(result: Result) -> str:
     lines += [
         "# The launcher sets the variables and starts the instances" + ", and holds the hook." * plan.hooked,
         f"COPY {json.dumps([str(study_folder(result.study) / 'launch.sh'), LAUNCHER])}",
-        f"ENTRYPOINT {json.dumps(['/bin/sh', LAUNCHER])}",
-        f"CMD {json.dumps(command_of(result))}",
     ]
+    command = command_of(result)
+    if secrets := variables_in(command):
+        lines += [
+            f"# Give the container {', '.join(secrets)} from your secrets, as with: docker run --env {secrets[0]}",
+            "ENTRYPOINT []",
+            f"CMD {json.dumps(['/bin/sh', '-c', 'exec ' + for_a_shell(['/bin/sh', LAUNCHER, *command])])}",
+        ]
+    else:
+        lines += [f"ENTRYPOINT {json.dumps(['/bin/sh', LAUNCHER])}", f"CMD {json.dumps(command)}"]
     return "\n".join([*lines, ""])

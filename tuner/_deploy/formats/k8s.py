@@ -4,10 +4,13 @@ from typing import Any
 
 import yaml
 
-from tuner._deploy.deployment import deployment_of, memory_request, port_of, through_launcher
+from tuner._deploy.deployment import command_of, deployment_of, memory_request, port_of, through_launcher
 from tuner._deploy.formats.docker import LAUNCHER
+from tuner._deploy.secret_variables import variables_in, written
 from tuner._results.result import Result
 from tuner._space.layout import place
+
+_SECRET = "tuned"
 
 
 def _text(value: str) -> str:
@@ -21,12 +24,17 @@ def _container(result: Result) -> dict[str, Any]:
     # Kubernetes counts hardware threads, so a core costs all of its own.
     cpus = min(hardware.budget, sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus)))
     amounts = {"cpu": str(cpus), "memory": f"{memory_request(result)}Mi"}
+    command = through_launcher(result, LAUNCHER)
+    # The launcher finds the preloaded libraries in the image, or stops.
+    env: list[Any] = [{"name": name, "value": _text(value)} for name, value in deployment_of(result).plan.env.items()]
+    env += [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": _SECRET, "key": name}}} for name in variables_in(command)
+    ]
     return {
         "name": "main",
         "image": "your-image",
-        "command": list(map(_text, through_launcher(result, LAUNCHER))),
-        # The launcher finds the preloaded libraries in the image, or stops.
-        "env": [{"name": name, "value": _text(value)} for name, value in deployment_of(result).plan.env.items()],
+        "command": written(command, _text, "$({})"),
+        "env": env,
         "resources": {"requests": amounts, "limits": dict(amounts)},
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
     }
@@ -41,6 +49,9 @@ def write(result: Result) -> str:
         "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
         *["# The image needs the launcher: tune export --format docker"] * (LAUNCHER in container["command"]),
     ]
+    if secrets := variables_in(command_of(result)):
+        literals = " ".join(f"--from-literal={name}=..." for name in secrets)
+        comments.append(f"# The command takes its secrets from: kubectl create secret generic {_SECRET} {literals}")
     if result.scenario.serves:
         comments.append("# Have the server listen on 0.0.0.0, or nothing outside the Pod reaches it.")
         port = port_of(result)

@@ -8,8 +8,8 @@ from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
-from tuner._space.environment import SAFEGUARD_PATTERN, TUNING_PATTERN
-from tuner._worker.options import EXPECTS_APPLY, HOOK
+from tuner._space.environment import OWN_PATTERN, SAFEGUARD_PATTERN, TUNABLES, TUNING_PATTERN
+from tuner._worker.options import EXPECTS_APPLY, HOOK, LAUNCH, SHARE_PORT
 
 _START = """\
 tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
@@ -18,11 +18,16 @@ tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
 
 _CLEAR = """\
 for tune_name in $(awk 'BEGIN {{ for (name in ENVIRON)
-        if (name ~ /^({pattern}|TUNE_[A-Z_]*)$/ && name !~ /^({kept})$/) print name }}'); do
+        if (name ~ /^({pattern}|{own})$/ && name !~ /^({kept}|GLIBC_TUNABLES)$/) print name }}'); do
     unset "$tune_name"
 done
 LD_PRELOAD=$(printf '%s\\n' "${{LD_PRELOAD-}}" | tr ': ' '\\n\\n' | grep -Ev '(^|/)({stems})|^$' | paste -sd: -)
 [ -n "$LD_PRELOAD" ] || unset LD_PRELOAD
+"""
+
+_CLEAR_MALLOC_TUNABLES = """\
+GLIBC_TUNABLES=$(printf '%s\\n' "${GLIBC_TUNABLES-}" | tr : '\\n' | grep -Ev '^glibc[.]malloc[.]|^$' | paste -sd: -)
+[ -n "$GLIBC_TUNABLES" ] || unset GLIBC_TUNABLES
 """
 
 _PRELOAD = """\
@@ -107,10 +112,15 @@ def preamble(deployment: Deployment) -> str:
         parts.append(_FILL.format(cases="\n".join(cases)))
     if plan.clears_inherited:
         stems = "|".join(library.stems[-1] for library in LIBRARIES.values())
-        parts.append(_CLEAR.format(pattern=TUNING_PATTERN, kept=SAFEGUARD_PATTERN, stems=stems))
+        parts.append(_CLEAR.format(pattern=TUNING_PATTERN, own=OWN_PATTERN, kept=SAFEGUARD_PATTERN, stems=stems))
+    if plan.clears_inherited or TUNABLES in plan.env:
+        parts.append(_CLEAR_MALLOC_TUNABLES)
+    if SHARE_PORT in plan.env:
+        parts.append(f'export {LAUNCH}="$$-$(date +%s%N)"\n')
     for name, value in plan.env.items():
         inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
-        parts.append(f"export {name}={shlex.quote(value)}{inherited}\n")
+        others = f'"${{{name}:+${name}:}}"' if name == TUNABLES else ""
+        parts.append(f"export {name}={others}{shlex.quote(value)}{inherited}\n")
     if model := deployment.record.get("host", {}).get("CPU model"):
         parts.append(_SAME_CPU.format(model=shlex.quote(model)))
     if plan.hooked or plan.changes_model:

@@ -8,7 +8,7 @@ fi
 
 tune_become() {
     [ "$tune_ranks" = no ] || export RANK="$TUNE_INSTANCE" LOCAL_RANK="$TUNE_INSTANCE"
-    [ "$tune_place" != @ ] || exec "$@"
+    [ "$tune_place" != @ ] || exec $tune_session "$@"
     tune_node=${tune_place#*@}
     if [ -n "$tune_node" ]; then
         if numactl --membind="$tune_node" true 2>/dev/null; then
@@ -17,13 +17,24 @@ tune_become() {
             echo "warning: numactl is missing or denied: the CPUs are pinned, but memory is unbound." >&2
         fi
     fi
-    exec taskset -c "${tune_place%@*}" "$@"
+    exec $tune_session taskset -c "${tune_place%@*}" "$@"
 }
 
 if [ "$TUNE_INSTANCES" -eq 1 ]; then
-    tune_place=$tune_places
+    tune_place=$tune_places tune_session=
     tune_become "$@"
 fi
+
+# Each instance gets a process group of its own, and a keeper that kills the group once this launcher has gone, however
+# that happened. The keeper's parent is then another process.
+command -v setsid >/dev/null || tune_fail "setsid is needed to start several instances. Install util-linux."
+tune_session=setsid
+tune_keeper='
+while read -r _ _ _ parent _ < /proc/$$/stat && [ "$parent" = "$1" ]; do
+    kill -0 "$2" || kill -0 "-$2" || exit
+    sleep 0.1
+done
+kill -KILL "-$2"'
 
 # A shell starts background jobs deaf to SIGINT, so that is passed on as SIGTERM.
 tune_pids= tune_code=0 tune_told=
@@ -33,7 +44,9 @@ trap 'kill -USR1 $tune_pids 2>/dev/null' USR1
 trap 'kill -USR2 $tune_pids 2>/dev/null' USR2
 for tune_place in $tune_places; do
     tune_become "$@" &
-    tune_pids="$tune_pids $!"
+    tune_pid=$!
+    LD_PRELOAD= setsid /bin/sh -c "$tune_keeper" keeper "$$" "$tune_pid" >/dev/null 2>&1 &
+    tune_pids="$tune_pids $tune_pid"
     TUNE_INSTANCE=$((TUNE_INSTANCE + 1))
 done
 

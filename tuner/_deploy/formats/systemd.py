@@ -6,9 +6,12 @@ import re
 import shutil
 
 from tuner._deploy.deployment import deployment_of, through_launcher
+from tuner._deploy.secret_variables import variables_in, written
 from tuner._results.result import Result
 from tuner._space.environment import tuning_variables
 from tuner._storage.files import study_folder
+
+_SECRETS_FILE = "/etc/tuned-secrets.env"
 
 
 def _quoted(text: str) -> str:
@@ -41,7 +44,11 @@ def write(result: Result) -> str:
         lines.append(
             "# Copy the launcher with this unit. It finds the libraries, and starts the hook and the instances."
         )
+    if secrets := variables_in(command):
+        lines.append(f"# Put {', '.join(f'{name}=...' for name in secrets)} in this file, for root alone to read.")
+        lines.append(f"EnvironmentFile={_SECRETS_FILE}")
     # $ is expanded in a command line only, and not in its first word.
-    words = [_quoted(command[0]), *(_quoted(word.replace("$", "$$")) for word in command[1:])]
+    arguments = written(command, lambda text: text.replace("$", "$$"), "${{{}}}")[1:]
+    words = list(map(_quoted, [command[0], *arguments]))
     lines += [f"WorkingDirectory={result.job.folder.replace('%', '%%')}", f"ExecStart={' '.join(words)}"]
     return "\n".join([*lines, "", "[Install]", "WantedBy=multi-user.target", ""])

@@ -20,7 +20,7 @@ class InterleavedIfItFits:
     def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._interleaved = Interleaved(scenario, host, memory_room)
         self._sequential = Sequential(self._interleaved.run_alone)
-        self._interleaves = scenario.interleaves
+        self._interleaves = scenario.interleaves and not scenario.protection.uses_real_files
 
     def measure(self, request: Request) -> Measurement:
         if not self._interleaves:

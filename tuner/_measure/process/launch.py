@@ -20,18 +20,11 @@ from tuner._core.messages import decode
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._host.memory import peak_memory
-from tuner._measure.job import Job
 from tuner._measure.process.output import Output
-from tuner._measure.process.protocol import (
-    CannotStart,
-    Exit,
-    HasView,
-    MemoryUnbound,
-    Privacy,
-    Process,
-    Start,
-    Unprotected,
-)
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
+from tuner._measure.protection.kept import Keeps
+from tuner._measure.protection.waiting import Idleness
+from tuner._measure.scenario import Scenario
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.plan import LaunchPlan, instances_of, shared_environment
 from tuner._space.values import describe
@@ -61,19 +54,23 @@ class Launch:
 
     def __init__(
         self,
-        job: Job,
+        scenario: Scenario,
         host: Host,
         plan: LaunchPlan,
         argv: Sequence[str],
         extra: Sequence[Mapping[str, str]] = (),
-        privacy: Privacy | None = None,
+        *,
+        channels: Sequence[str] = (),
+        keeps: Keeps = "caches",
     ) -> None:
-        """`extra` holds more variables for each instance."""
+        """`extra` holds more variables for each instance. See `Protection.rules` for the rest."""
+        job, self._protection = scenario.job, scenario.protection
+        rules, self._idleness = self._protection.rules(plan, argv, channels, keeps), Idleness()
         self.instances = instances_of(plan, host.hardware, host.software.libraries)
         self.outputs = [Output(job.metric) for _ in self.instances]
         self.exits: dict[int, Exit] = {}
         self.memory, self.memory_room, self.memory_bound = 0, float("inf"), True
-        self.host_cpus, self.has_view = host.hardware.cpus, False
+        self.host_cpus = host.hardware.cpus
         self.started_at = time.monotonic()
         self.processes: dict[int, int] = {}
         self.on_look: Callable[[], None] = lambda: None
@@ -87,6 +84,7 @@ class Launch:
         processes = []
         for index, instance in enumerate(self.instances):
             env = overlay(overlay(shared, instance.env), extra[index] if extra else {})
+            env = overlay(env, self._protection.variables)
             output = self._open_pipe(self.outputs[index])
             processes.append(Process(list(argv), env, list(instance.cpus), instance.numa_node, output))
         _log.debug("starting %d instance(s) with %s", len(processes), describe(plan.settings) or "no settings")
@@ -102,7 +100,7 @@ class Launch:
         for process in processes:
             os.close(process.output)
         assert self._supervisor.stdin and self._supervisor.stdout
-        self._supervisor.stdin.write(Start(processes, job.folder, privacy).encode())
+        self._supervisor.stdin.write(Start(processes, job.folder, rules).encode())
         self._supervisor.stdin.flush()
         self.watch(self._supervisor.stdout.fileno(), self._read_events)
         self._open.add(self)
@@ -152,9 +150,13 @@ class Launch:
         )
         if self.memory > self.memory_room:
             raise self.failed(Cause.MEMORY, f"it took {self.memory >> 20} MB, more than is free here")
+        is_idle = self._protection.is_active and self._idleness.is_idle(self.processes)
+        if is_idle and (problem := self._protection.why_idle(self.processes)):
+            raise self.failed(*problem)
 
     def signal(self, number: signal.Signals) -> dict[int, float]:
         """When each process group was signalled: one that wakes can hold us up before we reach the next."""
+        self._idleness.reset()
         moments = {}
         for group in set(self.processes.values()):
             moments[group] = time.monotonic()
@@ -168,6 +170,8 @@ class Launch:
             return
         with contextlib.suppress(BrokenPipeError):
             self._supervisor.stdin.close()
+        for line in (self._events + self._supervisor.stdout.read()).split(b"\n")[:-1]:
+            self._protection.note(decode(line))
         if self._supervisor.wait() == -signal.SIGKILL:
             self.signal(signal.SIGKILL)
         for pipe, output in zip(self._pipes, self.outputs, strict=True):
@@ -214,7 +218,8 @@ class Launch:
                 raise self.failed(Cause.START, event.detail)
             if isinstance(event, Unprotected):
                 raise self.failed(Cause.INPUT, event.detail)
-            self.has_view |= isinstance(event, HasView)
+            if problem := self._protection.note(event):
+                raise self.failed(Cause.INPUT, problem)
             self.memory_bound &= not isinstance(event, MemoryUnbound)
             if isinstance(event, Exit):
                 self.exits[event.instance] = event

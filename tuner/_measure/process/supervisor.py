@@ -1,10 +1,11 @@
 """The parent of a launch's instances. It exists so that nothing outlives the controller.
 
-It reads one message, starts the instances and reports their exits. When its stdin closes, as it does even when
-the controller is killed, it kills every descendant, stopped and daemonised ones included.
+It reads one message, starts the instances, judges their held calls and reports their exits. When its stdin closes, as
+it does even when the controller is killed, it kills every descendant, stopped and daemonised ones included.
 """
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -14,47 +15,36 @@ import time
 
 from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
 from tuner._core.messages import Message, decode
-from tuner._measure.files.lookout import Lookout
-from tuner._measure.files.view import View, why_impossible
-from tuner._measure.process.protocol import (
-    CannotStart,
-    Exit,
-    HasView,
-    MemoryUnbound,
-    Privacy,
-    Process,
-    Start,
-    Unprotected,
-)
-
-_WAYS_OUT = (
-    "Allow user namespaces (in Docker: --security-opt seccomp=unconfined --security-opt apparmor=unconfined), "
-    "have the program write to a new folder, or pass --in-place to let it change your files"
-)
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Rules, Start, Unprotected
+from tuner._measure.protection.lookout import Lookout
+from tuner._measure.protection.network import Network
+from tuner._measure.protection.view import View
+from tuner._measure.protection.watcher import Watcher
 
 
 def _report(message: Message) -> None:
-    os.write(1, message.encode())
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, message.encode())
 
 
-def _protection(privacy: Privacy) -> View | Lookout:
-    if not (reason := why_impossible()):
-        _report(HasView())
-        return View(privacy)
-
-    def on_change(path: str) -> None:
-        what = f"it was stopped before it could change {path}, since this system allows no private view of the files"
-        _report(Unprotected(f"{what} ({reason}).\n{_WAYS_OUT}"))
-
-    return Lookout(privacy, on_change)
+def _protect(rules: Rules, watcher: Watcher, cleanup: contextlib.ExitStack) -> None:
+    if privacy := rules.privacy:
+        reaches_sockets = rules.reachable is None
+        files = View(privacy, watcher, reaches_sockets) if privacy.has_view else Lookout(privacy, watcher)
+        cleanup.callback(files.close)
+        files.build()
+    if rules.reachable is not None:
+        watcher.judges.append(Network(rules.reachable, watcher))
 
 
-def _start(instance: Process, folder: str, protection: View | Lookout | None) -> "subprocess.Popen[bytes]":
-    def in_child() -> None:
-        die_with_parent()
-        if protection:
-            protection.enter()
+def _unprotected(error: OSError) -> Unprotected:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = f"the disk for temporary files is full ({cause}).\nMake room, or point TMPDIR at another"
+    return Unprotected(f"it was not started, since its protection could not be set up: {cause}")
 
+
+def _start(instance: Process, folder: str) -> "subprocess.Popen[bytes]":
     if not bind(instance.cpus, instance.numa_node):
         _report(MemoryUnbound())
     output = instance.output
@@ -62,11 +52,11 @@ def _start(instance: Process, folder: str, protection: View | Lookout | None) ->
         instance.argv,
         env=instance.env,
         cwd=folder,
-        stdin=subprocess.DEVNULL,
+        stdin=0,
         stdout=output,
         stderr=output,
         start_new_session=True,
-        preexec_fn=in_child,
+        preexec_fn=die_with_parent,
     )
     if instance.numa_node is not None:
         bind_memory(None)
@@ -74,47 +64,55 @@ def _start(instance: Process, folder: str, protection: View | Lookout | None) ->
     return process
 
 
-def _report_exits(pids: list[int], started_at: float, closing: threading.Event) -> None:
-    """In a blocking wait: a SIGCHLD handler would also run at each stop and continue, in the trial's time."""
-    with contextlib.suppress(ChildProcessError, BrokenPipeError):
+def _run_instances(order: Start, watcher: Watcher, starting: threading.Lock, closing: threading.Event) -> None:
+    """In a thread of its own, whose held calls and CPUs the instances inherit."""
+    try:
+        watcher.hold_calls()
+    except OSError as error:
+        return _report(_unprotected(error))
+    with starting:
+        if closing.is_set():
+            return None
+        try:
+            started_at = time.monotonic()
+            processes = [_start(instance, order.folder) for instance in order.processes]
+        except OSError as error:
+            return _report(CannotStart(f"{error.filename} cannot be started: {error.strerror}"))
+    pids = [process.pid for process in processes]
+    # In a blocking wait: a SIGCHLD handler would also run at each stop and continue, in the trial's time.
+    with contextlib.suppress(ChildProcessError):
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid in pids and not closing.is_set():
                 code, seconds = os.waitstatus_to_exitcode(status), time.monotonic() - started_at
                 _report(Exit(pids.index(pid), code, seconds, usage.ru_maxrss * 1024))
-
-
-def _supervise(order: Start, closing: threading.Event, cleanup: contextlib.ExitStack) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    # When memory runs out, the kernel should take a trial rather than the user's other work.
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
-    processes, started_at = [], None
-    try:
-        protection = _protection(order.privacy) if order.privacy else None
-        if protection:
-            cleanup.callback(protection.close)
-            protection.build()
-        started_at = time.monotonic()
-        processes = [_start(instance, order.folder, protection) for instance in order.processes]
-    except (OSError, subprocess.SubprocessError) as error:
-        if isinstance(error, OSError) and started_at:
-            _report(CannotStart(f"{error.filename} cannot be started: {error.strerror}"))
-        else:
-            cause = f" ({error})" if isinstance(error, OSError) else ""
-            _report(Unprotected(f"this system has no way to keep it from changing your files{cause}.\n{_WAYS_OUT}"))
-    pids = [process.pid for process in processes]
-    threading.Thread(target=_report_exits, args=(pids, started_at, closing), daemon=True).start()
-    sys.stdin.buffer.read()
+    return None
 
 
 def main() -> None:
     adopt_orphans()
-    closing = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    # When memory runs out, the kernel should take a trial rather than the user's other work.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    order: Start = decode(sys.stdin.buffer.readline())
+    # The instances get an empty stdin from us, since opening one would be a held call.
+    controller = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    watcher, starting, closing = Watcher(_report), threading.Lock(), threading.Event()
     with contextlib.ExitStack() as cleanup:
         try:
-            _supervise(decode(sys.stdin.buffer.readline()), closing, cleanup)
+            try:
+                _protect(order.rules, watcher, cleanup)
+            except OSError as error:
+                _report(_unprotected(error))
+            else:
+                threading.Thread(target=_run_instances, args=(order, watcher, starting, closing), daemon=True).start()
+            watcher.run_until_closed(controller)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            closing.set()
+            with starting:
+                closing.set()
             kill_descendants()
+    # The controller waits for this, and Python's own shutdown takes milliseconds.
+    os._exit(0)

@@ -28,9 +28,7 @@ class ScriptScenario(UserProgram, SteppedScenario):
             raise InputError(
                 f"--samples-per-step {samples} is neither a positive number nor a {{name}} of the command."
             )
-        return replace(
-            common, mode="steps", in_place=options.in_place, count_by=options.count_by, samples_per_step=samples
-        )
+        return replace(common, mode="steps", count_by=options.count_by, samples_per_step=samples)
 
     def timed_by(self) -> str:
         job = self.job
@@ -46,10 +44,10 @@ class ScriptScenario(UserProgram, SteppedScenario):
 
         return ScriptPairing(self, host, memory_room)
 
-    def announcement(self) -> str:
-        copies = "up to five copies at once" if self.interleaves else "one run at a time"
-        files = "It writes to your real files." if self.job.in_place else "What it writes to files is thrown away."
-        return f"The script will be run many times, {copies}, and stopped once it has been measured. {files}"
+    def how_it_is_run(self) -> str:
+        is_together = self.interleaves and not self.protection.uses_real_files
+        copies = "up to five copies at once" if is_together else "one run at a time"
+        return f"The script will be run many times, {copies}, and stopped once it has been measured."
 
 
 SCENARIO = ScriptScenario

@@ -45,7 +45,6 @@ class ServerScenario(UserProgram):
             serve=options.serve,
             requests=requests and os.path.abspath(requests),
             headers=options.header,
-            in_place=options.in_place,
         )
 
     @property
@@ -57,7 +56,7 @@ class ServerScenario(UserProgram):
         return PORT in str(self.job.serve) and not self.job.one_at_a_time
 
     def timed_by(self) -> str:
-        return f"requests to {self.job.serve}"
+        return f"requests to {self.job.for_storing().serve}"
 
     def default_name(self) -> str:
         modules = self._modules()
@@ -84,12 +83,11 @@ class ServerScenario(UserProgram):
 
         return ServerPairing(self, host, memory_room)
 
-    def announcement(self) -> str:
-        files = "It writes to your real files." if self.job.in_place else "What it writes to files is thrown away."
-        return f"The server will be started many times and sent thousands of requests. {files}"
+    def how_it_is_run(self) -> str:
+        return "The server will be started many times and sent thousands of requests."
 
     def _modules(self) -> list[str]:
-        return [found[1] for word in self.job.command if (found := _APPLICATION.fullmatch(word))]
+        return [found[1] for word in self.job.for_storing().command if (found := _APPLICATION.fullmatch(word))]
 
 
 SCENARIO = ServerScenario

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from tuner._core.errors import InputError
 from tuner._core.failures import Cause
-from tuner._measure.files import kept
 from tuner._measure.interface import Length
 from tuner._measure.job import Job
 from tuner._measure.scripts.run import Run, Setup
@@ -41,7 +40,6 @@ class Look:
     whole_runs: str | None
     trains: bool
     is_concurrent: bool
-    has_view: bool
     start_seconds: float
     step_seconds: float
     length: Length | None
@@ -77,7 +75,7 @@ def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
             raise run.launch.failed(Cause.INPUT, f"it ended without a step of the kind {kind!r}; change --count-by")
         if run.trains and job.target == "infer":
             raise run.launch.failed(Cause.INPUT, "it trains, since its weights change. Leave out --target infer")
-    kept.prune(setup.kept, min(process.progress.first_call_at for process in run.processes.values()))
+    setup.scenario.protection.prune_kept(min(process.progress.first_call_at for process in run.processes.values()))
     knows_samples = all(tally.samples is not None for tally in tallies)
     first, last, steps = min(t.first_at for t in tallies), max(t.last_at for t in tallies), run.steps(kind)
     whole_runs = _why_whole_runs(job, knows_samples, steps if length else None, last - first)
@@ -91,7 +89,6 @@ def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
         whole_runs,
         run.trains,
         run.is_concurrent,
-        run.launch.has_view,
         first - run.launch.started_at,
         (last - first) / max(1, steps - 1),
         length,

@@ -1,7 +1,6 @@
 """Measures a program: looks at it once, chooses how its pairs are timed, and counts what preparing costs its job."""
 
 import math
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from tuner._core.failures import Cause, Failed
 from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.files import kept
 from tuner._measure.interface import Counting, Measurement, Request
 from tuner._measure.pairing.stopping_rule import LEADING
 from tuner._measure.process.timeouts import deadline_for
@@ -35,7 +33,7 @@ _START_UPS = 12
 _BATCHES_READ_AHEAD = 2
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
-    "This system allows no private view of the files, so trials ran one at a time and their new files were removed.",
+    "This system allows no private view of the files, so trials ran one at a time, which is noisier.",
 )
 _ALONE = {
     Cause.MEMORY: "Two copies did not fit in memory, so they ran one after the other, which is noisier.",
@@ -46,8 +44,7 @@ _ALONE = {
 class ScriptPairing:
     def __init__(self, scenario: SteppedScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._job = scenario, scenario.job
-        self._kept = tempfile.TemporaryDirectory("", "tune-kept-", ignore_cleanup_errors=True)
-        self._setup = Setup(scenario.job, host, memory_room, self._kept.name)
+        self._setup = Setup(scenario, host, memory_room)
         self._look: Look | None = None
         self._interleaves = scenario.interleaves
         self._warnings: tuple[StudyWarning, ...] = ()
@@ -67,7 +64,7 @@ class ScriptPairing:
             pair = self._pair(request, limit, is_whole=bool(whole_runs))
         except Failed:
             # What the first run left may be output that the program refuses to find again, and no download.
-            if not is_first or not kept.prune(self._kept.name, -math.inf):
+            if not is_first or not self._scenario.protection.prune_kept(-math.inf):
                 raise
             pair = self._pair(request, limit, is_whole=bool(whole_runs))
         start_up = max(laps[0].ended for laps in pair.runs[0].laps()) - began if pair.runs[0].laps() else 0.0
@@ -99,7 +96,7 @@ class ScriptPairing:
         return outcomes
 
     def close(self) -> None:
-        self._kept.cleanup()
+        """Nothing runs between measurements."""
 
     def _first_look(self, request: Request) -> Look:
         try:
@@ -109,7 +106,7 @@ class ScriptPairing:
             failed.failure = replace(failed.failure, in_reference=True)
             raise
         self._gate, self._length = Gate(self._job, look), JobLength(self._setup, look, self._brief(look.plan, look))
-        is_watched = not (look.has_view or self._job.in_place)
+        is_watched = self._scenario.protection.uses_real_files
         self._interleaves &= not (look.is_concurrent or is_watched)
         self._warnings += (_NO_VIEW,) * is_watched
         return look

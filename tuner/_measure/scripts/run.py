@@ -1,23 +1,18 @@
 """One launch of a hooked program, and all that its processes have reported."""
 
-import contextlib
 import math
-import os
 import signal
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tuner._core.failures import Cause
-from tuner._core.folders import cache_folder, chosen_inductor_folder
 from tuner._core.messages import Message
 from tuner._core.tolerance import TOLERANCE
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.process.launch import Launch
-from tuner._measure.process.protocol import Privacy
+from tuner._measure.scenario import Scenario
 from tuner._measure.scripts.timeline import Timeline, warm_laps
 from tuner._measure.steps.channels import Channels
 from tuner._space.layout import place
@@ -40,11 +35,13 @@ _TICK_SECONDS = 0.1
 class Setup:
     """What all the runs of a program share."""
 
-    job: Job
+    scenario: Scenario
     host: Host
     memory_room: float
-    # See `files/kept.py`.
-    kept: str
+
+    @property
+    def job(self) -> Job:
+        return self.scenario.job
 
 
 @dataclass
@@ -74,10 +71,17 @@ class Run:
         # A data-parallel program asks for its rank even when it is alone.
         variables |= rank_variables(0, 1) if job.data_parallel and not plan.data_parallel else {}
         argv = fill(job.command, plan.placeholders)
-        privacy = None if job.in_place else _privacy(setup, plan, argv, self._channels.folder, keeps)
         extra = [own | variables for own in self._channels.variables]
         meeting = replace(plan, data_parallel=job.data_parallel) if count == 1 else plan
-        self.launch = Launch(job, setup.host, meeting, argv, extra, privacy)
+        self.launch = Launch(
+            setup.scenario,
+            setup.host,
+            meeting,
+            argv,
+            extra,
+            channels=[self._channels.folder],
+            keeps="all" if keeps else "nothing",
+        )
         self.launch.memory_room = setup.memory_room
         self._channels.listen(self.launch)
 
@@ -188,18 +192,3 @@ class Run:
             self.processes[connection].report = message
         elif isinstance(message, Profiled):
             self.operators = self.operators or message.operators
-
-
-def _privacy(setup: Setup, plan: LaunchPlan, argv: list[str], channels: str, keeps: bool) -> Privacy:
-    folder = setup.job.folder
-    named = [os.path.join(folder, word.rpartition("=")[2]) for word in argv if os.sep in word]
-    written = [folder, os.path.expanduser("~"), tempfile.gettempdir(), sys.prefix, *named, *map(os.path.dirname, named)]
-    # Prepared models are meant to outlive the trial: production starts from them.
-    shared = [channels, cache_folder()]
-    if os.access(os.path.dirname(os.path.dirname(cache_folder())), os.W_OK):
-        os.makedirs(cache_folder(), exist_ok=True)
-    if plan.backend.compiles and (chosen := chosen_inductor_folder(os.environ | plan.env)):
-        with contextlib.suppress(OSError):
-            os.makedirs(compiled := os.path.join(folder, chosen), exist_ok=True)
-            shared.append(compiled)
-    return Privacy(list(map(os.path.realpath, written)), list(map(os.path.realpath, shared)), setup.kept, keeps)

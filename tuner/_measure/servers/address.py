@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from urllib.parse import urlsplit
 
 from tuner._core.errors import InputError
@@ -10,8 +10,6 @@ from tuner._host.ports import free_port
 
 PORT = "{port}"
 _EXAMPLE = "such as 'http://127.0.0.1:{port}/predict'"
-# Shorter text turns up in any log by chance.
-_SHORTEST_SECRET = 4
 
 
 def check_url(url: str, command: Sequence[str]) -> None:
@@ -51,6 +49,16 @@ def listeners_on(port: int) -> list[int | None]:
     return [each.pid for each in found if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port]
 
 
+def ports_of(processes: Collection[int]) -> list[int]:
+    """The port of each socket on which one of these processes listens."""
+    import psutil
+
+    found = psutil.net_connections("tcp")
+    return [
+        each.laddr.port for each in found if each.status == psutil.CONN_LISTEN and each.laddr and each.pid in processes
+    ]
+
+
 def parse_headers(given: Sequence[str]) -> dict[str, str]:
     headers = {}
     for number, text in enumerate(given, 1):
@@ -59,11 +67,3 @@ def parse_headers(given: Sequence[str]) -> dict[str, str]:
             raise InputError(f"--header number {number} is not one line of ASCII in the form 'Name: value'.")
         headers[found[1]] = found[2]
     return headers
-
-
-def without_secrets(text: str, headers: dict[str, str]) -> str:
-    """A server may print what it is sent, with or without a word such as Bearer before it."""
-    for value in headers.values():
-        for secret in (value, value.rpartition(" ")[2]):
-            text = text.replace(secret, "***") if len(secret) >= _SHORTEST_SECRET else text
-    return text

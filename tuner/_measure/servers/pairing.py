@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,12 +12,10 @@ from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance, is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.files import kept
 from tuner._measure.interface import LoadPoint, Measurement, Request, Sample
 from tuner._measure.pairing.sequential import Sequential
 from tuner._measure.scenario import Scenario
 from tuner._measure.scripts.run import Setup
-from tuner._measure.servers.address import parse_headers, without_secrets
 from tuner._measure.servers.rate import LEAST_SHARE, RateSearch
 from tuner._measure.servers.replies import ExpectedReplies
 from tuner._measure.servers.requests_file import read_bodies
@@ -64,9 +61,8 @@ class _Side:
 class ServerPairing:
     def __init__(self, scenario: Scenario, host: Host, memory_room: float) -> None:
         job = self._job = scenario.job
-        self._bodies, self._headers = read_bodies(job.requests), parse_headers(job.headers)
-        self._kept = tempfile.TemporaryDirectory("", "tune-kept-", ignore_cleanup_errors=True)
-        self._setup = Setup(job, host, memory_room, self._kept.name)
+        self._bodies, self._protection = read_bodies(job.requests), scenario.protection
+        self._setup = Setup(scenario, host, memory_room)
         self._expected, self._seeds = ExpectedReplies(), itertools.count()
         self._together, self._sequential = scenario.interleaves, Sequential(self._alone)
         self._survey: ModelSurvey | None = None
@@ -79,21 +75,13 @@ class ServerPairing:
         self._limit = time.monotonic() + (math.inf if request.time_limit is None else request.time_limit)
         # The search's trials all meet the same bursts, and each fresh pair its own.
         self._seed = next(self._seeds) + 1 if request.fresh or request.holds else 0
-        try:
-            self._look(request)
-            if request.holds:
-                measurement = self._hold(request, request.holds)
-            else:
-                measurement = self._side_by_side(request) if self._together else self._sequential.measure(request)
-        except Failed as failed:
-            failed.log = without_secrets(failed.log, self._headers)
-            failed.failure = replace(failed.failure, detail=without_secrets(failed.failure.detail, self._headers))
-            raise
-        return replace(measurement, log=without_secrets(measurement.log, self._headers))
+        self._look(request)
+        if request.holds:
+            return self._hold(request, request.holds)
+        return self._side_by_side(request) if self._together else self._sequential.measure(request)
 
     def close(self) -> None:
         self._drop_resident()
-        self._kept.cleanup()
 
     def _look(self, request: Request) -> None:
         """A first launch makes the downloads, gives the replies to compare with, and shows the model."""
@@ -104,9 +92,9 @@ class ServerPairing:
             side = _Side(server, is_reference=True)
             self._bring_up(side)
             first_calls = [process.progress.first_call_at for process in server.run.processes.values()]
-        kept.prune(self._kept.name, min(first_calls, default=-math.inf))
+        self._protection.prune_kept(min(first_calls, default=-math.inf))
         self._survey, self._teacher = side.evidence.survey or _NO_MODEL, baseline
-        self._together &= server.launch.has_view or self._job.in_place
+        self._together &= not self._protection.uses_real_files
         if request.reference != baseline or not request.reference_first:
             with contextlib.ExitStack() as stack:
                 self._bring_up(self._start(baseline, stack, is_reference=True))

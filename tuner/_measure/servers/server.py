@@ -13,7 +13,7 @@ from tuner._core.failures import Cause, Failed
 from tuner._core.warnings import StudyWarning
 from tuner._measure.process.outside import OutsideEvidence
 from tuner._measure.scripts.run import Run, Setup
-from tuner._measure.servers.address import PORT, listeners_on, parse_headers, port_for
+from tuner._measure.servers.address import PORT, listeners_on, parse_headers, port_for, ports_of
 from tuner._measure.servers.client import COMPARED, Client, Reply, Window
 from tuner._measure.servers.requests_file import Body
 from tuner._measure.steps.proving import warnings_from
@@ -84,6 +84,7 @@ class Server:
             previous = window.seconds
         if unanswered:
             raise self._refused(next(reply for reply in window.replies if reply.body in unanswered))
+        self._require_one_shared_port()
         self._doing = _LOADED
 
     def prove(self) -> tuple[Proof | None, dict[str, str], tuple[StudyWarning, ...]]:
@@ -136,6 +137,13 @@ class Server:
         self.launch.look()
         self.replies += window.replies
         return window
+
+    def _require_one_shared_port(self) -> None:
+        """On a second port, such as one for metrics, each connection would reach only one of the instances."""
+        ports = ports_of(self.launch.processes) if self.instances > 1 else []
+        if shared := [port for port in ports if port != self._port and ports.count(port) > 1]:
+            detail = f"it also listens on the fixed port {shared[0]}, so it can run as one instance only"
+            raise self.launch.failed(Cause.UNFIT, detail)
 
     def _own_listeners(self) -> list[int | None]:
         owners = listeners_on(self._port)

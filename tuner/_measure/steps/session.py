@@ -46,7 +46,7 @@ class Session:
         self._inboxes: list[list[Any]] = [[] for _ in place(plan.layout, host.hardware)]
         self._channels = Channels(len(self._inboxes), self._on_message)
         extra = [variables | scenario.variables for variables in self._channels.variables]
-        self.launch = Launch(scenario.job, host, plan, scenario.argv(plan), extra)
+        self.launch = Launch(scenario, host, plan, scenario.argv(plan), extra, channels=[self._channels.folder])
         self._channels.listen(self.launch)
 
     def wait_until_built(self) -> None:

@@ -34,7 +34,7 @@ class CommandRunner:
         job = self._job
         self._baseline = self._baseline or plan
         deadline = deadline_for(self._scenario, request, self._seconds)
-        launch = Launch(job, self._host, plan, fill(job.command, plan.placeholders))
+        launch = Launch(self._scenario, self._host, plan, fill(job.command, plan.placeholders))
         launch.memory_room = self._memory_room
         count = len(launch.instances)
         replicas = 1 if job.data_parallel else count

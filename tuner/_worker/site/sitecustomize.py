@@ -95,20 +95,6 @@ class _TuneTorchWatcher:
         return spec
 
 
-def _share_ports() -> None:
-    """With SO_REUSEPORT, the kernel deals connections among the instances that listen on one port."""
-    import socket
-
-    bind = socket.socket.bind
-
-    def bind_shared(self: socket.socket, address: Any) -> None:
-        if self.family in (socket.AF_INET, socket.AF_INET6) and self.type == socket.SOCK_STREAM and address[1]:
-            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        bind(self, address)
-
-    socket.socket.bind = bind_shared  # type: ignore[method-assign,assignment]
-
-
 def _keep_preloads_to_ourselves() -> None:
     """Other programs may abort beside our allocator. The program's own ranks and workers still get it."""
     whole = os.environ["LD_PRELOAD"]
@@ -148,12 +134,14 @@ def _keep_preloads_to_ourselves() -> None:
 
 
 def _start() -> None:
+    if os.environ.get("TUNE_CALLS_HELD"):
+        importlib.import_module("tune_held_calls").install()
+    if os.environ.get("TUNE_SHARE_PORT") == "true" and os.environ.get("TUNE_LAUNCH"):
+        importlib.import_module("tune_shared_ports").install(os.environ["TUNE_LAUNCH"])
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     is_watched = any(type(finder).__name__ == _TuneTorchWatcher.__name__ for finder in sys.meta_path)
     if not is_watched and any(map(os.environ.get, ("TUNE_HOOK", "TUNE_TRIAL", "TUNE_EXPECTS_APPLY"))):
         sys.meta_path.insert(0, _TuneTorchWatcher())
-    if os.environ.get("TUNE_SHARE_PORT") == "true":
-        _share_ports()
     if os.environ.get("TUNE_HOOK") and os.environ.get("LD_PRELOAD"):
         _keep_preloads_to_ourselves()
 

@@ -6,54 +6,42 @@ subfolders gets an overlay of its own.
 
 import contextlib
 import errno
+import glob
 import os
 import shutil
 import stat
 import tempfile
 
-from tuner._measure.files import kept, mounts
 from tuner._measure.process.protocol import Privacy
+from tuner._measure.protection import kept, mounts
+from tuner._measure.protection.copies import Copies
+from tuner._measure.protection.sockets import unix_sockets
+from tuner._measure.protection.watcher import Watcher
 
 # They hold no files of the user's.
 _THE_KERNELS = ("/proc", "/sys", "/dev")
 _SHARED_MEMORY = "/dev/shm"
 # A larger file that no overlay can cover is shown read-only, since it would be copied for every trial.
 _MOST_COPIED_BYTES = 256 << 20
-
-
-def why_impossible() -> str | None:
-    """Tried in a child, since a process cannot leave a namespace that it has only half set up."""
-    scratch = tempfile.mkdtemp("", "tune-")
-    if not (child := os.fork()):
-        code = errno.EPERM
-        try:
-            in_user_namespace = mounts.enter_namespace()
-            mounts.tmpfs(scratch)
-            folders = [tempfile.mkdtemp(dir=scratch) for _ in range(4)]
-            mounts.overlay(*folders, in_user_namespace=in_user_namespace)
-            os.chroot(folders[-1])
-            code = 0
-        except OSError as error:
-            code = error.errno or code
-        finally:
-            os._exit(code)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.rmdir(scratch)
-    return os.strerror(code if code > 0 else errno.EPERM) if code else None
+# What has vanished, or is closed to the user, is as missing in the view as it is outside.
+_OUT_OF_REACH = (errno.ENOENT, errno.EACCES, errno.ESTALE, errno.ENOTCONN, errno.ENOTDIR, errno.ENAMETOOLONG)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class View:
-    def __init__(self, privacy: Privacy) -> None:
-        self._privacy, self._in_user_namespace = privacy, mounts.enter_namespace()
-        self._mounts = mounts.mounted()
+    def __init__(self, privacy: Privacy, watcher: Watcher, reaches_sockets: bool) -> None:
+        self._privacy, self._watcher, self._reaches_sockets = privacy, watcher, reaches_sockets
+        self._in_user_namespace = mounts.enter_namespace()
+        self._mounts, self._real_root = mounts.mounted(), os.open("/", os.O_PATH)
         self._kept = list(kept.files_in(privacy.kept))
-        self._scratch = tempfile.mkdtemp("", "tune-view-")
+        self._scratch = tempfile.mkdtemp("", "view-", os.path.dirname(privacy.kept))
         self._root, self._memory, self._disk = (f"{self._scratch}/{name}" for name in ("root", "memory", "disk"))
         # For each real folder, the one that holds what has been written in its place.
         self._uppers: dict[str, str] = {}
         self._layers = 0
 
     def build(self) -> None:
+        """Builds the view and enters it, so that paths mean to this process what they mean to the instances."""
         for folder in (self._root, self._memory, self._disk, f"{self._disk}/rebuilt"):
             os.mkdir(folder)
         mounts.tmpfs(self._memory)
@@ -67,36 +55,34 @@ class View:
             if os.path.isdir(folder) and not self._has_mounts_below(folder) and self._lies_below_others(folder):
                 self._cover(folder)
         self._restore_kept("/", self._uppers["/"])
-        for path in (*self._privacy.shared, *_listening_sockets()):
+        for path in (*self._privacy.shared, *(_listening_sockets() if self._reaches_sockets else ())):
             with contextlib.suppress(OSError):
                 mounts.bind(path, self._root + os.path.realpath(path))
-
-    def enter(self) -> None:
-        """In an instance, between its fork and its exec."""
-        folder = os.getcwd()
+        if self._privacy.can_hold_calls:
+            originals = kept.Originals(self._privacy.kept)
+            self._watcher.judges.append(Copies(self._privacy, originals, self._real_root, self._watcher))
         os.chroot(self._root)
-        os.chdir(folder)
+        os.chdir("/")
 
     def close(self) -> None:
-        for folder, upper in self._uppers.items() if self._privacy.keeps_new_files else ():
-            for path in kept.files_in(upper) if folder != _SHARED_MEMORY else ():
-                if not os.path.lexists(real := folder.rstrip("/") + path):
-                    with contextlib.suppress(OSError):
-                        kept.link(upper + path, self._privacy.kept + real)
+        os.fchdir(self._real_root)
+        os.chroot(".")
+        for folder, upper in self._uppers.items() if self._privacy.keeps != "nothing" else ():
+            for path in kept.files_in(upper):
+                real = folder.rstrip("/") + path
+                if kept.is_wanted(real, self._privacy.keeps) and not os.path.lexists(real):
+                    kept.add(upper + path, self._privacy.kept, real)
         for folder in (self._root, self._memory):
             with contextlib.suppress(OSError):
                 mounts.detach(folder)
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
-        shutil.rmtree(self._disk, ignore_errors=True)
+        kept.remove_tree(self._disk)
         with contextlib.suppress(OSError):
             os.rmdir(self._scratch)
 
     def _has_mounts_below(self, folder: str) -> bool:
         return any(path != folder and kept.is_within(path, folder) for path in self._mounts)
-
-    def _mount_of(self, path: str) -> mounts.Mount | None:
-        return self._mounts.get(max((each for each in self._mounts if kept.is_within(path, each)), key=len, default=""))
 
     def _lies_below_others(self, folder: str) -> bool:
         """In a user namespace, an overlay cannot write below a folder of another user's or another group's."""
@@ -116,15 +102,20 @@ class View:
         known = [*self._mounts, *map(os.path.realpath, self._privacy.written)]
         names |= {os.path.relpath(path, folder).split("/")[0] for path in known if kept.is_within(path, folder)}
         for path in (os.path.join(folder, name) for name in sorted(names - {"."})):
-            # What vanishes or cannot be shown is left out, which harms nothing.
-            with contextlib.suppress(OSError):
+            try:
                 self._show(path)
+            except OSError as error:
+                if error.errno not in _OUT_OF_REACH:
+                    raise OSError(
+                        error.errno, error.strerror, (error.filename or path).removeprefix(self._root)
+                    ) from None
 
     def _show(self, path: str) -> None:
-        target, mount = self._root + path, self._mount_of(path)
-        if path == self._scratch or (mount and mount.filesystem == "autofs"):
-            # Nothing mounted on demand may appear in the view unprotected.
-            return os.mkdir(target)
+        target, mount = self._root + path, mounts.mount_of(path, self._mounts)
+        # What is mounted on demand later could not be covered, so only what is mounted now is shown.
+        if path == os.path.dirname(self._privacy.kept) or mount.filesystem == "autofs":
+            os.mkdir(target)
+            return self._rebuild(path) if self._has_mounts_below(path) and mount.filesystem == "autofs" else None
         seen = os.lstat(path)
         if stat.S_ISLNK(seen.st_mode):
             return os.symlink(os.readlink(path), target)
@@ -136,7 +127,7 @@ class View:
             mounts.bind(path, target)
         elif self._has_mounts_below(path):
             self._rebuild(path)
-        elif mount and mount.is_read_only:
+        elif mount.is_read_only:
             mounts.bind_read_only(path, target)
         else:
             self._cover(path)
@@ -146,6 +137,8 @@ class View:
         target, is_regular = self._root + path, stat.S_ISREG(seen.st_mode)
         if is_regular and seen.st_size <= _MOST_COPIED_BYTES and os.access(path, os.R_OK | os.W_OK):
             shutil.copy2(path, target)
+        elif stat.S_ISFIFO(seen.st_mode):
+            os.mkfifo(target, stat.S_IMODE(seen.st_mode))
         else:
             open(target, "x").close()
             (mounts.bind_read_only if is_regular else mounts.bind)(path, target)
@@ -159,8 +152,12 @@ class View:
             os.mkdir(upper)
             os.chmod(upper, stat.S_IMODE(os.stat(folder).st_mode) | stat.S_IRWXU)
             self._restore_kept(folder, upper)
-            with contextlib.suppress(OSError):
+            try:
                 mounts.overlay(folder, upper, work, self._root + folder, in_user_namespace=self._in_user_namespace)
+            except OSError as error:
+                if error.errno in _FULL:
+                    raise
+            else:
                 self._uppers[folder] = upper
                 return
         mounts.bind_read_only(folder, self._root + folder)
@@ -170,13 +167,24 @@ class View:
         for path in self._kept:
             is_here = kept.is_within(path, folder) and not any(kept.is_within(path, each) for each in others)
             if is_here and not os.path.lexists(path):
-                with contextlib.suppress(OSError):
-                    kept.link(self._privacy.kept + path, upper + path[len(folder.rstrip("/")) :])
+                source, target = self._privacy.kept + path, upper + path[len(folder.rstrip("/")) :]
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                if self._privacy.can_hold_calls:
+                    kept.link(source, target)
+                else:
+                    shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _listening_sockets() -> set[str]:
-    """An overlay shows a socket's name, but nothing answers there."""
-    with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
-        paths = {fields[7].rstrip("\n") for line in table if len(fields := line.split(None, 7)) == 8}
-        return {path for path in paths if path.startswith("/") and os.path.exists(path)}
-    return set()
+    """An overlay shows a socket's name, but nothing answers there.
+
+    The kernel lists a name as it was given, so a relative one may lie in the working folder of any process.
+    """
+    names = {name for name, _ in unix_sockets() if not name.startswith("@")}
+    folders = ["/"] if all(map(os.path.isabs, names)) else ["/", *glob.glob("/proc/[0-9]*/cwd")]
+    found = set()
+    for path in {os.path.join(folder, name) for folder in folders for name in names}:
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.stat(path).st_mode):
+                found.add(os.path.realpath(path))
+    return found

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from tuner._measure.protection.kept import is_within
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _RDONLY, _REMOUNT, _BIND, _REC, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
@@ -13,8 +15,7 @@ _LOCKED = {os.ST_NOSUID: 2, os.ST_NODEV: 4, os.ST_NOEXEC: 8}
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     filesystem: str
     is_read_only: bool
 
@@ -77,6 +78,11 @@ def overlay(lower: str, upper: str, work: str, target: str, *, in_user_namespace
 
 def detach(target: str) -> None:
     _checked(_libc.umount2(os.fsencode(target), _DETACH), target)
+
+
+def mount_of(path: str, table: dict[str, Mount]) -> Mount:
+    """Within a chroot, the table may lack the root."""
+    return table.get(max((each for each in table if is_within(path, each)), key=len, default=""), Mount("", False))
 
 
 def mounted() -> dict[str, Mount]:
