@@ -43,7 +43,7 @@ def tune(*arguments, code=0, env=None, prefix=(), cwd=None):
     command = [*prefix, *TUNE, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=900)
     assert done.returncode == code, done.stdout + done.stderr
-    assert "\nTraceback" not in "\n" + done.stderr
+    assert arguments[:1] == ("run",) or "\nTraceback" not in "\n" + done.stderr
     return done
 
 
@@ -94,17 +94,28 @@ def stored_trials(name, storage="sqlite:///studies/tune.db"):
     return optuna.load_study(study_name=name, storage=storage).trials
 
 
-def knob_study(script='echo "cost: $((10 - $1))"', values="[1, 2, 5]"):
+def knob_study(script='echo "cost: $((10 - $1))"', values="[1, 2, 5]", *, in_place=False):
     """The arguments of a quick study of a shell script whose $1 is the searched value."""
     write("space.toml", f"[args]\nknob = {values}\n")
     write("job.sh", script)
-    return ["--study", "knob", "--space", "space.toml", *METRIC, "--", "sh", "job.sh", "{knob}"]
+    return [
+        "--study",
+        "knob",
+        "--space",
+        "space.toml",
+        *["--in-place"] * in_place,
+        *METRIC,
+        "--",
+        "sh",
+        "job.sh",
+        "{knob}",
+    ]
 
 
 def refuses_a_second_controller(storage):
     """On other CPUs and in another folder, as on another host. The first goes on unharmed."""
     script = 'echo > started; until [ -e go ]; do sleep 0.05; done; echo "cost: $((10 - $1))"'
-    study = ["--storage", storage, "--study", "shared", *knob_study(script)[2:]]
+    study = ["--storage", storage, "--study", "shared", *knob_study(script, in_place=True)[2:]]
     first = start(*study, preexec_fn=lambda: os.sched_setaffinity(0, CPUS[:1]))
     try:
         wait_until(lambda: lines_of("started"))

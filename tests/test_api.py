@@ -15,7 +15,11 @@ from tests.helpers import environment, lines_of, tune_json, write
 from tuner._cli import study as command_line
 
 pytestmark = pytest.mark.quick
-KNOB = {"command": ["sh", "-c", "echo {knob} >> runs; echo cost: $((10 - {knob}))"], "metric": r"cost: (\S+)"}
+KNOB = {
+    "command": ["sh", "-c", "echo {knob} >> runs; echo cost: $((10 - {knob}))"],
+    "metric": r"cost: (\S+)",
+    "in_place": True,
+}
 CALLER = f"""
 import json, logging, os, resource, signal, sys, tuner
 

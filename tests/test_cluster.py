@@ -33,7 +33,7 @@ sleep 0.05; echo "cost: $((10 - $1))"
 
 def test_a_lost_workers_trial_is_tried_elsewhere_and_counted_once(tmp_path):
     with cluster([CPUS[:1], CPUS[1:2]], tmp_path) as (address, workers):
-        controller = start("--scheduler", address, *knob_study(SCRIPT, [1, 2, 3, 4, 5, 6]))
+        controller = start("--scheduler", address, *knob_study(SCRIPT, [1, 2, 3, 4, 5, 6], in_place=True))
         pid = int(wait_until(lambda: lines_of("pid"))[0])
         wait_until(lambda: len(set(lines_of("seen"))) > 1)
         next(worker for worker in workers if pid in descendants(worker.pid)).kill()

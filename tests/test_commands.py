@@ -33,7 +33,7 @@ def test_failures_are_recorded_never_win_and_leave_no_process():
         7) echo 'OMP: Error #15: Initializing libiomp5.so'; kill -ABRT $$ ;;
         *) echo cost: 5 ;;
     esac"""
-    result = tune_json("--trial-timeout", "1s", *knob_study(script, list(range(1, 8))))
+    result = tune_json("--trial-timeout", "1s", *knob_study(script, list(range(1, 8)), in_place=True))
     causes = {
         t.user_attrs["settings"]["knob"]: t.user_attrs.get("failure", "").partition(":")[0]
         for t in stored_trials("knob")
@@ -45,7 +45,7 @@ def test_failures_are_recorded_never_win_and_leave_no_process():
 
 
 def test_a_failing_baseline_stops_at_once_and_can_be_mended():
-    failed = tune(*knob_study("echo ran >> runs; echo no such dataset >&2; exit 7"), code=1)
+    failed = tune(*knob_study("echo ran >> runs; echo no such dataset >&2; exit 7", in_place=True), code=1)
     assert "| no such dataset" in failed.stderr and "code 7" in failed.stderr
     assert lines_of("runs") == ["ran"]
     assert tune_json(*knob_study())["verdict"] == "faster"
@@ -60,12 +60,15 @@ def test_exiting_at_once_does_not_win_on_wall_time():
 
 
 def test_a_baseline_whose_first_run_fills_a_cache_is_not_implausible():
-    script = "mkdir cache 2>/dev/null && { seq 9; sleep 0.5; }; echo done"
+    script = "mkdir .cache 2>/dev/null && { : > .cache/built; seq 9; sleep 0.5; }; echo done"
     assert tune_json("--trials", 1, "--", "sh", "-c", script)["trials"]["complete"] == 1
 
 
 def test_the_timeout_covers_all_runs_of_a_measurement():
-    assert "--timeout" in tune("--timeout", "7s", "--", "sh", "-c", "sleep 2; echo >> finished", code=1).stderr
+    assert (
+        "--timeout"
+        in tune("--in-place", "--timeout", "7s", "--", "sh", "-c", "sleep 2; echo >> finished", code=1).stderr
+    )
     assert len(lines_of("finished")) < 3
 
 
@@ -83,10 +86,28 @@ def test_inherited_tuning_variables_reach_only_the_baseline_and_secrets_no_expor
     write("s.toml", "[env]\nOMP_NUM_THREADS = [1, 2]")
     script = 'echo "${OMP_NUM_THREADS-unset} ${MKL_NUM_THREADS-unset} $TOKEN" >> seen; echo cost: 1'
     result = tune_json(
-        "--space", "s.toml", *METRIC, "--", "sh", "-c", script, env={"MKL_NUM_THREADS": "9", "TOKEN": "hunter2"}
+        "--in-place",
+        "--space",
+        "s.toml",
+        *METRIC,
+        "--",
+        "sh",
+        "-c",
+        script,
+        env={"MKL_NUM_THREADS": "9", "TOKEN": "hunter2"},
     )
     assert set(lines_of("seen")) == {"unset 9 hunter2", "1 unset hunter2", "2 unset hunter2"}
     assert "hunter2" not in Path(result["env_file"]).read_text()
+
+
+def test_ray_tunes_variables_and_glibcs_other_tunables_reach_every_trial():
+    write("s.toml", "[settings]\nallocator = ['system', 'glibc_tuned']")
+    tls = "glibc.rtld.optional_static_tls=2048"
+    env = {"TUNE_RESULT_DIR": "ray", "GLIBC_TUNABLES": f"glibc.malloc.arena_max=1:{tls}"}
+    script = "echo $TUNE_RESULT_DIR $GLIBC_TUNABLES >> seen; echo cost: 1"
+    tune("--in-place", "--space", "s.toml", *METRIC, "--", "sh", "-c", script, env=env)
+    assert all(line.startswith(f"ray {tls}") for line in lines_of("seen"))
+    assert {"arena_max" in line for line in lines_of("seen")} == {True, False}
 
 
 def test_memory_over_the_limit_cannot_win():

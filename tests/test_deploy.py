@@ -33,9 +33,10 @@ from tuner._deploy import envfile
 from tuner._host.libraries import find_libraries
 
 AWKWARD = "a b $(touch hacked) 'c' \"d\" 100% \\ {mode}"
+# Open MPI's own variables would make the line too long to pass its pipes in one piece.
 REPORT = (
-    "import json, os, sys; "
-    "os.write(1, json.dumps([sorted(os.sched_getaffinity(0)), dict(os.environ), sys.argv[1:]]).encode() + b'\\n')"
+    "import json, os, sys; env = {k: v for k, v in os.environ.items() if not k.startswith(('OMPI_', 'PMIX_'))}; "
+    "os.write(1, json.dumps([sorted(os.sched_getaffinity(0)), env, sys.argv[1:]]).encode() + b'\\n')"
 )
 pytestmark = needs_two_cpus
 
@@ -104,6 +105,24 @@ def test_when_one_instance_dies_the_rest_stop_and_its_code_is_returned(launcher)
     script = "if [ $RANK = 0 ]; then echo $$ > pid; exec sleep 600; fi; until [ -s pid ]; do sleep 0.05; done; exit 7"
     assert subprocess.run([*launcher, "sh", "-c", script], timeout=60).returncode == 7
     assert not is_alive(lines_of("pid")[0])
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_a_killed_launcher_leaves_neither_its_instances_nor_their_workers(launcher, kill):
+    script = "sleep 600 & echo $$ $! >> pids; wait"
+    with subprocess.Popen([*launcher, "sh", "-c", script], env=environment(), start_new_session=True) as running:
+        wait_until(lambda: len(lines_of("pids")) == 2)
+        kill(running.pid, signal.SIGKILL)
+        assert wait_until(lambda: not any(map(is_alive, Path("pids").read_text().split())), 10)
+
+
+def test_a_launcher_clears_only_its_own_variables_and_mallocs_tunables(launcher):
+    tunables = "glibc.malloc.arena_max=1:glibc.rtld.optional_static_tls=2048"
+    env = environment() | {"TUNE_RESULT_DIR": "ray", "TUNE_DTYPE": "bf16", "GLIBC_TUNABLES": tunables}
+    script = "echo $TUNE_RESULT_DIR ${TUNE_DTYPE-unset} $GLIBC_TUNABLES"
+    seen = subprocess.check_output([*launcher, "sh", "-c", script], env=env, text=True)
+    assert seen.startswith("ray unset glibc.rtld.optional_static_tls=2048:glibc.malloc.mmap_max=0:")
+    assert "arena_max" not in seen
 
 
 def test_signals_are_forwarded(launcher):

@@ -43,7 +43,7 @@ def stalls_at(run):
     ],
 )
 def test_an_interrupted_study_leaves_nothing_running_and_resumes(number, run, code):
-    study = knob_study(stalls_at(run))
+    study = knob_study(stalls_at(run), in_place=True)
     controller = start(*study)
     (pid,) = wait_until(lambda: lines_of("pid"))
     controller.send_signal(number)
@@ -84,7 +84,7 @@ def test_a_resume_after_a_change_is_refused_with_both_values():
 
 @needs_two_cpus
 def test_two_studies_cannot_share_cpus_but_may_split_them():
-    study = knob_study(stalls_at(1))
+    study = knob_study(stalls_at(1), in_place=True)
     first = start(*study, preexec_fn=lambda: os.sched_setaffinity(0, CPUS[:1]))
     try:
         wait_until(lambda: lines_of("pid"))

@@ -107,7 +107,7 @@ def test_a_study_that_inherited_a_bound_on_memory_resumes_under_the_same_one():
 
 @pytest.mark.slow
 def test_the_result_survives_the_dashboards_rename():
-    study = knob_study("echo >> runs; echo cost: $((10 - $1))")
+    study = knob_study("echo >> runs; echo cost: $((10 - $1))", in_place=True)
     tune(*study)
     exported, runs = tune("export").stdout, lines_of("runs")
     rename(1, "renamed")

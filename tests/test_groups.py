@@ -62,7 +62,9 @@ class Steps(Observer):
 
 
 def factory(target="infer"):
-    return with_workload(Job("workload", sys.executable, os.getcwd(), target), f"{write('model.py', FACTORY)}:build")
+    return with_workload(
+        Job("workload", sys.executable, os.getcwd(), target, in_place=True), f"{write('model.py', FACTORY)}:build"
+    )
 
 
 def script():

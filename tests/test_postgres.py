@@ -7,6 +7,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from tests.helpers import (
@@ -20,6 +21,7 @@ from tests.helpers import (
     wait_until,
     write,
 )
+from tests.protection.systems import SYSTEMS, needs_namespaces, on_both, python
 
 PASSWORD = "s3cret-Word"
 
@@ -69,7 +71,7 @@ def test_a_study_outlives_an_outage_and_its_password_shows_nowhere(server):
         "[ $1 = 5 ] && [ ! -e go ] && "
         '{ echo > waiting; until [ -e go ]; do sleep 0.05; done; }; echo "cost: $((10 - $1))"'
     )
-    controller = start(*storage, *knob_study(script))
+    controller = start(*storage, *knob_study(script, in_place=True))
     wait_until(lambda: lines_of("waiting"))
     server.stop()
     write("go", "")
@@ -95,6 +97,19 @@ def test_a_study_outlives_an_outage_and_its_password_shows_nowhere(server):
 def test_a_wrong_password_is_not_repeated(server):
     refused = tune("export", "--storage", server.url.replace(PASSWORD, "wrong-guess"), code=1).stderr
     assert "authentication failed" in refused and "wrong-guess" not in refused
+
+
+@needs_namespaces
+@on_both
+def test_a_trial_takes_nothing_from_a_queue_through_libpq(server, system):
+    with psycopg.connect(server.url, autocommit=True) as database:
+        database.execute("DROP TABLE IF EXISTS queue; CREATE TABLE queue AS SELECT generate_series(1, 9) AS item")
+        drains = python(
+            "import psycopg, sys; psycopg.connect(sys.argv[1], autocommit=True).execute('DELETE FROM queue')"
+        )
+        told = tune("--", *drains, server.url, code=2, prefix=SYSTEMS[system]).stderr
+        assert f"tried to reach 127.0.0.1:{server.port}" in told and PASSWORD not in told
+        assert database.execute("SELECT count(*) FROM queue").fetchone() == (9,)
 
 
 @pytest.mark.slow

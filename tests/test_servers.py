@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tuner._api.work import read_work
 from tuner._core.errors import InputError
 from tuner._core.failures import Cause
 from tuner._measure.interface import Request
+from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.servers.requests_file import read_bodies
@@ -123,6 +125,30 @@ def test_the_hook_changes_the_model_in_every_instance_of_a_fastapi_server():
     assert 0 <= measured.sample.error < 1e-3
 
 
+LISTENS = "import socket, sys; socket.create_server(('127.0.0.1', int(sys.argv[1])))"
+
+
+@needs_two_cpus
+def test_a_deployment_does_not_join_a_program_that_would_share_its_port():
+    write("two.env", "TUNE_INSTANCES_IN_ALL=2\nTUNE_SHARE_PORT=true\nTUNE_HOOK=anywhere")
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        done = tune("run", "two.env", "--", sys.executable, "-c", LISTENS, other.getsockname()[1], code=1)
+    assert "Address already in use" in done.stderr
+
+
+@needs_two_cpus
+def test_a_server_with_a_second_fixed_port_runs_as_one_instance_only():
+    code = f"""
+import http.server, socket, sys
+metrics = socket.create_server(("127.0.0.1", {free_port()}))
+http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.SimpleHTTPRequestHandler).serve_forever()
+"""
+    command = (sys.executable, write("two_ports.py", code), "{port}")
+    job = Job("serve", sys.executable, os.getcwd(), command=command, serve="http://127.0.0.1:{port}/two_ports.py")
+    measured = measure(replace(job, one_at_a_time=True), "instances_per_socket=1,2", reference_first=False)
+    assert "so it can run as one instance only" in measured.failure.detail
+
+
 @needs_two_cpus
 @pytest.mark.parametrize("server", ["uvicorn", "gunicorn"])
 def test_under_tune_run_every_instance_answers_on_the_one_port(server):
@@ -144,6 +170,8 @@ def test_under_tune_run_every_instance_answers_on_the_one_port(server):
     with subprocess.Popen([*TUNE, "run", "two.env", "--", BIN / server, "app:app", *options], env=environment()) as run:
         try:
             wait_until(both_answered, 30)
+            second = tune("run", "two.env", "--", sys.executable, "-c", LISTENS, port, code=1)
+            assert "Address already in use" in second.stderr
         finally:
             run.terminate()
 

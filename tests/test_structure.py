@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.helpers import REPOSITORY, tune_json, write
+from tuner._space.environment import OWN_PATTERN
 
 
 def imports_in(folder):
@@ -38,6 +39,13 @@ def test_every_imported_package_is_declared(folder, not_from):
     outside = {name.partition(".")[0] for name in imports_in(folder)} - {"tuner", "tests", "benchmarks"}
     for module in outside - sys.stdlib_module_names:
         assert declared & set(map(canonicalize_name, providers.get(module, [module]))), module
+
+
+@pytest.mark.quick
+def test_every_variable_of_ours_is_known_as_ours():
+    """Any other that starts with TUNE_ is passed on to trials."""
+    source = "".join(file.read_text() for file in (REPOSITORY / "tuner").rglob("*.py"))
+    assert [name for name in re.findall(r'"(TUNE_[A-Z_]+)"', source) if not re.fullmatch(OWN_PATTERN, name)] == []
 
 
 @pytest.mark.quick
@@ -68,7 +76,7 @@ def extended(tmp_path_factory):
 def test_a_new_setting_and_a_new_scenario_work(extended):
     write("Makefile", 'all:\n\t@echo "$$MKL_CBWR" >> seen')
     write("space.toml", "[settings]\nmkl_branch = ['default', 'avx2']")
-    result = tune_json("--space", "space.toml", "--", "make", "all", env=extended)
+    result = tune_json("--in-place", "--space", "space.toml", "--", "make", "all", env=extended)
     assert result["study"] == "make-all" and "AVX2" in Path("seen").read_text()
 
 

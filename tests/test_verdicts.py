@@ -123,7 +123,9 @@ def test_a_crash_beside_the_recipe_still_counts():
 
 
 def test_after_ctrl_c_the_best_so_far_can_be_confirmed():
-    study = knob_study('[ $(wc -l < runs) != 7 ] || sleep 60; echo >> runs; echo "cost: $((10 - $1))"', list(range(9)))
+    study = knob_study(
+        '[ $(wc -l < runs) != 7 ] || sleep 60; echo >> runs; echo "cost: $((10 - $1))"', list(range(9)), in_place=True
+    )
     write("runs", "")
     controller = start(*study)
     wait_until(lambda: len(lines_of("runs")) == 7)

@@ -192,14 +192,15 @@ def test_with_the_network_a_socket_at_a_relative_path_answers_in_the_view():
 def test_what_is_mounted_on_demand_and_is_there_now_is_shown():
     """A tmpfs stands in for the automounter's own file system, which takes root."""
     os.makedirs("home")
-    write("site/sitecustomize.py", "")
+    os.makedirs("site")
     code = """
 import os
 from tuner._measure.process.protocol import Privacy
 from tuner._measure.protection import mounts, view, watcher
 table, home = mounts.mounted, os.path.abspath("home")
 mounts.mounted = lambda: table() | {home: mounts.Mount("autofs", False)}
-shown = view.View(Privacy([], [], os.path.abspath("site/kept"), "nothing", True, False, 1), watcher.Watcher(print), False)
+privacy = Privacy([], [], os.path.abspath("site/kept"), "nothing", True, False, 1)
+shown = view.View(privacy, watcher.Watcher(print), False)
 shown.build()
 print(open(f"{home}/me/file").read(), os.listdir(f"{home}/other"))
 shown.close()

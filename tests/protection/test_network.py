@@ -103,7 +103,8 @@ def test_the_network_stays_blocked_in_place(servers):
 
 OWN = """
 import os, socket, subprocess, sys
-for family, address in ((socket.AF_INET, ("", 0)), (socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_UNIX, "own"), (socket.AF_UNIX, "")):
+for address in (("", 0), ("127.0.0.1", 0), "own", ""):
+    family = socket.AF_UNIX if isinstance(address, str) else socket.AF_INET
     server = socket.socket(family)
     server.bind(address)
     server.listen()

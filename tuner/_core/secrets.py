@@ -14,7 +14,7 @@ _SHORTEST_VARIABLE = 8
 
 _ALWAYS = re.compile(r"password|passwd|passphrase|secret")
 _LAST_WORD = re.compile(
-    r"(api|access|private|auth|license)?keys?|\w*token|pass|pwd|pw|auth|authorization|bearer|credentials?|sig|signature"
+    r"(api|access|private|auth|license)?key|\w*token|pass|pwd|pw|auth|authorization|bearer|credentials?|sig|signature"
 )
 # After "password", these say where the secret is, and not what it is.
 _PLACES = ("file", "path", "dir", "env", "var", "name", "stdin")

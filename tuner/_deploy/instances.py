@@ -40,7 +40,9 @@ def supervise(
         # Like any SIGCHLD, this wakes it up, and it then finds that it has another parent.
         signal_at_parents_end(signal.SIGCHLD)
         adopt_orphans()
-        return _wait(_start(argv, instances, shared, warn, mask), launcher)
+        # A Popen that is dropped would take its process's exit status with it.
+        processes = _start(argv, instances, shared, warn, mask)
+        return _wait({process.pid for process in processes}, launcher)
     finally:
         kill_descendants()
 
@@ -51,7 +53,7 @@ def _start(
     shared: dict[str, str],
     warn: Callable[[str], None],
     mask: Iterable[int],
-) -> set[int]:
+) -> "list[subprocess.Popen[bytes]]":
     def in_child() -> None:
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -68,7 +70,7 @@ def _start(
         os.sched_setaffinity(0, own_cpus)
         if not bound:
             warn(UNBOUND)
-        return {process.pid for process in processes}
+        return processes
     except OSError as error:
         raise CannotStart(argv[0], error) from error
 

@@ -1,0 +1,138 @@
+"""Keys, tokens and passwords are in nothing that tune stores, prints or exports."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.helpers import METRIC, REPOSITORY, start, tune, tune_json
+from tuner._core.secrets import masked_command
+from tuner._deploy.formats import FORMATS
+from tuner._measure.job import Job
+from tuner._measure.scenarios import scenario_of
+
+KEY, PASSWORD = "sk-0123456789abcdef", "s3cret-Word"
+COMMAND = ["sh", "job.sh", "{knob}", "--api-key", KEY, f"postgresql://ada:{PASSWORD}@db/jobs"]
+STUDY = ["--study", "keys", "--space", "space.toml", *METRIC, "--", *COMMAND]
+EARLIER = REPOSITORY / "tests/fixtures/format-2"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train.py --api-key SECRET --epochs 3",
+        "train.py --api_key=SECRET --hf-token SECRET --wandbApiKey SECRET -password SECRET",
+        "train.py --db-password 'SECRET' --client-secret SECRET --aws-secret-access-key SECRET --token SECRET",
+        "env PGPASSWORD=SECRET HF_TOKEN=SECRET train.py db.password=SECRET +logger.api_key=SECRET",
+        "train.py --db postgresql://ada:SECRET@db:5432/jobs redis://:SECRET@cache https://SECRET@git/model.git",
+        "train.py '--data=https://store/x?part=1&api_key=SECRET&size=2' 'https://store/x?X-Amz-Signature=SECRET'",
+        "train.py --dsn 'host=db password=SECRET user=ada'",
+        """train.py --config '{"api_key": "SECRET", "rate": 1}' --header 'Authorization: Bearer SECRET'""",
+        """sh -c 'train.py --token SECRET --key="SECRET" && echo done'""",
+    ],
+)
+@pytest.mark.parametrize("secret", ["hunter2", "4a_Z.x%2F-", "a@b"])
+def test_a_secret_is_masked_and_nothing_else(line, secret):
+    if "https://SECRET@" in line and "@" in secret:
+        line = line.replace("https://SECRET@", "")
+    masked = masked_command(shlex.split(line.replace("SECRET", secret)))
+    assert list(masked) == shlex.split(line.replace("SECRET", "***")) and masked_command(masked) == masked
+
+
+@pytest.mark.quick
+def test_what_only_looks_like_a_secret_stays():
+    line = (
+        "run.py --max-tokens 5 --eos-token '</s>' --tokenizer bert --sort-key length --token-file t.txt --monkey see "
+        "--use-auth-token --epochs 3 --password-file p --api-key {key} postgresql://ada@db/jobs http://host:8000/a@b "
+        "--keys a,b --two-pass yes 'x --token $TOKEN'"
+    )
+    assert list(masked_command(shlex.split(line))) == shlex.split(line)
+
+
+def everything_in_files():
+    return b"".join(path.read_bytes() for path in Path("studies").rglob("*") if path.is_file()).decode(errors="replace")
+
+
+def every_export():
+    tune("report", "-o", "trials.csv"), tune("report", "-o", "page.html")
+    exports = {name: tune("export", "--format", name).stdout for name in FORMATS}
+    return exports | {name: Path(name).read_text() for name in ("trials.csv", "page.html")}
+
+
+def assert_no_secret(*texts):
+    assert [text[:200] for text in texts if KEY in text or PASSWORD in text] == []
+
+
+def test_a_study_keeps_no_secret_and_its_exports_take_them_from_the_platform():
+    for name in ("space.toml", "job.sh"):
+        shutil.copy(EARLIER / name, name)
+    done, exports = tune("-v", *STUDY), every_export()
+    assert "called with 2 --api-key ***" in done.stdout
+    assert_no_secret(done.stdout, done.stderr, everything_in_files(), *exports.values())
+    private = ["studies/tune.db", "studies/.artifacts", "page.html", *Path("studies/keys/logs").iterdir()]
+    assert [path for path in private if os.stat(path).st_mode & 0o077] == []
+
+    container = yaml.safe_load(exports["k8s"])["spec"]["template"]["spec"]["containers"][0]
+    assert container["command"][-2:] == ["$(API_KEY)", "postgresql://ada:$(PASSWORD)@db/jobs"]
+    assert [each["valueFrom"]["secretKeyRef"]["key"] for each in container["env"]] == ["API_KEY", "PASSWORD"]
+    assert "EnvironmentFile=" in exports["systemd"] and '"--api-key" "${API_KEY}"' in exports["systemd"]
+    in_image = json.loads(re.search("^CMD (.*)", exports["docker"].replace("/opt/tune", "studies/keys"), re.M)[1])
+    printed = ["sh", "-c", f"{sys.executable} -m tuner {re.search('tune (run .*)', done.stdout)[1]}"]
+    for command in (in_image, printed):
+        ran = subprocess.check_output(command, env=os.environ | {"API_KEY": KEY, "PASSWORD": PASSWORD}, text=True)
+        assert ran.startswith(f"called with 5 {' '.join(COMMAND[3:])}")
+        assert "API_KEY" in subprocess.run(command, capture_output=True, text=True).stderr
+
+    assert "stored result" in str(tune_json(*[word.replace(KEY, "sk-renewed") for word in STUDY])["warnings"])
+    assert "Give the whole command" in tune("verify", "studies/keys/best.env", code=2).stderr
+    verified = tune("verify", "studies/keys/best.env", "--", *COMMAND)
+    assert_no_secret(verified.stdout, verified.stderr, tune("--wait", *COMMAND, code=2).stderr)
+
+
+@pytest.fixture
+def earlier():
+    """A study that the release of format 2 made. It resumes only on its own kind of host, so it is given this one's."""
+    shutil.copytree(EARLIER, ".", dirs_exist_ok=True)
+    os.renames("keys", "studies/keys")
+    here = json.dumps(scenario_of(Job("metric", sys.executable, ".", command=("sh",))).survey().identity())
+    with sqlite3.connect("studies/tune.db") as database:
+        database.executescript(Path("study.sql").read_text())
+        change = "UPDATE study_user_attributes SET value_json = json_patch(value_json, ?) WHERE key = 'tune:identity'"
+        database.execute(change, [here])
+    database.close()
+    assert KEY in everything_in_files()
+
+
+def test_an_earlier_study_is_masked_when_it_is_exported_or_verified(earlier):
+    exports = every_export()
+    assert "TUNE_ARG_knob=5" in exports["env"] and "called with 2 --api-key ***" in exports["page.html"]
+    assert_no_secret(*exports.values(), tune("verify", "studies/keys/best.env").stdout)
+
+
+def test_an_earlier_study_resumes_and_loses_its_secrets(earlier):
+    done = tune(*STUDY)
+    assert "Faster: 1.80x" in done.stdout and "stored result" in done.stdout
+    assert_no_secret(done.stdout, done.stderr, everything_in_files())
+
+
+def test_the_dashboard_shows_no_secret_of_an_earlier_study(earlier):
+    server = start("dashboard", "--port", 0)
+    try:
+        address = re.search(r"http://127\.0\.0\.1:\d+", server.stdout.readline())[0]
+        shown = urllib.request.urlopen(f"{address}/api/studies/1").read().decode()
+    finally:
+        server.terminate()
+        server.communicate()
+    assert "Faster: 1.80x" in shown and "--api-key" in shown
+    assert_no_secret(shown, everything_in_files())
+    assert "Faster: 1.80x" in tune(*STUDY).stdout
