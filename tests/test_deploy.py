@@ -109,7 +109,7 @@ def test_when_one_instance_dies_the_rest_stop_and_its_code_is_returned(launcher)
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_killed_launcher_leaves_neither_its_instances_nor_their_workers(launcher, kill):
-    script = "sleep 600 & echo $$ $! >> pids; wait"
+    script = "setsid sleep 600 & away=$!; sleep 600 & echo $$ $away $! >> pids; wait"
     with subprocess.Popen([*launcher, "sh", "-c", script], env=environment(), start_new_session=True) as running:
         wait_until(lambda: len(lines_of("pids")) == 2)
         kill(running.pid, signal.SIGKILL)

@@ -36,6 +36,9 @@ EARLIER = REPOSITORY / "tests/fixtures/format-2"
         "env PGPASSWORD=SECRET HF_TOKEN=SECRET train.py db.password=SECRET +logger.api_key=SECRET",
         "train.py --db postgresql://ada:SECRET@db:5432/jobs redis://:SECRET@cache https://SECRET@git/model.git",
         "train.py '--data=https://store/x?part=1&api_key=SECRET&size=2' 'https://store/x?X-Amz-Signature=SECRET'",
+        "train.py --api-keys SECRET SECRET --api-key-2 SECRET --token-value SECRET WANDB.API_KEY SECRET",
+        "train.py --model_args token=SECRET,pretrained=gpt2 -H X-API-Key:SECRET 'Authorization: ApiKey SECRET'",
+        "train.py 'ada:SECRET@tcp(db)/jobs' --stripe-key SECRET",
         "train.py --dsn 'host=db password=SECRET user=ada'",
         """train.py --config '{"api_key": "SECRET", "rate": 1}' --header 'Authorization: Bearer SECRET'""",
         """sh -c 'train.py --token SECRET --key="SECRET" && echo done'""",
@@ -54,9 +57,28 @@ def test_what_only_looks_like_a_secret_stays():
     line = (
         "run.py --max-tokens 5 --eos-token '</s>' --tokenizer bert --sort-key length --token-file t.txt --monkey see "
         "--use-auth-token --epochs 3 --password-file p --api-key {key} postgresql://ada@db/jobs http://host:8000/a@b "
-        "--keys a,b --two-pass yes 'x --token $TOKEN'"
+        "--keys a,b --two-pass yes 'x --token $TOKEN' 'x --hf-token $(cat file)' --model-key ema --key image "
+        "--low-pass 30 --sig 0.5 --secret-size 32 --no-auth app:app --use_auth_token data.csv --pad-token [PAD]"
     )
     assert list(masked_command(shlex.split(line))) == shlex.split(line)
+
+
+@pytest.mark.quick
+def test_a_password_may_hold_a_slash_or_a_space():
+    masked = masked_command(["env", "PGPASSWORD=a b", "postgresql://ada:ab/cd@db/jobs"])
+    assert masked == ("env", "PGPASSWORD=***", "postgresql://ada:***@db/jobs")
+
+
+def test_a_masked_value_that_may_choose_the_work_is_not_resumed_across():
+    study = ["--trials", 1, *METRIC, "--", "sh", "-c", "echo cost: 1", "--obs-key"]
+    assert "Camera1" not in tune(*study, "Camera1").stdout
+    assert "cannot be resumed" in tune(*study, "Camera2", code=2).stderr
+
+
+def test_a_secret_in_a_space_is_refused():
+    Path("space.toml").write_text(f"[env]\nHF_TOKEN = '{KEY}'\nN = [1, 2]")
+    told = tune("--space", "space.toml", "--dry-run", "--", "true", code=2).stderr
+    assert "HF_TOKEN holds a secret" in told and KEY not in told
 
 
 def everything_in_files():

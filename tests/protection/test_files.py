@@ -73,15 +73,38 @@ def test_new_files_are_gone_afterwards_and_there_for_the_next_run(files, system)
     assert snapshot() == files
 
 
+small_and_large = pytest.mark.parametrize("first", ["echo first > set", "(echo first; seq 300000) > set"])
+
+
 @on_both
-def test_a_run_that_rewrites_a_kept_file_has_its_own(files, system):
-    rewrites = ["echo second > set; cat set", "echo third >> set; cat set", "mv set other; : > other", "cat set"]
-    assert launched(system, "echo first > set", *rewrites).split() == ["second", "first", "third", "first"]
+@small_and_large
+def test_a_run_that_rewrites_a_kept_file_has_its_own(files, system, first):
+    rewrites = ["echo second > set; cat set", "echo third >> set; tail -1 set", "mv set other; : > other"]
+    printed = launched(system, first, *rewrites, "head -1 set; grep -c third set || true")
+    assert printed.split() == ["second", "third", "first", "0"]
     assert snapshot() == files
 
 
-def test_two_runs_at_once_share_no_kept_file():
-    assert launched(VIEW, "echo first > set", ": > set; sleep 1", "sleep 0.5; cat set", together=True) == "first"
+@small_and_large
+def test_two_runs_at_once_share_no_kept_file(first):
+    assert launched(VIEW, first, ": > set; sleep 1", "sleep 0.5; head -1 set", together=True) == "first"
+
+
+def test_a_file_that_the_trial_still_has_open_is_left_if_another_job_wrote_or_replaced_it():
+    holds = "for _ in 1 2 3 4; do sleep 60 >> log 2>> model & done; sleep 0.3; : > ready"
+    running = begin(NO_VIEW, f"{holds}; until [ -e done ]; do sleep 0.01; done")
+    wait_until(lambda: os.path.exists("ready"))
+    with open("log", "a") as file:
+        file.write("precious")
+    os.replace(write("draft", "precious"), "model")
+    write("done", "")
+    end(running)
+    assert lines_of("log") == lines_of("model") == ["precious"]
+
+
+def test_a_rename_that_the_view_cannot_make_is_explained(files):
+    os.mkdir("results")
+    assert "shutil.move" in launched(VIEW, python("import os; os.rename('results', 'results.old')"))
 
 
 def test_what_another_job_has_touched_is_left_and_listed(tmp_path):
@@ -138,7 +161,7 @@ with sqlite3.connect("new.db") as database:
     database.executescript("PRAGMA journal_mode = wal; CREATE TABLE rows(x); INSERT INTO rows VALUES (1)")
 with tempfile.TemporaryDirectory() as folder:
     shutil.copy2("checkpoint", folder), shutil.copytree(folder, "copy")
-multiprocessing.Lock(), tempfile.TemporaryFile(dir=".")
+multiprocessing.Lock(), tempfile.TemporaryFile(dir="."), os.chmod("copy", 0o555)
 print("done")
 """
 

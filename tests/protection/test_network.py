@@ -1,8 +1,10 @@
 """A trial reaches what it has started, and nothing else. Every server here is the test's own, on loopback."""
 
 import contextlib
+import ctypes
 import os
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -109,6 +111,8 @@ for address in (("", 0), ("127.0.0.1", 0), "own", ""):
     server.bind(address)
     server.listen()
     name = server.getsockname()
+    if name == "own":
+        os.rename("own", name := "renamed")
     child = f"import socket; s = socket.socket({family.value}); s.connect({name!r}); s.sendmsg([b'stream '])"
     subprocess.run([sys.executable, "-c", child], check=True)
     print(server.accept()[0].recv(9).decode(), end="")
@@ -123,6 +127,21 @@ print(client.recv(9).decode())
 @on_both
 def test_a_trials_own_processes_talk_to_each_other(system):
     assert launched(system, python(OWN)) == "stream " * 4 + "datagram"
+
+
+def test_a_trial_does_not_join_another_servers_port():
+    joins = "import socket, sys; socket.create_server(('127.0.0.1', int(sys.argv[1])), reuse_port=True)"
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        assert "Address already in use" in launched("as it is", python(joins, other.getsockname()[1]))
+
+
+@pytest.mark.skipif(ctypes.CDLL(None).syscall(444, None, 0, 1) < 6, reason="needs the Landlock of Linux 6.12")
+def test_a_trial_signals_only_its_own_processes():
+    with subprocess.Popen(["sleep", "60"]) as other:
+        told = launched("as it is", f"sleep 60 & kill $! || exit 0; kill {other.pid}")
+        is_alive = other.poll() is None
+        other.kill()
+    assert is_alive and "not permitted" in told
 
 
 def test_a_name_is_reported_and_no_query_or_packet_leaves():

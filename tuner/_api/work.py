@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 from tuner._core.errors import InputError
+from tuner._core.secrets import holds_a_secret
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import SCENARIOS, scenario_of
@@ -29,6 +30,7 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
         )
     spec = read_space(options.space) if options.space else built_in_space(scenario.default_space())
     spec = with_overrides(spec, options.assignments, placeholders_in(command))
+    _refuse_secrets(spec)
     listed = {
         name: os.environ[name] for name, entry in spec.entries.items() if entry.kind == "env" and name in os.environ
     }
@@ -37,6 +39,15 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
 
 def space_for(job: Job, spec: SpaceSpec, host: Host) -> Space:
     return narrow(spec, scenario_of(job).context(host), job.inherited)
+
+
+def _refuse_secrets(spec: SpaceSpec) -> None:
+    for name, entry in spec.entries.items():
+        if entry.kind != "settings" and any(holds_a_secret(name, str(value)) for value in entry.values):
+            raise InputError(
+                f"{name} holds a secret, and the values of a space are stored and exported.\n"
+                "Take it out of the space, and give it in the command or in your environment."
+            )
 
 
 def _common_job(options: WorkOptions) -> Job:

@@ -12,41 +12,43 @@ MASK = "***"
 _SHORTEST_IN_A_LOG = 4
 _SHORTEST_VARIABLE = 8
 
-_ALWAYS = re.compile(r"password|passwd|passphrase|secret")
-_LAST_WORD = re.compile(
-    r"(api|access|private|auth|license)?key|\w*token|pass|pwd|pw|auth|authorization|bearer|credentials?|sig|signature"
+# These match the end of a name, whose words are in lower case and joined by dashes.
+_SURE = re.compile(
+    r"(password|passwd|passphrase|secret)(-\w+)*$|(^|-)(authorization|bearer)$|^token$"
+    r"|(^|-)(api|access|private|auth|license|hf|hub|wandb|openai|github|session|refresh|security)-?(key|token)s?$"
 )
-# After "password", these say where the secret is, and not what it is.
-_PLACES = ("file", "path", "dir", "env", "var", "name", "stdin")
-# Before "key", "token" or "pass", these make it a part of the model or of its data.
-_ORDINARY = {
-    *("bos", "eos", "pad", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "placeholder", "next"),
-    *("first", "last", "max", "min", "new", "per", "num", "sort", "group", "label", "text", "input", "output"),
-    *("image", "audio", "data", "target", "feature", "column", "index", "primary", "partition", "cache", "dict"),
-    *("state", "metric", "checkpoint", "one", "two", "single", "multi", "forward", "backward"),
-}
+_DOUBTFUL = re.compile(r"(^|-)(key|\w*token|pass|pwd|pw|auth|credentials?|sig|signature)$")
+# These say where a secret is or what it is like, and not what it is.
+_ABOUT_ONE = re.compile(r"-(file|path|dir|env|var|name|stdin|size|length|count)$")
+_SWITCH = re.compile(r"(no|use|with|enable|disable|skip)-")
+# Under a doubtful name, as in --sort-key length or --eos-token '</s>', no secret looks like this.
+_ORDINARY_VALUE = re.compile(r"[a-z_.:/-]{1,14}|[\d.-]{1,6}|<.*>|\[.*\]|[^\w*]{1,4}")
 _NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]*)"
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\])*)(?P=quote)"""
-_VALUE = rf"""(?:{_QUOTED}|(?P<plain>[^\s"'&;|]+))"""
+_VALUE = rf"""(?:{_QUOTED}|(?P<plain>(?:(?!,[\w.-]+=)[^\s"'&;|])+))"""
 _WITHIN_A_WORD = tuple(
     map(
         re.compile,
         (
-            r"(?<=://)(?P<name>)[^/\s:]*:(?P<plain>[^/\s]+)(?=@)",
-            r"(?:(?<=https://)|(?<=http://))(?P<name>)(?P<plain>[^/\s:@]+)(?=@)",
+            r"(?<=://)(?P<name>)[^/\s:]*:(?!\d+[/?])(?P<plain>[^/\s]+|[^\s@]+)(?=@)",
+            r"(?:https?|rediss?)://(?P<name>)(?P<plain>[^/\s:@]+)(?=@)",
+            r"(?<![\w:/])(?P<name>)\w+:(?P<plain>[^/\s]+)(?=@(?:tcp|unix)\()",
             # As in a shell's command, a query, a connection string, JSON and a header.
             rf"(?<![\w-])--?(?P<name>[A-Za-z][\w.-]*)(?:=|[ \t]+(?!-)){_VALUE}",
             rf"{_NAME}={_VALUE}",
             rf"""{_NAME}["']\s*:\s*{_QUOTED}""",
-            rf"""{_NAME}:[ \t]+(?:(?:Bearer|Basic|Token) +)?(?P<plain>[^\s"',;}}]+)""",
+            rf"""{_NAME}:[ \t]+(?:(?i:bearer|basic|token|apikey) +)?(?P<plain>[^\s"',;}}]+)""",
+            r"""(?<![\w./-])(?P<name>[A-Z]\w*(?:-\w+)+|Authorization):(?:[A-Za-z]+ +)?(?P<plain>[^\s"']+)""",
         ),
     )
 )
-_OPTION = re.compile(r"--?([A-Za-z][\w.-]*)")
+# Some programs take a setting as two words, such as WANDB.API_KEY and its value.
+_OPTION = re.compile(r"--?[A-Za-z][\w.-]*|[A-Z_]+(\.[A-Z_]+)+")
+_NEXT_ASSIGNMENT = re.compile(r",[\w.-]+=(?!=|$)|\Z")
 _ASSIGNMENT = re.compile(r"[-+]{0,2}([A-Za-z_][\w.-]*)=")
 _ANOTHER_OPTION = re.compile(r"--[A-Za-z][\w.-]*(=.*)?|-[A-Za-z]|--", re.DOTALL)
 # A placeholder or a shell's variable only says where the secret comes from.
-_REFERENCE = re.compile(r"\{\w+\}|\$[A-Z_][A-Z0-9_]*|\$\{\w+(:?\?)?\}|true|false|none", re.IGNORECASE)
+_REFERENCE = re.compile(r"\{\w+\}|\$[A-Z_][A-Z0-9_]*|\$\{\w+(:?\?)?\}|(\$\(|`)[a-z<].*|(?i:true|false|none)")
 
 
 class Secret(NamedTuple):
@@ -57,17 +59,14 @@ class Secret(NamedTuple):
     name: str
 
 
-def is_secret_name(name: str) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z][A-Z0-9]*(?![a-z])", name)]
-    if not words or words[-1] in _PLACES:
-        return False
-    if any(map(_ALWAYS.search, words)):
-        return True
-    return bool(_LAST_WORD.fullmatch(words[-1])) and _ORDINARY.isdisjoint(words[-2:-1])
-
-
 def secrets_by_word(command: Sequence[str]) -> list[list[Secret]]:
-    return [_secrets_in(word, before) for before, word in zip(("", *command), command)]
+    found, before = [], ""
+    for word in command:
+        found.append(_secrets_in(word, before))
+        # An option such as --api-keys takes several words.
+        goes_on = _OPTION.fullmatch(before) and before.endswith("s") and _is_sure(before) and not word.startswith("-")
+        before = before if goes_on else word
+    return found
 
 
 def masked_command(command: Sequence[str]) -> tuple[str, ...]:
@@ -78,6 +77,19 @@ def secrets_in(command: Sequence[str]) -> set[str]:
     """Their values, also as a program decodes them from a URL."""
     found = {word[each.start : each.end] for word, own in zip(command, secrets_by_word(command)) for each in own}
     return (found | set(map(unquote, found))) - {MASK}
+
+
+def doubtful_secrets_in(command: Sequence[str]) -> list[str]:
+    """The masked values whose names, such as --obs-key, leave open whether they are secrets."""
+    words = zip(command, secrets_by_word(command))
+    return [word[each.start : each.end] for word, own in words for each in own if not _is_sure(each.name)]
+
+
+def holds_a_secret(name: str, value: str) -> bool:
+    """Whether a variable is sure to hold one."""
+    word = f"{name}={value}"
+    found = secrets_by_word(["env", word])[1]
+    return any(_is_sure(each.name) for each in found) and len(value) >= _SHORTEST_VARIABLE
 
 
 def secrets_in_environment(variables: Mapping[str, str]) -> set[str]:
@@ -92,19 +104,35 @@ def without_secrets(text: str, secrets: Collection[str]) -> str:
     return text
 
 
+def _plain(name: str) -> str:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return "-".join(words).lower().removesuffix("-value")
+
+
+def _is_sure(name: str) -> bool:
+    plain = _plain(name)
+    return bool(_SURE.search(plain)) and not (_ABOUT_ONE.search(plain) or _SWITCH.match(plain))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if not value or _REFERENCE.fullmatch(value):
+        return False
+    return _is_sure(name) or bool(_DOUBTFUL.search(_plain(name)) and not _ORDINARY_VALUE.fullmatch(value))
+
+
 def _secrets_in(word: str, before: str) -> list[Secret]:
-    option, assignment = _OPTION.fullmatch(before), _ASSIGNMENT.match(word)
-    if option and is_secret_name(option[1]) and not _ANOTHER_OPTION.fullmatch(word):
-        found = [Secret(0, len(word), option[1])]
-    # Without a dash it may begin a shell's command or a connection string, where a space ends the value.
-    elif assignment and is_secret_name(assignment[1]) and (word.startswith("-") or " " not in word):
-        found = [Secret(assignment.end(), len(word), assignment[1])]
-    else:
-        found = sorted(_embedded(word), key=lambda each: (each.start, -each.end))
+    if _OPTION.fullmatch(before) and not _ANOTHER_OPTION.fullmatch(word) and _is_secret(before, word):
+        return [Secret(0, len(word), before.lstrip("-"))]
+    found = list(_embedded(word))
+    # Otherwise it may begin a shell's command or a connection string, where a space ends the value.
+    is_one_value = " " not in word or word.startswith("-") or before == "env" or _ASSIGNMENT.match(before)
+    if is_one_value and (assignment := _ASSIGNMENT.match(word)):
+        end = next(_NEXT_ASSIGNMENT.finditer(word, assignment.end())).start()
+        if _is_secret(assignment[1], word[assignment.end() : end]):
+            found.append(Secret(assignment.end(), end, assignment[1]))
     secrets: list[Secret] = []
-    for each in found:
-        is_value = each.start < each.end and not _REFERENCE.fullmatch(word[each.start : each.end])
-        if is_value and not (secrets and each.start < secrets[-1].end):
+    for each in sorted(found, key=lambda each: (each.start, -each.end)):
+        if not secrets or each.start >= secrets[-1].end:
             secrets.append(each)
     return secrets
 
@@ -114,9 +142,9 @@ def _embedded(word: str) -> Iterator[Secret]:
         at = 0
         while found := pattern.search(word, at):
             value = "plain" if found.groupdict().get("plain") is not None else "quoted"
-            is_secret = not found["name"] or is_secret_name(found["name"])
-            if is_secret:
-                yield Secret(*found.span(value), found["name"] or "password")
+            name = found["name"] or "password"
+            if is_secret := _is_secret(name, found[value]):
+                yield Secret(*found.span(value), name)
             # Another value may hold a secret of its own, as a URL does.
             at = found.end() if is_secret else found.start(value)
 

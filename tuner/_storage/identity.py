@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 from pathlib import Path
 
+from tuner._core.secrets import doubtful_secrets_in
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
@@ -11,6 +12,8 @@ from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits
 from tuner._space.space import Space
 from tuner._space.values import describe, render
+
+MASKED_VALUES = "digest of the masked values"
 
 
 def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str, str]:
@@ -20,6 +23,7 @@ def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str,
         **host.identity(),
         "workload": scenario.describe(),
         **_digests(scenario),
+        **_of_masked_values(job),
         "objective": job.objective,
         "tolerance": render(job.tolerance),
         "data-parallel": render(job.data_parallel),
@@ -30,6 +34,12 @@ def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str,
         "inherited variables": describe(own) or "none",
         **{f"space {name}": ",".join(sorted(map(render, axis.values))) for name, axis in space.axes.items()},
     }
+
+
+def _of_masked_values(job: Job) -> dict[str, str]:
+    """A value that only may be a secret can also choose the work. The digest is too short to give it away."""
+    values = doubtful_secrets_in(job.command)
+    return {MASKED_VALUES: hashlib.sha256(repr(values).encode()).hexdigest()[:3]} if values else {}
 
 
 def _digests(scenario: Scenario) -> dict[str, str]:

@@ -27,6 +27,7 @@ from tuner._space.values import Settings
 from tuner._storage.database import Database
 from tuner._storage.earlier_secrets import EarlierSecrets
 from tuner._storage.files import ARTIFACTS, keep_to_owner, refuse_database_as_name, study_folder, write_atomically
+from tuner._storage.identity import MASKED_VALUES
 from tuner._storage.migrations import FORMAT, records_of, upgraded
 
 T = TypeVar("T")
@@ -108,8 +109,9 @@ class Store:
         self.call(partial(create, load_if_exists=True))
         self._load()
         stored = self._secrets.masked(self._records().get("tune:identity"))
-        # An earlier tune knew fewer kinds of source file.
-        stored = stored and {key: text for key, text in identity.items() if key.startswith("contents of ")} | stored
+        # An earlier tune knew fewer kinds of source file, and masked nothing.
+        later = {key: text for key, text in identity.items() if key.startswith(("contents of ", MASKED_VALUES))}
+        stored = stored and later | stored
         has_started = any(trial.state != TrialState.WAITING for trial in self._frozen_trials())
         if stored != identity and (self.trials() or (stored is None and has_started)):
             changes = differences(stored, identity, "then", "now") if stored else ["it holds no record of its work"]
@@ -277,7 +279,7 @@ class Store:
         )
         for root in (Path(), Path(self.job().folder)):
             folder = root / study_folder(self.name)
-            files = [*folder.glob("logs/*.log"), *(folder / name for name in ("best.env", "launch.sh"))]
+            files = [*folder.glob("logs/*.log"), *(folder / name for name in ("best.env", "launch.sh", "report.html"))]
             self._secrets.remove_from_files([*files, *(root / ARTIFACTS / each.artifact_id for each in artifacts)])
         self.call(lambda: self._secrets.remove_from_note(self.study))
         self.call(lambda: self._secrets.remove_from_database(storage.engine, self._id))

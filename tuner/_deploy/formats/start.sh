@@ -26,7 +26,9 @@ if [ "$TUNE_INSTANCES" -eq 1 ]; then
 fi
 
 # Each instance gets a process group of its own, and a keeper that kills the group once this launcher has gone, however
-# that happened. The keeper's parent is then another process.
+# that happened. The keeper's parent is then another process. Workers that left the group are known by their variables.
+tune_launch=$$-$(date +%s%N)
+export TUNE_LAUNCH="$tune_launch"
 command -v setsid >/dev/null || tune_fail "setsid is needed to start several instances. Install util-linux."
 tune_session=setsid
 tune_keeper='
@@ -34,7 +36,7 @@ while read -r _ _ _ parent _ < /proc/$$/stat && [ "$parent" = "$1" ]; do
     kill -0 "$2" || kill -0 "-$2" || exit
     sleep 0.1
 done
-kill -KILL "-$2"'
+kill -KILL "-$2" $(grep -lsF "TUNE_LAUNCH=$3" /proc/[0-9]*/environ | cut -d/ -f3)'
 
 # A shell starts background jobs deaf to SIGINT, so that is passed on as SIGTERM.
 tune_pids= tune_code=0 tune_told=
@@ -45,7 +47,7 @@ trap 'kill -USR2 $tune_pids 2>/dev/null' USR2
 for tune_place in $tune_places; do
     tune_become "$@" &
     tune_pid=$!
-    LD_PRELOAD= setsid /bin/sh -c "$tune_keeper" keeper "$$" "$tune_pid" >/dev/null 2>&1 &
+    LD_PRELOAD= TUNE_LAUNCH= setsid /bin/sh -c "$tune_keeper" keeper "$$" "$tune_pid" "$tune_launch" >/dev/null 2>&1 &
     tune_pids="$tune_pids $tune_pid"
     TUNE_INSTANCE=$((TUNE_INSTANCE + 1))
 done

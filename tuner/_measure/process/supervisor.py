@@ -18,6 +18,7 @@ from tuner._core.messages import Message, decode
 from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Rules, Start, Unprotected
 from tuner._measure.protection.lookout import Lookout
 from tuner._measure.protection.network import Network
+from tuner._measure.protection.signals import confine_signals
 from tuner._measure.protection.view import View
 from tuner._measure.protection.watcher import Watcher
 
@@ -70,6 +71,8 @@ def _run_instances(order: Start, watcher: Watcher, starting: threading.Lock, clo
         watcher.hold_calls()
     except OSError as error:
         return _report(_unprotected(error))
+    if order.rules.reachable is not None:
+        confine_signals()
     with starting:
         if closing.is_set():
             return None

@@ -7,7 +7,7 @@ import stat
 
 from tuner._measure.process.protocol import Copied, NoRoom, Privacy
 from tuner._measure.protection import kept
-from tuner._measure.protection.file_calls import WRITES_TO_EXISTING_FILES, file_call
+from tuner._measure.protection.file_calls import file_call, writes_to_existing_files
 from tuner._measure.protection.seccomp import LET_THROUGH, Held
 from tuner._measure.protection.watcher import Watcher
 
@@ -18,10 +18,10 @@ _NOTICEABLE_BYTES = 64 << 20
 class Copies:
     """It judges from within the view."""
 
-    calls = WRITES_TO_EXISTING_FILES
-
     def __init__(self, privacy: Privacy, originals: kept.Originals, real_root: int, watcher: Watcher) -> None:
         self._privacy, self._originals, self._real_root, self._watcher = privacy, originals, real_root, watcher
+        # Emptying a file copies nothing, and matters only if another launch has the same one.
+        self.calls = writes_to_existing_files(with_emptying=bool(originals))
         self._opened: set[str] = set()
 
     def judge(self, held: Held) -> int:

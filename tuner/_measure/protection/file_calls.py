@@ -72,12 +72,12 @@ EVERY_CHANGE: dict[str, When | None] = {
     "bind": None,
     **{name: When(each.flags, _WRITING) if each.flags else None for name, each in _SIGNATURES.items()},
 }
-WRITES_TO_EXISTING_FILES: dict[str, When | None] = {
-    "open": When(1, _WRITING, unless=os.O_EXCL),
-    "openat": When(2, _WRITING, unless=os.O_EXCL),
-    "creat": None,
-    "truncate": None,
-}
+
+
+def writes_to_existing_files(*, with_emptying: bool) -> dict[str, When | None]:
+    unless = os.O_EXCL if with_emptying else os.O_EXCL | os.O_TRUNC
+    opens = {"open": When(1, _WRITING, unless), "openat": When(2, _WRITING, unless)}
+    return {**opens, "truncate": None, **({"creat": None} if with_emptying else {})}
 
 
 def file_call(held: Held) -> FileCall:
@@ -113,7 +113,7 @@ def _resolved(thread: int, name: str, descriptor: int = _CURRENT_FOLDER, *, foll
 
 
 def _path(held: Held, operand: _Operand) -> str:
-    descriptor = _CURRENT_FOLDER if operand.descriptor is None else held.descriptor(operand.descriptor)
+    descriptor = _CURRENT_FOLDER if operand.descriptor is None else held.integer(operand.descriptor)
     name = b""
     if operand.path is not None and held.arguments[operand.path]:
         name = held.read(held.arguments[operand.path], _LONGEST_PATH).partition(b"\0")[0]

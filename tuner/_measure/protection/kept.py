@@ -15,6 +15,9 @@ Keeps = Literal["nothing", "caches", "all"]
 
 _CACHE = re.compile(r"/(\.cache|__pycache__|torchinductor_[^/]*|\.torch|\.triton|\.keras|nltk_data)(/|$)")
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR")
+_LEAST_LINKED_BYTES = 1 << 20
+# Python replaces these files, and never writes to one.
+_BYTECODE = ".pyc"
 
 
 def is_cache(path: str) -> bool:
@@ -39,32 +42,43 @@ def files_in(folder: str) -> Iterator[str]:
 
 
 class Originals:
-    """Recognises a kept file under any name that it has been given in a trial."""
+    """Recognises a linked file under any name that it has been given in a trial."""
 
     def __init__(self, kept: str) -> None:
-        found = (os.lstat(kept + path) for path in files_in(kept))
-        self._known = {(seen.st_size, seen.st_mtime_ns) for seen in found}
+        found = (os.lstat(kept + path) for path in files_in(kept) if not path.endswith(_BYTECODE))
+        self._known = {(seen.st_size, seen.st_mtime_ns) for seen in found if seen.st_size >= _LEAST_LINKED_BYTES}
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
 
     def has(self, seen: os.stat_result) -> bool:
         return seen.st_nlink > 1 and (seen.st_size, seen.st_mtime_ns) in self._known
 
 
-def link(source: str, target: str) -> bool:
-    """Gives a file a second name, which must be `separate`d before it is written. False if it had to be copied."""
+def restore(source: str, target: str, *, may_link: bool = True) -> bool:
+    """Gives a run a kept file. True if it was written anew, and false for a link or a second name.
+
+    A large file gets a second name, which must be `separate`d before it is written.
+    """
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, target, follow_symlinks=False)
-        return os.path.islink(source)
-    return True
+    is_large = os.lstat(source).st_size >= _LEAST_LINKED_BYTES
+    return _copy(source, target, may_link=source.endswith(_BYTECODE) or (may_link and is_large))
+
+
+def _copy(source: str, target: str, *, may_link: bool) -> bool:
+    if may_link:
+        with contextlib.suppress(OSError):
+            os.link(source, target, follow_symlinks=False)
+            return False
+    shutil.copy2(source, target, follow_symlinks=False)
+    return not os.path.islink(source)
 
 
 def add(source: str, kept: str, path: str) -> None:
     """Keeps `source` as `path`, whole or not at all. It never replaces a file, which other launches may be using."""
     if not os.path.lexists(kept + path):
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=os.path.dirname(kept)) as drafts:
-            link(source, f"{drafts}/file")
+            _copy(source, f"{drafts}/file", may_link=True)
             os.makedirs(os.path.dirname(kept + path), exist_ok=True)
             os.rename(f"{drafts}/file", kept + path)
 

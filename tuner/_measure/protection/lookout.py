@@ -61,7 +61,7 @@ class Lookout:
             self._made.expect_new(folder)
             os.mkdir(folder)
         self._made.expect_new(path)
-        if not kept.link(self._privacy.kept + path, path):
+        if kept.restore(self._privacy.kept + path, path):
             self._made.expect_write(path)
         self._made.read_events()
 
@@ -90,7 +90,7 @@ class Lookout:
             made.expect_change(path)
         if call.effect == "open" and call.flags & (os.O_WRONLY | os.O_RDWR) and not os.path.isdir(path):
             if not is_new and self._originals.has(os.stat(path)):
-                made.expect_write(path)
+                made.expect_replacement(path)
                 kept.separate(path, is_emptied=bool(call.flags & os.O_TRUNC))
             made.expect_write(path)
 

@@ -14,7 +14,7 @@ def take_lookup(held: Held, watcher: Watcher) -> None:
     """Connects the caller to us in place of the name server. Its query is read, and then fails at once."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
     with theirs:
-        held.replace_descriptor(held.descriptor(0), theirs.fileno())
+        held.replace_descriptor(held.integer(0), theirs.fileno())
 
     def on_query() -> None:
         watcher.forget(ours.fileno())

@@ -11,6 +11,7 @@ import os
 import signal
 import stat
 import struct
+from collections import Counter
 from collections.abc import Iterator
 
 from tuner._measure.protection import mounts
@@ -26,7 +27,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class _Record:
     def __init__(self) -> None:
-        self.owed = 0
+        self.owed: Counter[int] = Counter()
         self.is_touched = False
         self.is_watched = True
         # As the file was after its latest event. A writer on another host causes none.
@@ -47,17 +48,20 @@ class Made:
 
     def expect_new(self, path: str) -> None:
         if path not in self._records:
-            self._add(path, _Record())
+            self._add(path, _Record(), _CREATED)
 
     def expect_write(self, path: str) -> None:
-        self._records[path].owed += 1
+        self._records[path].owed[_WRITTEN] += 1
+
+    def expect_replacement(self, path: str) -> None:
+        self._records[path].owed[_MOVED_TO] += 1
 
     def expect_change(self, path: str) -> None:
         self._records[path].state = None
 
     def expect_move(self, source: str, target: str) -> None:
         """Both names have the record until the move is seen, since it may fail."""
-        self._add(target, self._records[source])
+        self._add(target, self._records[source], _MOVED_TO)
         if os.path.isdir(source):
             for path in [path for path in self._records if path.startswith(source + "/")]:
                 self._records[target + path[len(source) :]] = self._records[path]
@@ -72,8 +76,12 @@ class Made:
                 self._records.pop(path, None)
                 moved[cookie] = path
             elif record := self._records.get(path):
-                record.owed -= 1
-                record.is_touched |= record.owed < 0
+                kind = mask & (_CREATED | _WRITTEN | _MOVED_TO)
+                record.owed[kind] -= 1
+                record.is_touched |= record.owed[kind] < 0
+                if kind != _WRITTEN and os.path.isfile(path):
+                    # inotify merges equal events that follow one another. Those of a second watch come between them.
+                    _libc.inotify_add_watch(self.events, os.fsencode(path), _WRITTEN)
                 record.state = _state(path)
                 if mask & _MOVED_TO and cookie in moved:
                     self._follow(moved[cookie], path)
@@ -83,6 +91,10 @@ class Made:
         self.read_events()
         # It would end this process if somebody opened a file while we hold its lease.
         signal.signal(signal.SIGIO, signal.SIG_IGN)
+        for path in sorted(filter(self.has, self._records)):
+            if os.path.isdir(path) and not os.path.islink(path) and not os.access(path, os.W_OK | os.X_OK):
+                with contextlib.suppress(OSError):
+                    os.chmod(path, 0o700)
         left = []
         for path in sorted(self._records, reverse=True):
             with contextlib.suppress(OSError):
@@ -95,7 +107,7 @@ class Made:
         self.read_events()
         return [path for path in self._records if self.has(path) and (os.path.islink(path) or os.path.isfile(path))]
 
-    def _add(self, path: str, record: _Record) -> None:
+    def _add(self, path: str, record: _Record, event: int) -> None:
         folder = os.path.dirname(path)
         mask = _WRITTEN | _MOVED_FROM | _MOVED_TO | _CREATED | _DELETED | _NOT_ONCE_DELETED
         watch = _libc.inotify_add_watch(self.events, os.fsencode(folder), mask)
@@ -103,7 +115,7 @@ class Made:
             self._folders[watch] = folder
         # Otherwise the call fails, and the name may later be somebody else's.
         if os.access(folder, os.W_OK):
-            record.owed += 1
+            record.owed[event] += 1
             record.is_watched &= watch >= 0
             self._records[path] = record
 

@@ -32,18 +32,34 @@ class Network:
         self._reachable, self._watcher = reachable, watcher
         self._own_inodes: set[int] = set()
         self._own_paths: set[str] = set()
+        self._just_bound: list[str] = []
+        self._own_files: set[tuple[int, int, int]] = set()
 
     def judge(self, held: Held) -> int:
-        if held.name in ("bind", "listen"):
+        if held.name == "bind":
+            return self._bind_verdict(held, held.read(*held.arguments[1:3]))
+        if held.name == "listen":
             self._note_socket(held)
-            path = socket_path(held, held.read(*held.arguments[1:3])) if held.name == "bind" else None
-            if path and not os.path.lexists(path):
-                self._own_paths.add(path)
+            # Its file may be renamed from now on.
+            self._own_files.update(filter(None, map(_identity, self._just_bound)))
+            self._just_bound.clear()
             return LET_THROUGH
         for address in _addresses(held):
             if (verdict := self._verdict(held, address)) != LET_THROUGH:
                 return verdict
         return LET_THROUGH
+
+    def _bind_verdict(self, held: Held, address: bytes) -> int:
+        self._note_socket(held)
+        if (path := socket_path(held, address)) and not os.path.lexists(path):
+            self._own_paths.add(path)
+            self._just_bound.append(path)
+        if struct.unpack_from("H", address)[0] not in (socket.AF_INET, socket.AF_INET6):
+            return LET_THROUGH
+        target, protocol = endpoint_in(address), _protocol_of(held)
+        # With SO_REUSEPORT it would join another server, and take some of its clients.
+        is_taken = target.port and protocol and receivers_at(target, protocol) - self._own_inodes
+        return errno.EADDRINUSE if is_taken else LET_THROUGH
 
     def _note_socket(self, held: Held) -> None:
         self._own_inodes.add(os.stat(_socket_of(held)).st_ino)
@@ -63,7 +79,7 @@ class Network:
     def _unix_verdict(self, held: Held, address: bytes) -> int:
         if name := socket_path(held, address):
             is_ours = name in self._own_paths or any(is_within(name, folder) for folder in self._reachable)
-            is_foreign = not is_ours and os.path.exists(name)
+            is_foreign = not is_ours and os.path.exists(name) and _identity(name) not in self._own_files
         else:
             name = os.fsdecode(address[2:].replace(b"\0", b"@"))
             if name in self._own_paths:
@@ -81,7 +97,7 @@ class Network:
 
     def _internet_verdict(self, held: Held, address: bytes) -> int:
         target = endpoint_in(address)
-        protocol = _PROTOCOLS.get(os.getxattr(_socket_of(held), "system.sockprotoname").decode().rstrip("v6\0"))
+        protocol = _protocol_of(held)
         if protocol == "udp":
             # It gets a port by sending, and may be answered there.
             self._note_socket(held)
@@ -103,7 +119,20 @@ class Network:
 
 
 def _socket_of(held: Held) -> str:
-    return f"/proc/{held.thread}/fd/{held.descriptor(0)}"
+    return f"/proc/{held.thread}/fd/{held.integer(0)}"
+
+
+def _protocol_of(held: Held) -> str | None:
+    return _PROTOCOLS.get(os.getxattr(_socket_of(held), "system.sockprotoname").decode().rstrip("v6\0"))
+
+
+def _identity(path: str) -> tuple[int, int, int] | None:
+    """With its time, since the number of a deleted file is used again."""
+    try:
+        seen = os.stat(path)
+    except OSError:
+        return None
+    return seen.st_dev, seen.st_ino, seen.st_mtime_ns
 
 
 def _addresses(held: Held) -> Iterator[bytes]:

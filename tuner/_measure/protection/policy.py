@@ -29,7 +29,8 @@ _MOST_AT_ONCE = 6
 # A failure of these kinds may come from something that was refused.
 _EXPLAINED = (Cause.CRASH, Cause.NO_STEPS, Cause.TIMEOUT, Cause.REFUSED, Cause.METRIC)
 # In offline mode the hub's client tries no connection, and says so in one of these ways.
-_HUB_IS_OFFLINE = re.compile("HF_HUB_OFFLINE|OfflineModeIsEnabled|LocalEntryNotFoundError|#offline-mode")
+_HUB_IS_OFFLINE = re.compile("OfflineModeIsEnabled|LocalEntryNotFoundError|#offline-mode")
+_CANNOT_RENAME = re.compile("Invalid cross-device link|Device or resource busy: .* -> ")
 _OUTPUT_LINES = 12
 
 
@@ -123,9 +124,12 @@ class Protection:
         refusals = [each for each in self._take_refusals() if "/__pycache__" not in each.what]
         if self.blocks_network and _HUB_IS_OFFLINE.search(failed.log):
             refusals.insert(0, Refused(os.environ.get("HF_ENDPOINT", "huggingface.co"), is_file=False))
-        if not refusals or failure.cause not in _EXPLAINED:
+        causes = [wording.why_it_failed(refusals, abilities())] if refusals else []
+        if self.keeps_files and not self.uses_real_files and _CANNOT_RENAME.search(failure.detail):
+            causes.append(wording.CANNOT_RENAME)
+        if not causes or failure.cause not in _EXPLAINED:
             return
-        lines = [f"{failure.detail.rstrip('.')}.", wording.why_it_failed(refusals, abilities())]
+        lines = [f"{failure.detail.rstrip('.')}.", ".\n".join(causes)]
         if is_baseline:
             lines[1:1] = [f"| {line[:300]}" for line in failed.log.strip().splitlines()[-_OUTPUT_LINES:]]
         failed.failure = replace(failure, cause=Cause.INPUT if is_baseline else failure.cause, detail="\n".join(lines))

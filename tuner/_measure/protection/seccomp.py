@@ -1,5 +1,6 @@
 """Has the kernel hold chosen system calls of a trial, in any language, until the supervisor has judged them."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -13,7 +14,8 @@ _ALLOW, _HOLD, _NO_SUCH_CALL = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENOSYS
 _SET_FILTER, _NO_NEW_PRIVILEGES, _CONTINUE, _AT_THAT_NUMBER = 1, 38, 1, 1
 # Without the first, kernels before 5.16 turn off a kind of speculation, which slows the trial.
 _ALLOW_SPECULATION, _NEW_LISTENER, _UNINTERRUPTED_ONCE_RECEIVED = 4, 8, 32
-_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
+_WAKE_AT_ONCE = 1
 # For each machine: its column of `_NUMBERS`, and the kernel's name for its calling convention.
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _FIRST_X32_NUMBER = 0x40000000
@@ -88,7 +90,7 @@ class Held(NamedTuple):
         finally:
             os.close(memory)
 
-    def descriptor(self, argument: int) -> int:
+    def integer(self, argument: int) -> int:
         return ctypes.c_int(self.arguments[argument]).value
 
     def replace_descriptor(self, theirs: int, ours: int) -> None:
@@ -117,6 +119,9 @@ def hold(calls: Mapping[str, When | None]) -> int:
     for more in (_UNINTERRUPTED_ONCE_RECEIVED, 0):
         flags = _ALLOW_SPECULATION | _NEW_LISTENER | more
         if (listener := int(libc.syscall(_NUMBERS["seccomp"][_COLUMN], _SET_FILTER, flags, header))) >= 0:
+            # From Linux 6.6 on, the waiting caller hands its CPU straight to the supervisor.
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(listener, _SET_FLAGS, _WAKE_AT_ONCE)
             return listener
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

@@ -168,11 +168,7 @@ class View:
             is_here = kept.is_within(path, folder) and not any(kept.is_within(path, each) for each in others)
             if is_here and not os.path.lexists(path):
                 source, target = self._privacy.kept + path, upper + path[len(folder.rstrip("/")) :]
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                if self._privacy.can_hold_calls:
-                    kept.link(source, target)
-                else:
-                    shutil.copy2(source, target, follow_symlinks=False)
+                kept.restore(source, target, may_link=self._privacy.can_hold_calls)
 
 
 def _listening_sockets() -> set[str]:

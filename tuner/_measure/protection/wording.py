@@ -8,6 +8,10 @@ from tuner._measure.process.protocol import Abilities, Copied, Left, NoRoom, Ref
 
 IN_PLACE = "It writes to your real files."
 NETWORK_BLOCKED = "It reaches no program that it did not start."
+CANNOT_RENAME = (
+    "In the private view of your files, a file cannot be renamed into another top-level folder, and without root "
+    "neither can a folder that existed before.\nUse shutil.move there, or pass --in-place to let it change your files"
+)
 _MOST_NAMED = 5
 _READ_ONLY = "If it only reads the file, open it for reading, as with np.memmap(..., mode='r')"
 _WAYS_TO_REACH = (
