@@ -38,7 +38,7 @@ EARLIER = REPOSITORY / "tests/fixtures/format-2"
         "train.py '--data=https://store/x?part=1&api_key=SECRET&size=2' 'https://store/x?X-Amz-Signature=SECRET'",
         "train.py --api-keys SECRET SECRET --api-key-2 SECRET --token-value SECRET WANDB.API_KEY SECRET",
         "train.py --model_args token=SECRET,pretrained=gpt2 -H X-API-Key:SECRET 'Authorization: ApiKey SECRET'",
-        "train.py 'ada:SECRET@tcp(db)/jobs' --stripe-key SECRET",
+        "train.py 'ada:SECRET@tcp(db)/jobs' --stripe-key SECRET --opts db.password SECRET",
         "train.py --dsn 'host=db password=SECRET user=ada'",
         """train.py --config '{"api_key": "SECRET", "rate": 1}' --header 'Authorization: Bearer SECRET'""",
         """sh -c 'train.py --token SECRET --key="SECRET" && echo done'""",
@@ -58,7 +58,8 @@ def test_what_only_looks_like_a_secret_stays():
         "run.py --max-tokens 5 --eos-token '</s>' --tokenizer bert --sort-key length --token-file t.txt --monkey see "
         "--use-auth-token --epochs 3 --password-file p --api-key {key} postgresql://ada@db/jobs http://host:8000/a@b "
         "--keys a,b --two-pass yes 'x --token $TOKEN' 'x --hf-token $(cat file)' --model-key ema --key image "
-        "--low-pass 30 --sig 0.5 --secret-size 32 --no-auth app:app --use_auth_token data.csv --pad-token [PAD]"
+        "--low-pass 30 --sig 0.5 --secret-size 32 --no-auth app:app --use_auth_token data.csv --pad-token [PAD] "
+        "--prompt 'Translate this token: hello' get_password.py data"
     )
     assert list(masked_command(shlex.split(line))) == shlex.split(line)
 

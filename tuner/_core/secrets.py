@@ -37,13 +37,13 @@ _WITHIN_A_WORD = tuple(
             rf"(?<![\w-])--?(?P<name>[A-Za-z][\w.-]*)(?:=|[ \t]+(?!-)){_VALUE}",
             rf"{_NAME}={_VALUE}",
             rf"""{_NAME}["']\s*:\s*{_QUOTED}""",
-            rf"""{_NAME}:[ \t]+(?:(?i:bearer|basic|token|apikey) +)?(?P<plain>[^\s"',;}}]+)""",
+            rf"""(?:^|["'{{,]\s*){_NAME}:[ \t]+(?:(?i:bearer|basic|token|apikey) +)?(?P<plain>[^\s"',;}}]+)""",
             r"""(?<![\w./-])(?P<name>[A-Z]\w*(?:-\w+)+|Authorization):(?:[A-Za-z]+ +)?(?P<plain>[^\s"']+)""",
         ),
     )
 )
-# Some programs take a setting as two words, such as WANDB.API_KEY and its value.
-_OPTION = re.compile(r"--?[A-Za-z][\w.-]*|[A-Z_]+(\.[A-Z_]+)+")
+# Some programs take a setting as two words, such as db.password and its value.
+_OPTION = re.compile(r"--?[A-Za-z][\w.-]*|[A-Za-z][\w.]*[._](?i:key|token|password|secret)")
 _NEXT_ASSIGNMENT = re.compile(r",[\w.-]+=(?!=|$)|\Z")
 _ASSIGNMENT = re.compile(r"[-+]{0,2}([A-Za-z_][\w.-]*)=")
 _ANOTHER_OPTION = re.compile(r"--[A-Za-z][\w.-]*(=.*)?|-[A-Za-z]|--", re.DOTALL)
