@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Holds the newest torch and no tune, to test --python and current PyTorch.
 STOCK := .venv-stock
+USUAL := not slow and not qemu
+PARALLEL := --numprocesses $(shell env -u OMP_NUM_THREADS nproc) --maxprocesses 8 --dist worksteal
 
 .PHONY: run install-tests test test-quick test-slow test-numa lint
 
@@ -11,14 +13,17 @@ run: .venv/.run
 
 install-tests: .venv/.test $(STOCK)/.ready
 
+test: export TUNE_TEST_STOCK_PYTHON = $(abspath $(STOCK))/bin/python
 test: install-tests
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
 	$(BIN)/python -m compileall -q tuner
-	TUNE_TEST_STOCK_PYTHON=$(abspath $(STOCK))/bin/python $(BIN)/pytest
-	$(STOCK)/bin/python -m pytest tests/model
+	$(BIN)/pytest $(PARALLEL) -m '$(USUAL) and not two_cpus'
+	$(STOCK)/bin/python -m pytest $(PARALLEL) -m '$(USUAL) and not two_cpus' tests/model
+	$(BIN)/pytest -m '$(USUAL) and two_cpus'
+	$(STOCK)/bin/python -m pytest -m '$(USUAL) and two_cpus' tests/model
 
 test-quick: .venv/.test
-	$(BIN)/pytest -m 'quick and not slow'
+	$(BIN)/pytest $(PARALLEL) -m 'quick and not slow and not two_cpus'
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow
@@ -46,5 +51,5 @@ $(BIN)/python:
 
 $(STOCK)/.ready: Makefile
 	$(PYTHON) -m venv $(STOCK)
-	$(STOCK)/bin/pip install --quiet --upgrade torch pytest nncf openvino onnx onnxruntime onnxscript
+	$(STOCK)/bin/pip install --quiet --upgrade torch pytest pytest-xdist nncf openvino onnx onnxruntime onnxscript
 	touch $@

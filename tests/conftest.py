@@ -7,6 +7,15 @@ import pytest
 pytest.register_assert_rewrite("tests.helpers")
 # A shell that starts the tests in the background has them, and so their children, ignore Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Each parallel worker gets a CPU of its own, so that its studies neither wait for another's nor are disturbed by them.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    _allowed = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [_allowed[int(worker.removeprefix("gw")) % len(_allowed)]])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("two_cpus") and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import run_forked
 from tuner._space.environment import without_tuning
 
 REPOSITORY = Path(__file__).parent.parent
@@ -19,7 +20,7 @@ TUNE = [sys.executable, "-m", "tuner"]
 CPUS = sorted(os.sched_getaffinity(0))
 METRIC = ["--metric", r"cost: (\S+)"]
 
-needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+needs_two_cpus = pytest.mark.two_cpus
 needs_ipex = pytest.mark.skipif(
     not find_spec("intel_extension_for_pytorch"), reason="IPEX has no wheel for this platform"
 )
@@ -40,8 +41,13 @@ def environment(extra=None):
 
 
 def tune(*arguments, code=0, env=None, prefix=(), cwd=None):
-    command = [*prefix, *TUNE, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=900)
+    """A call with its own variables or a prefix starts a new interpreter, and so does `tune run`."""
+    arguments = tuple(map(str, arguments))
+    if env or prefix or arguments[:1] == ("run",):
+        command = [*prefix, *TUNE, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment(env), cwd=cwd, timeout=900)
+    else:
+        done = run_forked(arguments, environment(), cwd, timeout=900)
     assert done.returncode == code, done.stdout + done.stderr
     assert arguments[:1] == ("run",) or "\nTraceback" not in "\n" + done.stderr
     return done

@@ -64,12 +64,10 @@ def test_a_baseline_whose_first_run_fills_a_cache_is_not_implausible():
     assert tune_json("--trials", 1, "--", "sh", "-c", script)["trials"]["complete"] == 1
 
 
-def test_the_timeout_covers_all_runs_of_a_measurement():
-    assert (
-        "--timeout"
-        in tune("--in-place", "--timeout", "7s", "--", "sh", "-c", "sleep 2; echo >> finished", code=1).stderr
-    )
-    assert len(lines_of("finished")) < 3
+def test_a_timeout_that_holds_one_run_is_kept_and_says_how_long_to_allow():
+    result = tune_json("--in-place", "--timeout", "9s", "--", "sh", "-c", "sleep 3; echo >> finished")
+    assert not result["conclusive"] and "allow it --timeout" in result["reason"] and len(lines_of("finished")) < 3
+    assert "--timeout ran out" in tune("--timeout", "3s", "--", "sleep", "60", code=1).stderr
 
 
 def test_a_changing_unit_is_refused():

@@ -65,6 +65,18 @@ for index in range(12):
     index % 4 == 3 and optimizer.step()""",
         ("optimizer", 3, 20),
     ),
+    "a step that raises, after which the program goes on": (
+        """model = nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+try:
+    optimizer.step(lambda: 1 / 0)
+except ZeroDivisionError:
+    pass
+for _ in range(3):
+    model(torch.randn(5, 4)).mean().backward()
+    optimizer.step()""",
+        ("optimizer", 3, 5),
+    ),
     "a GAN": (
         """make, judge = nn.Linear(4, 4), nn.Linear(4, 1)
 first, second = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (judge, make))

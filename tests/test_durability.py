@@ -69,16 +69,14 @@ def test_a_killed_controller_leaves_no_stopped_process():
     assert wait_until(lambda: not any(map(is_alive, everyone)), 10)
 
 
+@needs_two_cpus
 def test_a_resume_after_a_change_is_refused_with_both_values():
     tune(*knob_study())
     refused = tune(*knob_study(values="[1, 2, 6]"), code=2).stderr
     assert "space knob: 1,2,5 then, 1,2,6 now" in refused and "--study" in refused
     assert "contents of job.sh" in tune(*knob_study("echo cost: 1"), code=2).stderr
-    if len(CPUS) > 1:
-        assert (
-            f"CPUs: {len(CPUS)} then, 1 now"
-            in tune(*knob_study(), code=2, prefix=["taskset", "-c", str(CPUS[0])]).stderr
-        )
+    on_one_cpu = tune(*knob_study(), code=2, prefix=["taskset", "-c", str(CPUS[0])])
+    assert f"CPUs: {len(CPUS)} then, 1 now" in on_one_cpu.stderr
     assert len(stored_trials("knob")) == 3
 
 

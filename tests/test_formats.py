@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import REPOSITORY, knob_study, lines_of, start, stored_trials, tune, tune_json, write
-from tests.machines import EVERYTHING, amx_xeon
+from tests.machines import EVERYTHING, amx_xeon, machine
 from tuner._api.work import space_for
 from tuner._host.host import Host
 from tuner._measure.job import Job
@@ -149,3 +149,10 @@ def test_a_study_of_a_built_in_space_keeps_the_space_that_it_began_with():
         space = space_for(job, built_in_space(target), host)
         assert identity_of(job, host, space, Limits()) != stored
         assert identity_of(job, host, as_begun(space, stored), Limits()) == stored
+
+
+def test_on_one_cpu_it_keeps_its_thread_count_too():
+    host, job = Host("simulated", machine([[1]]), EVERYTHING), Job("wall", "python", "/", command=("true",))
+    space = space_for(job, built_in_space("command"), host)
+    stored = identity_of(job, host, space, Limits()) | {"space threads_per_instance": "1,default"}
+    assert identity_of(job, host, as_begun(space, stored), Limits()) == stored

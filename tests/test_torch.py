@@ -26,6 +26,7 @@ def workload(name, target="infer", **fields):
 
 
 @needs_ipex
+@needs_two_cpus
 def test_a_training_study_with_ipex():
     write("s.toml", "[settings]\nbackend = 'ipex'\nopenmp = 'intel'")
     result = tune_json("--target", "train", "--workload", "mlp", "--space", "s.toml", *BRIEFLY)

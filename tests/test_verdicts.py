@@ -21,11 +21,14 @@ from tuner._core.failures import Cause, Failed, Failure
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.verify import Recorded, verify
 from tuner._host.load import busy_seconds
-from tuner._measure.interface import Measurement, Sample
+from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.job import Job
+from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
 from tuner._report.wording import findings, headline
 from tuner._results.result import Interval, Limits
 from tuner._space.narrow import narrow, recipe
+from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
 from tuner._study.confirm import confirm
@@ -137,19 +140,45 @@ def test_after_ctrl_c_the_best_so_far_can_be_confirmed():
 
 
 @pytest.mark.quick
-def test_a_confirmed_result_stands_when_a_longer_study_fails_to_confirm():
+@pytest.mark.parametrize("cause", [Cause.LOST, Cause.CRASH])
+def test_a_confirmed_result_stands_when_a_longer_study_fails_to_confirm_unless_it_crashed(cause):
     space, measurer = space_of({"FAST": [0, 1], "B": range(9)}, {"FAST": 0, "B": 0}), gaining(2)
     first, store = simulate(space, measurer, 5)
 
     class Broken(SimulatedMeasurer):
         def _run_alone(self, plan, request, reference):
             if request.fresh and plan.settings["FAST"]:
-                raise Failed(Cause.CRASH, "it went wrong")
+                raise Failed(cause, "it went wrong")
             return super()._run_alone(plan, request, reference)
 
     second, _ = simulate(space, Broken(measurer.machine), 8, store=store)
-    assert first.winner and second.winner == first.winner and sum(second.trials.values()) == 8
-    assert any("stands, since" in warning.text for warning in second.warnings)
+    assert first.winner and sum(second.trials.values()) == 8
+    if cause is Cause.LOST:
+        assert second.winner == first.winner and any("stands, since" in each.text for each in second.warnings)
+    else:
+        assert first.plan.settings in second.crashed and second.plan.settings != first.plan.settings
+
+
+@pytest.mark.quick
+def test_a_confirmed_gain_is_kept_when_what_is_left_of_it_gains_too_little():
+    space = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0})
+    machine = Machine(lambda settings: 1 / 1.028 ** settings["A"] / 1.012 ** settings["B"], noise=0.0005)
+    result, _ = simulate(space, SimulatedMeasurer(machine), 4)
+    assert result.plan.settings == {"A": 1, "B": 1} and result.speedup.estimate == pytest.approx(1.04, abs=0.002)
+
+
+@pytest.mark.quick
+def test_a_winner_that_crashes_as_a_reference_is_out():
+    space, best = space_of({"A": [0, 1], "B": [0, 1]}, {"A": 0, "B": 0}), {"A": 1, "B": 1}
+
+    class Crashes(SimulatedMeasurer):
+        def measure(self, request):
+            if request.reference.settings == best:
+                return Measurement(failure=Failure(Cause.CRASH, "it went wrong", in_reference=True))
+            return super().measure(request)
+
+    result, _ = simulate(space, Crashes(Machine(lambda each: 0.7 ** each["A"] * 0.9 ** each["B"], noise=0.002)), 4)
+    assert result.plan.settings != best and result.crashed == (best,)
 
 
 class Paired(SimulatedMeasurer):
@@ -166,6 +195,28 @@ class Paired(SimulatedMeasurer):
 
 
 STEPS = Job("steps", "python", "/", command=("script",))
+
+
+@pytest.mark.quick
+def test_a_crash_counts_though_the_trial_only_ran_again_for_being_slow():
+    runs = itertools.count()
+
+    class SlowThenBroken(Paired):
+        def measure(self, request):
+            if request.plan == FAST and next(runs):
+                return Measurement(failure=Failure(Cause.CRASH, "it went wrong"))
+            return super().measure(request)
+
+    _, store = simulate(TWO, SlowThenBroken(lambda request: 3), 2, job=STEPS)
+    assert store.trials()[1].state == "failed"
+
+
+@pytest.mark.quick
+def test_verify_fails_a_small_gain_that_now_reads_as_none():
+    ratios = itertools.cycle([0.93, 1.11])
+    recorded = Recorded("faster", Interval(1.04, 1.02, 1.06), {}, Limits(), JOB, TWO.baseline_plan)
+    outcome = verify(Experiment(JOB, Paired(lambda request: next(ratios))), Deployment(FAST), recorded)
+    assert outcome.measured.speedup.estimate < 1 and outcome.measured.speedup.high > 1.02 and outcome.problem
 
 
 @pytest.mark.quick
@@ -277,9 +328,9 @@ def test_a_metric_that_moves_to_another_line_fails_the_trial():
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_other_programs_on_the_cpus_are_told_from_the_trials_own_work(is_busy):
     study = knob_study("timeout 0.2 sh -c 'while :; do :; done'; echo cost: $((3 - $1))", [1, 2])
-    before = sum(busy_seconds().values())
+    before = sum(map(busy_seconds().get, CPUS))
     time.sleep(1)
-    if not is_busy and sum(busy_seconds().values()) - before > 0.15:
+    if not is_busy and sum(map(busy_seconds().get, CPUS)) - before > 0.15:
         pytest.skip("other programs are running on this host")
     with contextlib.ExitStack() as stack:
         for _ in CPUS * is_busy:
@@ -297,6 +348,20 @@ def test_a_stored_result_is_marked_and_an_edited_module_is_noticed():
     assert "This is the stored result of 20" in tune(*study).stdout
     write("bench.py", "print('cost: 1')")
     assert "contents of bench.py" in tune(*study, code=2).stderr
+
+
+def test_an_edit_is_noticed_in_the_first_of_two_scripts_with_one_name():
+    study = ["--trials", 1, *METRIC, "--", "sh", write("a/job.sh", "echo cost: 1"), write("b/job.sh", "")]
+    tune(*study)
+    write("a/job.sh", "echo cost: 2")
+    assert "a/job.sh" in tune(*study, code=2).stderr
+
+
+def test_a_resumed_command_is_judged_by_the_baseline_whatever_runs_first():
+    job = Job("wall", sys.executable, os.getcwd(), command=("sleep", "{seconds}"))
+    baseline, winner, simpler = (LaunchPlan(placeholders={"seconds": each}) for each in ("0.1", "0.5", "0.01"))
+    with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
+        assert measurer.measure(Request(simpler, winner, baseline=baseline)).failure is None
 
 
 def test_on_one_cpu_a_thread_count_is_not_searched():

@@ -81,3 +81,8 @@ def test_a_damaged_database_is_called_so():
     assert "It is damaged" in tune("report", code=1).stderr
     os.truncate("studies/tune.db", 10_000)
     assert "It is damaged" in tune("export", code=1).stderr
+
+
+@pytest.mark.parametrize("duration", ["1h30", "1.2.3"])
+def test_a_duration_with_a_part_that_has_no_unit_is_refused(duration):
+    assert "not a duration" in tune("--timeout", duration, "--", "true", code=2).stderr

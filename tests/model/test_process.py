@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import environment, write
+from tests.helpers import environment, needs_two_cpus, write
 from tests.model.support import require
 from tuner._worker.bootstrap import SITE_FOLDER
 
@@ -108,6 +108,7 @@ print(json.dumps([stopped, is_as_it_was, uses(model) > 0]))
 """
 
 
+@needs_two_cpus
 def test_an_exception_from_a_signal_handler_always_gets_out():
     assert result(start(SIGNALS, TUNE_BACKEND="openvino"))[0] == [502, True, True]
 

@@ -23,7 +23,9 @@ class Quantity:
     def parse(self, value: object) -> float:
         text = str(value).lower().replace(" ", "")
         parts = re.findall(r"([0-9]*\.?[0-9]+)([a-z]*)", text)
-        if "".join(map("".join, parts)) == text and all(unit in self.units for _, unit in parts):
+        # Among several numbers, one without a unit could mean anything.
+        has_units = all(unit in self.units and (unit or len(parts) == 1) for _, unit in parts)
+        if "".join(map("".join, parts)) == text and has_units:
             total = sum(float(amount) * self.units[unit] for amount, unit in parts)
             if total > 0:
                 return total

@@ -119,6 +119,8 @@ def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -
         problem = "the gain is gone"
     elif now.high < then.low**_KEPT_SHARE:
         problem = "much of the gain is gone"
+    elif now.estimate < LEAST_LOW:
+        problem = "the runs do not show the gain"
     elif not is_gain(measured) and now.low < 1 / UNDECIDED_GAIN:
         problem = "the runs differ too much to tell"
     if not problem and (broken := recorded.limits.not_shown_by(measured.sample)):

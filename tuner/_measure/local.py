@@ -61,7 +61,8 @@ class LocalMeasurer:
         try:
             measurement = self._pairing.measure(request)
         except Failed as failed:
-            is_baseline = failed.failure.in_reference or request.plan == request.reference
+            plan = request.reference if failed.failure.in_reference else request.plan
+            is_baseline = plan == (request.baseline or request.reference)
             self._protection.explain(failed, is_baseline=is_baseline)
             return finished(failed, 1)
         self._compiled.add(request.plan.compilation)

@@ -43,8 +43,11 @@ def _of_masked_values(job: Job) -> dict[str, str]:
 
 
 def _digests(scenario: Scenario) -> dict[str, str]:
-    digests = {}
-    for name in scenario.source_files():
+    """Of several files with one name, the last is known by that name and the others by their paths."""
+    digests: dict[str, str] = {}
+    for name in reversed(scenario.source_files()):
         with contextlib.suppress(OSError), Path(scenario.job.folder, name).open("rb") as file:
-            digests[f"contents of {Path(name).name}"] = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+            key = f"contents of {Path(name).name}"
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+            digests[f"contents of ./{name}" if key in digests else key] = digest
     return digests

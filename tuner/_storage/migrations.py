@@ -14,6 +14,7 @@ from tuner._host.isa import LATER_LEVELS
 from tuner._measure.job import Job
 from tuner._space.catalog.memory import BUILT_IN_MALLOC
 from tuner._space.catalog.openmp import SHARED_CPUS
+from tuner._space.catalog.placement import ONE_CPU
 from tuner._space.environment import SAFEGUARD_PATTERN, TUNABLES
 from tuner._space.space import INHERITED, Axis, Space
 from tuner._space.values import render
@@ -28,7 +29,7 @@ _LATER_VALUES = {
     # Scripts had no dtype, and neither had CPUs without AVX-512.
     "dtype": ("bf16", "fp16"),
 }
-_LATER_REASONS = (BUILT_IN_MALLOC, SHARED_CPUS)
+_LATER_REASONS = (BUILT_IN_MALLOC, SHARED_CPUS, ONE_CPU)
 
 
 def records_of(user_attrs: dict[str, Any], system_attrs: dict[str, Any]) -> dict[str, Any]:

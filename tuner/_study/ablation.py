@@ -58,6 +58,14 @@ class Ablation:
         effects = [self._effects.get(name) or self._effect(name) for name in space.changes(self.settings)]
         return tuple(sorted(effects, key=lambda effect: -(effect.gain or 0)))
 
+    def unchecked_effects(self) -> tuple[Effect, ...]:
+        """For the winner as it came, where what was left of it did not hold up."""
+        settings, baseline = self._winner.settings, self._space.baseline
+        return tuple(
+            Effect(name, settings.get(name), baseline.get(name), reason="part of the whole gain")
+            for name in self._space.changes(settings)
+        )
+
     def _effect(self, name: str, gain: float | None = None, reason: str = "comes with the layout") -> Effect:
         return Effect(name, self.settings.get(name), self._space.baseline.get(name), gain, "" if gain else reason)
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuner._core.errors import InputError, TuneError
-from tuner._core.failures import Cause, Failure
+from tuner._core.failures import PASSING, Cause, Failure
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._core.warnings import StudyWarning
 from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Request
@@ -144,6 +144,12 @@ class Experiment:
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
 
+    def _note_crash_of_reference(self, request: Request, failure: Failure | None) -> None:
+        """It says nothing about the settings that were measured, but it does about the reference's own."""
+        is_baseline = request.reference == (self.baseline or request.reference)
+        if failure and failure.in_reference and failure.cause not in PASSING and not is_baseline:
+            self.crashes.append((request.reference.settings, replace(failure, in_reference=False)))
+
     def _take_warnings(self, measurement: Measurement) -> None:
         """Each is shown at once, since the study may never get as far as a result."""
         for warning in measurement.warnings:
@@ -164,6 +170,7 @@ class Experiment:
             began = self.clock()
             measurement = self.measurer.measure(self._in_time(request))
             self._take_warnings(measurement)
+            self._note_crash_of_reference(request, measurement.failure)
             if not measurement.failure:
                 self.durations.append(self.clock() - began)
                 break

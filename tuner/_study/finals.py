@@ -18,7 +18,7 @@ from tuner._study.holding import about_a_server, held
 from tuner._study.noise import Noise
 from tuner._study.race import race
 from tuner._study.same_text import is_held_back
-from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS
+from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS, PAIRS
 
 # No luck of the race's reference explains a leader that is this far behind.
 _HOPELESS = 0.3
@@ -61,7 +61,7 @@ class Finals:
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
         failed = [trial.settings for trial in self._trials if trial.failure and not trial.failure.is_passing]
-        crashed = set(map(key_of, (*result.crashed, *failed)))
+        crashed = set(map(key_of, (*result.crashed, *failed, *(settings for settings, _ in experiment.crashes))))
         entered = finalists(space, [trial for trial in self._trials if key_of(trial.settings) not in crashed])
         leader = race(experiment, space, entered, self._noise)
         if leader is None:
@@ -74,10 +74,24 @@ class Finals:
             self._confirm(result, leader.settings)
         ablation = Ablation(experiment, space, leader, self._noise, crashed, self._trials)
         effects = ablation.run()
+        if key_of(ablation.settings) == key_of(leader.settings):
+            self._require_no_crash(result, leader.settings)
         if ablation.out_of_time:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
-        return self._with_winner(result, self._confirm(result, ablation.settings), effects)
+        try:
+            winner = self._confirm(result, ablation.settings)
+        except _Stopped as stopped:
+            # The settings that were put back may have given what the rest lacks.
+            if key_of(ablation.settings) == key_of(leader.settings) or not self._may_confirm(leader.settings, stopped):
+                raise
+            winner, effects = self._confirm(result, leader.settings), ablation.unchecked_effects()
+        return self._with_winner(result, winner, effects)
+
+    def _may_confirm(self, settings: Settings, stopped: "_Stopped") -> bool:
+        """Whether that is done already, or else is worth its time after other settings have fallen short."""
+        is_done = any(key_of(each.settings) == key_of(settings) for each in self._confirmed)
+        return is_done or (stopped.result.conclusive and self._experiment.has_time_for(PAIRS))
 
     def _without_leader(self, result: Result, entered: list[Trial]) -> Result:
         others = [trial for trial in self._trials[1:] if trial.sample]
@@ -185,10 +199,7 @@ class Finals:
         fp32 = best_fp32(experiment, space, winner, self._trials)
         same_text = best_same_text(experiment, space, winner, self._trials, fp32)
         recipe = over_recipe(experiment, space, winner, self._trials)
-        for settings, failure in experiment.crashes:
-            if key_of(settings) == key_of(winner.settings):
-                reason = f"The best settings failed in a later run: {failure.detail}."
-                return replace(result, candidate=settings, reason=reason)
+        self._require_no_crash(result, winner.settings)
         return replace(
             result,
             winner=winner,
@@ -202,6 +213,12 @@ class Finals:
             best_same_text=same_text,
             over_recipe=recipe,
         )
+
+    def _require_no_crash(self, result: Result, settings: Settings) -> None:
+        for crashed, failure in self._experiment.crashes:
+            if key_of(crashed) == key_of(settings):
+                reason = f"The best settings failed in a later run: {failure.detail}."
+                raise _Stopped(replace(result, candidate=settings, reason=reason))
 
     def _named(self, settings: Settings) -> str:
         return changes(settings, self._space.baseline)

@@ -37,6 +37,8 @@ class Observer:
         writes = trial.sample and trial.sample.same_text is not None
         why_not = " (over a limit, or may change the text)" if writes else " (over a limit)"
         outcome += " (stopped early)" * (trial.state == "pruned") + why_not * (not trial.within_limits)
+        if trial.is_baseline and trial.state == "pruned":
+            return f"trial {trial.number}, the baseline: --timeout left no time to run it beside itself"
         if trial.is_baseline and trial.speedup:
             return f"trial {trial.number}, the baseline: two timings of it differ by {abs(trial.speedup - 1):.0%}"
         return f"trial {trial.number}, {changes(trial.settings, self.baseline)}: {outcome}"

@@ -79,10 +79,12 @@ def _of_date(result: Result) -> str:
 
 
 def _still_stands(stored: Result, new: Result) -> bool:
-    """A confirmed result yields to another that is as good, or to a new measurement of its own settings."""
+    """A confirmed result yields to another that is as good, to a new measurement of its settings, or to their crash."""
     if stored.winner is None or stored.host_busy:
         return False
     own = key_of(stored.plan.settings)
+    if own in map(key_of, new.crashed):
+        return False
     if new.winner:
         return key_of(new.plan.settings) != own and new.speedup.estimate < stored.speedup.low
     return not (new.conclusive and new.candidate_speedup and key_of(new.candidate or {}) == own)

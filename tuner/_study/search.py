@@ -246,7 +246,8 @@ class Search:
         request = self._request(request.plan.settings)
         again = self._against_baseline(request, self._experiment.measure(request))
         self._were_quicker.append(again.log_ratio < measurement.log_ratio - SURPRISE)
-        better = min(measurement, again, key=lambda each: each.log_ratio)
+        has_crashed = again.failure and not again.failure.is_passing
+        better = again if has_crashed else min(measurement, again, key=lambda each: each.log_ratio)
         return replace(better, seconds=measurement.seconds + again.seconds)
 
     def _is_doubtful(self, settings: Settings, measurement: Measurement) -> bool:
@@ -267,6 +268,8 @@ class Search:
             return
         if failure and (failure.in_reference or not self.trials):
             self._store.write_log(str(number), measurement.log)
+            if failure.cause is Cause.TIMEOUT and experiment.time_left <= 0:
+                failure = replace(failure, detail=f"--timeout ran out before it had been measured: {failure.detail}")
             second_copy = experiment.scenario.interleaves and not failure.in_reference
             clashed = second_copy and failure.cause in (Cause.CRASH, Cause.NO_STEPS)
             raise stopped_by("the baseline", failure, measurement.log, _TWO_COPIES if clashed else "")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from tuner._core.failures import Failed
+from tuner._core.failures import Cause, Failed
 from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.pairing.first_runs import FirstRuns, RunAlone
@@ -17,12 +17,29 @@ _cost = operator.attrgetter("cost")
 
 class Sequential:
     def __init__(self, run_alone: RunAlone) -> None:
-        self._first_runs = FirstRuns(run_alone)
+        self._run_alone, self._first_runs = run_alone, FirstRuns(self._run_and_remember)
+        self._last_run: tuple[LaunchPlan, Measurement] | None = None
         self._latest: tuple[LaunchPlan, Sample] | None = None
         self._previous: Sample | None = None
 
     def measure(self, request: Request) -> Measurement:
         began = time.monotonic()
+        try:
+            return self._measure(request, began)
+        except Failed as failed:
+            is_late = failed.failure.cause is Cause.TIMEOUT and time.monotonic() - began >= (
+                request.time_limit or math.inf
+            )
+            if not (is_late and self._last_run and self._last_run[0] == request.plan == request.reference):
+                raise
+            # One run of the baseline is enough to say how much time a study needs.
+            return replace(self._last_run[1], reference=self._last_run[1].sample, pruned=True)
+
+    def _run_and_remember(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
+        self._last_run = plan, self._run_alone(plan, request, reference)
+        return self._last_run[1]
+
+    def _measure(self, request: Request, began: float) -> Measurement:
 
         def in_time_left() -> Request:
             return request.after(time.monotonic() - began)

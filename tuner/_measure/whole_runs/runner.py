@@ -23,7 +23,7 @@ _IMPLAUSIBLE_IF_SILENT = 2.0
 class CommandRunner:
     def __init__(self, scenario: Scenario, host: Host, memory_room: float) -> None:
         self._scenario, self._job, self._host, self._memory_room = scenario, scenario.job, host, memory_room
-        # The first plan is the baseline's. Its latest run counts, since its first may have filled caches.
+        # Without a study, the first plan is the baseline's. Its latest run counts, as a first may be cold.
         self._baseline: LaunchPlan | None = None
         self._seconds: float | None = None
         self._lines = 0
@@ -32,7 +32,7 @@ class CommandRunner:
 
     def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
         job = self._job
-        self._baseline = self._baseline or plan
+        self._baseline = request.baseline or self._baseline or plan
         deadline = deadline_for(self._scenario, request, self._seconds)
         launch = Launch(self._scenario, self._host, plan, fill(job.command, plan.placeholders))
         launch.memory_room = self._memory_room

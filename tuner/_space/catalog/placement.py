@@ -6,6 +6,7 @@ from tuner._space.layout import Layout
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, switch
 
+ONE_CPU = "there is one CPU"
 _LAUNCHER = "tune run"
 
 
@@ -91,7 +92,7 @@ SETTINGS = (
             isinstance(value, int) and value > len(context.hardware.cpus),
             f"only {len(context.hardware.cpus)} CPUs are usable",
         ),
-        futile=lambda value, context: when(len(context.hardware.cpus) == 1, "there is one CPU"),
+        futile=lambda value, context: when(len(context.hardware.cpus) == 1, ONE_CPU),
         check=lambda value, proof: differs(proof.compute_threads, value),
     ),
     Setting("pinned", "Hold each process to its own CPUs", switch, default=False, needs=_LAUNCHER),

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from tuner._backends.support.calls import Call
 from tuner._worker.hook import units
 from tuner._worker.hook.batches import BatchDimensions
-from tuner._worker.hook.events import THREAD, Listener
+from tuner._worker.hook.events import THREAD, Listener, steps_under_way
 from tuner._worker.hook.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER
 
 
@@ -109,7 +109,7 @@ class Counter(Listener):
         thread = self._thread
         batch, thread.batch = thread.batch, []
         # LBFGS goes over the same batch several times in a step.
-        thread.passes_in_update += THREAD.update_depth > 0
+        thread.passes_in_update += steps_under_way() > 0
         if batch and thread.passes_in_update < 2 and OPTIMIZER in self._kinds:
             thread.passes += batch
         if BACKWARD in self._kinds:

@@ -41,8 +41,8 @@ class Listener:
 
 class _ThreadState(threading.local):
     is_inside = False
-    # An optimizer's step may call its parent class's, or another optimizer's.
-    update_depth = 0
+    # False for certain. True may be left from a step that raised, so `steps_under_way` has the last word.
+    may_be_updating = False
     # If set, it sees each module that is called inside a model: the module, its arguments and its outputs.
     on_part: Callable[[Module, tuple[Any, ...], Any], None] | None = None
 
@@ -157,14 +157,25 @@ class Events:
             listener.after_backward()
 
     def _before_update(self, optimizer: Optimizer) -> None:
-        THREAD.update_depth += 1
-        for listener in self._listeners if THREAD.update_depth == 1 else ():
+        is_outermost = steps_under_way() <= 1
+        THREAD.may_be_updating = True
+        for listener in self._listeners if is_outermost else ():
             listener.before_update(optimizer)
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        THREAD.update_depth -= 1
-        for listener in reversed(self._listeners) if THREAD.update_depth == 0 else ():
+        THREAD.may_be_updating = steps_under_way() > 1
+        for listener in () if THREAD.may_be_updating else reversed(self._listeners):
             listener.after_update(optimizer)
+
+
+def steps_under_way() -> int:
+    """In this thread. An optimizer's step may call another's, and torch tells nobody when one raises."""
+    frame: Any = sys._getframe(1) if THREAD.may_be_updating else None
+    count = 0
+    while frame:
+        count += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        frame = frame.f_back
+    return count
 
 
 def _inside(run: Callable[..., Any], call: Call) -> Any:
