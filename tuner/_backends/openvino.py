@@ -38,6 +38,10 @@ def _convert(program: Any, shapes: list[list[int]], calibration: list[Any], fold
         model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
         model = _quantized(model, calibration) if calibration else model
         ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
+        # Compiling some models for one thread crashes. Here that costs the converter, and not the program.
+        _core().compile_model(
+            folder / "model.xml", "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+        )
 
 
 def _prepare(source: Source) -> Runner:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 # Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
 _MOST_BYTES = 8 << 30
 # Raised whenever an entry's contents change for the same key.
-_LAYOUT = 2
+_LAYOUT = 3
 _CHECKSUM = "checksum"
 
 
