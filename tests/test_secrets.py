@@ -76,6 +76,10 @@ def test_a_masked_value_that_may_choose_the_work_is_not_resumed_across():
     assert "cannot be resumed" in tune(*study, "Camera2", code=2).stderr
 
 
+def test_a_command_that_is_given_as_one_word_is_refused_without_its_secret():
+    assert "--api-key *** is not a program" in tune("--", f"python job.py --api-key {KEY}", code=2).stderr
+
+
 def test_a_secret_in_a_space_is_refused():
     Path("space.toml").write_text(f"[env]\nHF_TOKEN = '{KEY}'\nN = [1, 2]")
     told = tune("--space", "space.toml", "--dry-run", "--", "true", code=2).stderr

@@ -1,6 +1,7 @@
 """Edited files, damaged databases and calls that miss a word: each message names the cause."""
 
 import os
+import re
 import sqlite3
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import TUNE, knob_study, tune, write
+from tuner._cli.study import command as study_command
 from tuner._core.errors import InputError
 from tuner._deploy import envfile
 from tuner._space.spec import read_space
@@ -86,3 +88,9 @@ def test_a_damaged_database_is_called_so():
 @pytest.mark.parametrize("duration", ["1h30", "1.2.3"])
 def test_a_duration_with_a_part_that_has_no_unit_is_refused(duration):
     assert "not a duration" in tune("--timeout", duration, "--", "true", code=2).stderr
+
+
+def test_the_help_begins_with_the_trials_and_the_time_and_shows_every_option_once():
+    shown = re.findall(r"^  (?:-\w, )?(--[a-z0-9-]+)", tune("--help").stdout, re.MULTILINE)
+    assert shown[:2] == ["--trials", "--timeout"]
+    assert sorted(shown) == sorted(["--help", *(option.opts[-1] for option in study_command.params)])

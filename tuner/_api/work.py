@@ -26,7 +26,8 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
         raise InputError("a latency needs steps to time: use --steps, or print the latency and use --metric.")
     if command and "{" not in command[0] and runs_here and not shutil.which(command[0]):
         raise InputError(
-            f"{command[0]} is not a program that can be run.\nNo shell is involved: give each argument on its own."
+            f"{job.for_storing().command[0]} is not a program that can be run.\n"
+            "No shell is involved: give each argument on its own."
         )
     spec = read_space(options.space) if options.space else built_in_space(scenario.default_space())
     spec = with_overrides(spec, options.assignments, placeholders_in(command))

@@ -10,6 +10,7 @@ import click
 
 from tuner._api import values
 from tuner._cli import options
+from tuner._cli.grouped_help import GroupedCommand
 from tuner._cli.main import COMMANDS
 from tuner._core.errors import InputError
 from tuner._core.imports import hidden
@@ -19,7 +20,7 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
 )
 
 
-@click.command(epilog=_EPILOG, options_metavar="[OPTIONS] [-- COMMAND...]")
+@click.command(cls=GroupedCommand, epilog=_EPILOG, options_metavar="[OPTIONS] [-- COMMAND...]")
 @options.work
 @click.option(
     "--trials",

@@ -127,6 +127,8 @@ class Store:
         self.point_to_the_note("The result appears there when the study ends.", replaces=False)
         self._migrate()
         self._remove_secrets()
+        if self.folder:
+            keep_to_owner(self.folder / "logs")
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
         self._set("tune:identity", identity)

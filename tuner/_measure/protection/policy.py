@@ -158,7 +158,7 @@ class Protection:
         written += [*named, *map(os.path.dirname, named)]
         # Prepared models are meant to outlive the trial: production starts from them.
         shared = [*channels, cache_folder()]
-        with contextlib.suppress(OSError):
+        if os.access(os.path.dirname(os.path.dirname(cache_folder())), os.W_OK):
             os.makedirs(cache_folder(), exist_ok=True)
         if plan.backend.compiles and (chosen := chosen_inductor_folder(os.environ | plan.env)):
             with contextlib.suppress(OSError):

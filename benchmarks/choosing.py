@@ -1,0 +1,105 @@
+"""Simulated: how well a study chooses what to export, and with how many launches.
+
+python -m benchmarks.choosing [STUDIES [CASE...]]
+"""
+
+import os
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from benchmarks import large_machine
+from benchmarks.false_gains import BASELINE, KNOBS
+from benchmarks.samplers import DEFAULT
+from tests.simulated_steps import STEPS_JOB, SimulatedSteps
+from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+
+BAD = {"drift": 0.1, "stalls": 0.05, "cold": 2}
+
+
+class CountingMachine(Machine):
+    launches = 0
+
+    def run(self, settings):
+        self.launches += 1
+        return super().run(settings)
+
+
+def study(space, cost, trials, seed, *, of_steps=False, **faults):
+    machine = CountingMachine(cost, seed, **faults)
+    measurer, job = (SimulatedSteps(machine), STEPS_JOB) if of_steps else (SimulatedMeasurer(machine), JOB)
+    return simulate(space, measurer, trials, seed, job=job)[0], machine.launches
+
+
+def on_knobs(large, small, seed, **options):
+    """One value of A gains `large`, one of D gains `small`, and the other three knobs do nothing."""
+
+    def cost(settings):
+        return 1 / (large if settings["A"] == "c" else 1) / (small if settings["D"] == "b" else 1)
+
+    space = space_of(KNOBS, BASELINE)
+    result, launches = study(space, cost, 20, seed, **options)
+    exported, stated = space.changes(result.plan.settings), result.candidate_speedup or result.speedup
+    figures = {"claimed": result.verdict == "faster", "launches": launches}
+    if large > 1:
+        useful = {"A": "c", **({"D": "b"} if small > 1 else {})}
+        figures["claimed"] &= exported.get("A") == "c"
+        figures["covered"] = stated.low <= 1 / cost(result.candidate or result.plan.settings) <= stated.high
+        figures["idle exported"] = bool(exported.items() - useful.items())
+    return figures | ({"small one stays": exported.get("D") == "b"} if small > 1 else {})
+
+
+def on_the_large_machine(seed):
+    result, launches = study(large_machine.SPACE, large_machine.cost, 50, seed)
+    return {"share": large_machine.optimum() / large_machine.cost(result.plan.settings), "launches": launches}
+
+
+@cache
+def grids():
+    tasks = pd.read_csv(os.path.join(os.environ["TUNE_TEST_DATA"], "openmp-grid.csv")).groupby(["progname", "probsize"])
+    return [rows.set_index(list(DEFAULT))["xtime"].to_dict() for _, rows in tasks]
+
+
+def on_a_grid(seed):
+    table = grids()[seed % len(grids())]
+
+    def cost(settings):
+        return table[tuple(settings[name] for name in DEFAULT)]
+
+    values = {name: sorted(set(column)) for name, column in zip(DEFAULT, zip(*table, strict=True), strict=True)}
+    result, launches = study(space_of(values, DEFAULT), cost, 50, seed)
+    return {"within 5%": cost(result.plan.settings) <= 1.05 * min(table.values()), "launches": launches}
+
+
+CASES = {
+    "none": partial(on_knobs, 1, 1, **BAD),
+    "1.10x": partial(on_knobs, 1.1, 1),
+    "1.10x-bad": partial(on_knobs, 1.1, 1, **BAD),
+    "4%": partial(on_knobs, 1.3, 1.04),
+    "4%-bad": partial(on_knobs, 1.3, 1.04, **BAD),
+    "4%-steps": partial(on_knobs, 1.3, 1.04, of_steps=True),
+    "1.10x-steps-bad": partial(on_knobs, 1.1, 1, of_steps=True, **BAD),
+    "large": on_the_large_machine,
+    "grids": on_a_grid,
+}
+
+
+def summary(name, values):
+    if name == "share":
+        return f"share of the optimum, median {statistics.median(values):.1%} and worst {min(values):.1%}"
+    return f"{name} {statistics.fmean(values):.0f}" if name == "launches" else f"{name} {statistics.fmean(values):.1%}"
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1), ProcessPoolExecutor() as pool:
+        for case in sys.argv[2:] or CASES:
+            rows = list(pool.map(CASES[case], range(int(sys.argv[1]) if sys.argv[1:] else 200)))
+            print(
+                f"simulated, {case}:",
+                ", ".join(summary(name, [row[name] for row in rows]) for name in rows[0]),
+                flush=True,
+            )
