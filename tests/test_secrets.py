@@ -38,7 +38,7 @@ EARLIER = REPOSITORY / "tests/fixtures/format-2"
         "train.py '--data=https://store/x?part=1&api_key=SECRET&size=2' 'https://store/x?X-Amz-Signature=SECRET'",
         "train.py --api-keys SECRET SECRET --api-key-2 SECRET --token-value SECRET WANDB.API_KEY SECRET",
         "train.py --model_args token=SECRET,pretrained=gpt2 -H X-API-Key:SECRET 'Authorization: ApiKey SECRET'",
-        "train.py 'ada:SECRET@tcp(db)/jobs' --stripe-key SECRET --opts db.password SECRET",
+        "train.py 'ada:SECRET@tcp(db)/jobs' --with-password SECRET --stripe-key SECRET --opts db.password SECRET",
         "train.py --dsn 'host=db password=SECRET user=ada'",
         """train.py --config '{"api_key": "SECRET", "rate": 1}' --header 'Authorization: Bearer SECRET'""",
         """sh -c 'train.py --token SECRET --key="SECRET" && echo done'""",

@@ -185,6 +185,13 @@ def test_a_view_that_cannot_be_made_whole_is_an_error(files):
     assert told.startswith("failed:") and "is full" in told
 
 
+def test_a_namespace_that_is_mounted_as_a_file_does_not_stop_the_view():
+    """Hosts with snaps or with Docker have such files."""
+    write("net", "")
+    system = without_rights("unshare --net=net true")
+    assert launched(system, "echo ran") == "ran"
+
+
 def test_a_large_file_that_is_opened_for_writing_is_named_before_it_fills_the_disk():
     with open("large", "wb") as file:
         file.truncate(70 << 20)

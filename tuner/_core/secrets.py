@@ -17,7 +17,7 @@ _SURE = re.compile(
     r"(password|passwd|passphrase|secret)(-\w+)*$|(^|-)(authorization|bearer)$|^token$"
     r"|(^|-)(api|access|private|auth|license|hf|hub|wandb|openai|github|session|refresh|security)-?(key|token)s?$"
 )
-_DOUBTFUL = re.compile(r"(^|-)(key|\w*token|pass|pwd|pw|auth|credentials?|sig|signature)$")
+_DOUBTFUL = re.compile(r"(^|-)(key|\w*token|pass|password|secret|pwd|pw|auth|credentials?|sig|signature)$")
 # These say where a secret is or what it is like, and not what it is.
 _ABOUT_ONE = re.compile(r"-(file|path|dir|env|var|name|stdin|size|length|count)$")
 _SWITCH = re.compile(r"(no|use|with|enable|disable|skip)-")

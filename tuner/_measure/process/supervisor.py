@@ -40,9 +40,10 @@ def _protect(rules: Rules, watcher: Watcher, cleanup: contextlib.ExitStack) -> N
 
 def _unprotected(error: OSError) -> Unprotected:
     cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    way_on = "Pass --in-place to let it use your real files"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        cause = f"the disk for temporary files is full ({cause}).\nMake room, or point TMPDIR at another"
-    return Unprotected(f"it was not started, since its protection could not be set up: {cause}")
+        cause, way_on = f"the disk for temporary files is full ({cause})", "Make room, or point TMPDIR at another"
+    return Unprotected(f"it was not started, since its protection could not be set up: {cause}.\n{way_on}")
 
 
 def _start(instance: Process, folder: str) -> "subprocess.Popen[bytes]":
