@@ -55,3 +55,8 @@ class Failed(Exception):
     def __init__(self, cause: Cause, detail: str, log: str = "") -> None:
         super().__init__(detail)
         self.failure, self.log = Failure(cause, detail), log
+
+
+def quoted_end(log: str, lines: int) -> list[str]:
+    """The last lines of a program's output, as an error shows them."""
+    return [f"| {line[:300]}" for line in log.strip().splitlines()[-lines:]]

@@ -10,7 +10,7 @@ from tuner._core.secrets import secrets_by_word
 Pieces = list[str]
 
 
-def in_pieces(command: Sequence[str]) -> list[Pieces]:
+def _in_pieces(command: Sequence[str]) -> list[Pieces]:
     taken: list[str] = []
     words = []
     for word, secrets in zip(command, secrets_by_word(command), strict=True):
@@ -25,14 +25,14 @@ def in_pieces(command: Sequence[str]) -> list[Pieces]:
 
 
 def variables_in(command: Sequence[str]) -> list[str]:
-    return [name for pieces in in_pieces(command) for name in pieces[1::2]]
+    return [name for pieces in _in_pieces(command) for name in pieces[1::2]]
 
 
 def written(command: Sequence[str], text: Callable[[str], str], variable: str) -> list[str]:
     """Each word, with its text escaped by `text`, and each secret as `variable` with its name for {}."""
     return [
         "".join(variable.format(piece) if index % 2 else text(piece) for index, piece in enumerate(pieces))
-        for pieces in in_pieces(command)
+        for pieces in _in_pieces(command)
     ]
 
 

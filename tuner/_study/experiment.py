@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tuner._core.errors import InputError, TuneError
-from tuner._core.failures import PASSING, Cause, Failure
+from tuner._core.failures import PASSING, Cause, Failure, quoted_end
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._core.warnings import StudyWarning
 from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Request
@@ -222,7 +222,7 @@ def _describe(request: Request, measurement: Measurement) -> str:
 
 def stopped_by(what: str, failure: Failure, log: str, advice: str = "") -> TuneError:
     """The error for a failure that leaves nothing to compare with, with the end of the output."""
-    lines = [f"| {line[:300]}" for line in log.strip().splitlines()[-_OUTPUT_LINES:]]
+    lines = quoted_end(log, _OUTPUT_LINES)
     if failure.cause is Cause.TIMEOUT:
         advice = "Raise --trial-timeout or --timeout."
     return TuneError("\n".join(filter(None, [f"{what} failed: {failure.detail}.", *lines, advice])))

@@ -95,3 +95,8 @@ def samples_in(inputs: Any) -> int:
     if isinstance(inputs, torch.Tensor):
         return inputs.shape[0] if inputs.dim() else 1
     return next((leaf.shape[0] for leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.dim()), 1)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
+    return is_plain and tensor.is_cpu and tensor.layout is torch.strided

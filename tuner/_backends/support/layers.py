@@ -56,7 +56,7 @@ def use_stock_layers(piece: fx.GraphModule) -> None:
         _transpose_addmm(piece, node)
     for node in list(piece.graph.nodes):
         make, settings = _maker_for(node), (node.args[1:], dict(node.kwargs))
-        if not make or not node.args or any(each.op != "get_attr" for each in _nodes_in(settings)):
+        if not make or not node.args or any(each.op != "get_attr" for each in nodes_in(settings)):
             continue
         args, kwargs = fx.node.map_arg(settings, lambda each: getattr(piece, str(each.target)))
         try:
@@ -85,7 +85,7 @@ def _transpose_addmm(piece: fx.GraphModule, node: fx.Node) -> None:
         node.target, node.args = functional.linear, (rows, weight, bias)
 
 
-def _nodes_in(arguments: Any) -> list[fx.Node]:
+def nodes_in(arguments: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.node.map_arg(arguments, found.append)
     return found

@@ -27,9 +27,8 @@ class Sequential:
         try:
             return self._measure(request, began)
         except Failed as failed:
-            is_late = failed.failure.cause is Cause.TIMEOUT and time.monotonic() - began >= (
-                request.time_limit or math.inf
-            )
+            has_run_out = time.monotonic() - began >= (request.time_limit or math.inf)
+            is_late = failed.failure.cause is Cause.TIMEOUT and has_run_out
             if not (is_late and self._last_run and self._last_run[0] == request.plan == request.reference):
                 raise
             # One run of the baseline is enough to say how much time a study needs.

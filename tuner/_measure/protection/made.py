@@ -63,7 +63,7 @@ class Made:
         """Both names have the record until the move is seen, since it may fail."""
         self._add(target, self._records[source], _MOVED_TO)
         if os.path.isdir(source):
-            for path in [path for path in self._records if path.startswith(source + "/")]:
+            for path in self._below(source):
                 self._records[target + path[len(source) :]] = self._records[path]
 
     def read_events(self) -> None:
@@ -124,8 +124,12 @@ class Made:
         for watch, folder in self._folders.items():
             if is_within(folder, source):
                 self._folders[watch] = target + folder[len(source) :]
-        for path in [path for path in self._records if path.startswith(source + "/")] * os.path.isdir(target):
-            del self._records[path]
+        if os.path.isdir(target):
+            for path in self._below(source):
+                del self._records[path]
+
+    def _below(self, folder: str) -> list[str]:
+        return [path for path in self._records if path.startswith(folder + "/")]
 
     def _events(self) -> Iterator[tuple[int, int, str]]:
         with contextlib.suppress(BlockingIOError):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tuner._core.errors import InputError
-from tuner._core.failures import Cause, Failed
+from tuner._core.failures import Cause, Failed, quoted_end
 from tuner._core.folders import cache_folder, chosen_inductor_folder
 from tuner._core.messages import Message, decode
 from tuner._core.warnings import StudyWarning
@@ -67,6 +67,10 @@ class Protection:
         return self.keeps_files and abilities().no_view is not None
 
     @property
+    def _uses_view(self) -> bool:
+        return self.keeps_files and not self.uses_real_files
+
+    @property
     def variables(self) -> dict[str, str]:
         """For each instance."""
         variables = {"PYTHONPATH": SITE_FOLDER, CALLS_HELD: "true"} if self.is_active else {}
@@ -75,7 +79,7 @@ class Protection:
 
     def check(self) -> None:
         """Raises if this system cannot give the protection."""
-        if self.is_active and abilities().no_holding and (self.uses_real_files or self.blocks_network):
+        if (self.uses_real_files or self.blocks_network) and abilities().no_holding:
             raise InputError(
                 wording.cannot_protect(abilities(), files=self.uses_real_files, network=self.blocks_network)
             )
@@ -106,7 +110,7 @@ class Protection:
 
     def why_idle(self, processes: Collection[int]) -> tuple[Cause, str] | None:
         """The failure of an idle launch, if it waits for something that it is kept from."""
-        if self.keeps_files and not self.uses_real_files and (path := awaited_pipe(processes)):
+        if self._uses_view and (path := awaited_pipe(processes)):
             return Cause.INPUT, wording.named_pipe(path)
         return (Cause.TIMEOUT, "it did nothing but wait and try again") if self._is_retrying else None
 
@@ -125,13 +129,13 @@ class Protection:
         if self.blocks_network and _HUB_IS_OFFLINE.search(failed.log):
             refusals.insert(0, Refused(os.environ.get("HF_ENDPOINT", "huggingface.co"), is_file=False))
         causes = [wording.why_it_failed(refusals, abilities())] if refusals else []
-        if self.keeps_files and not self.uses_real_files and _CANNOT_RENAME.search(failure.detail):
+        if self._uses_view and _CANNOT_RENAME.search(failure.detail):
             causes.append(wording.CANNOT_RENAME)
         if not causes or failure.cause not in _EXPLAINED:
             return
         lines = [f"{failure.detail.rstrip('.')}.", ".\n".join(causes)]
         if is_baseline:
-            lines[1:1] = [f"| {line[:300]}" for line in failed.log.strip().splitlines()[-_OUTPUT_LINES:]]
+            lines[1:1] = quoted_end(failed.log, _OUTPUT_LINES)
         failed.failure = replace(failure, cause=Cause.INPUT if is_baseline else failure.cause, detail="\n".join(lines))
 
     def take_warnings(self) -> tuple[StudyWarning, ...]:
@@ -169,7 +173,7 @@ class Protection:
             shared=list(map(os.path.realpath, shared)),
             kept=self._kept_folder(),
             keeps=keeps,
-            has_view=abilities().no_view is None,
+            has_view=self._uses_view,
             can_hold_calls=abilities().no_holding is None,
             most_at_once=self._most_at_once,
         )

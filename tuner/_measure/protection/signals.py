@@ -8,15 +8,12 @@ _CREATE_RULESET, _RESTRICT_SELF = 444, 446
 _SIGNALS = 2
 
 
-def confine_signals() -> bool:
-    """For this thread and all that it starts, through Landlock. False before Linux 6.12, or where that is off.
+def confine_signals() -> None:
+    """For this thread and all that it starts, through Landlock. Before Linux 6.12 it does nothing.
 
     Holding `kill` instead would break shell scripts, whose own SIGCHLD interrupts a held call.
     """
     libc, rules = ctypes.CDLL(None), struct.pack("QQQ", 0, 0, _SIGNALS)
-    if (ruleset := libc.syscall(_CREATE_RULESET, rules, ctypes.c_size_t(len(rules)), 0)) < 0:
-        return False
-    try:
-        return bool(libc.syscall(_RESTRICT_SELF, ruleset, 0) == 0)
-    finally:
+    if (ruleset := libc.syscall(_CREATE_RULESET, rules, ctypes.c_size_t(len(rules)), 0)) >= 0:
+        libc.syscall(_RESTRICT_SELF, ruleset, 0)
         os.close(ruleset)

@@ -43,20 +43,19 @@ def port_for(url: str) -> int:
 
 def listeners_on(port: int) -> list[int | None]:
     """The process of each listening socket, or None where that is another user's."""
-    import psutil
-
-    found = psutil.net_connections("tcp")
-    return [each.pid for each in found if each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port]
+    return [pid for pid, own_port in _listeners() if own_port == port]
 
 
 def ports_of(processes: Collection[int]) -> list[int]:
     """The port of each socket on which one of these processes listens."""
+    return [port for pid, port in _listeners() if pid in processes]
+
+
+def _listeners() -> list[tuple[int | None, int]]:
     import psutil
 
     found = psutil.net_connections("tcp")
-    return [
-        each.laddr.port for each in found if each.status == psutil.CONN_LISTEN and each.laddr and each.pid in processes
-    ]
+    return [(each.pid, each.laddr.port) for each in found if each.status == psutil.CONN_LISTEN and each.laddr]
 
 
 def parse_headers(given: Sequence[str]) -> dict[str, str]:

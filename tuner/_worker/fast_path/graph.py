@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from tuner._backends.interface import Refusal
+from tuner._backends.support.calls import is_ordinary
 from tuner._backends.support.process import on_one_thread
 from tuner._backends.support.sandbox import copy_of, outside_inference_mode
 from tuner._core.judge import WrongAnswer
@@ -24,13 +25,10 @@ from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
 from tuner._worker.fast_path.program import Program
-from tuner._worker.fast_path.rehearsal import Rehearsal, is_ordinary
+from tuner._worker.fast_path.rehearsal import Rehearsal
 from tuner._worker.fast_path.small_inputs import small_inputs
 from tuner._worker.fast_path.stages import Extremes, extremes_of
-from tuner._worker.fast_path.weights import Watch, memory_id
-
-# A model that changes more often than this would spend its time being prepared.
-_MOST_PREPARATIONS = 8
+from tuner._worker.fast_path.weights import MOST_PREPARATIONS, Watch, memory_id
 
 
 class Unprepared(Exception):
@@ -123,7 +121,7 @@ class Graph:
         if any(tensor.isnan().any() for tensor in tensors if id(tensor) not in weights):
             raise Declined
         self._prepared, self._preparations = None, self._preparations + 1
-        if self._preparations > _MOST_PREPARATIONS:
+        if self._preparations > MOST_PREPARATIONS:
             raise Refusal("its weights keep changing")
         live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         asks_for_slopes = any(x.requires_grad and x.is_leaf and id(x) not in weights for x in tensors)

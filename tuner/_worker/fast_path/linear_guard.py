@@ -9,16 +9,14 @@ import torch
 from torch.nn import Module
 
 from tuner._backends.interface import Refusal
+from tuner._backends.support.calls import is_ordinary
 from tuner._backends.support.signals import is_from_signal_handler
 from tuner._worker.fast_path import heap
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context
-from tuner._worker.fast_path.rehearsal import is_ordinary
 from tuner._worker.fast_path.stand_in import StandIn
-from tuner._worker.fast_path.weights import Watch
+from tuner._worker.fast_path.weights import MOST_PREPARATIONS, Watch
 
-# A layer that changes more often than this would spend its time being packed.
-_MOST_PREPARATIONS = 8
 # A model has many layers, so each gets little time for its first audits, and compares only some of its rows.
 _FREE_SECONDS = 0.002
 _COMPARED_ROWS = 32
@@ -100,7 +98,7 @@ class LinearGuard(StandIn):
     def _prepare(self, layer: Any, weights: list[Any], rows: torch.Tensor) -> tuple[Watch, Any, Audit]:
         context, began = self._context, time.monotonic()
         self._preparations += 1
-        if self._preparations > _MOST_PREPARATIONS:
+        if self._preparations > MOST_PREPARATIONS:
             raise Refusal("its weights keep changing")
         if not all(is_ordinary(each) and each.dtype is torch.float32 for each in weights):
             raise Refusal("its weights are not dense fp32 tensors on the CPU")

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tuner._backends.interface import Refusal
+from tuner._backends.support.layers import nodes_in
 from tuner._backends.support.sandbox import Sandbox, copy_of
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.partition import Partition
@@ -80,8 +81,6 @@ class Program:
 def _function_of(inputs: Sequence[fx.Node], results: Any) -> Any:
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    needed: list[fx.Node] = []
-    fx.node.map_arg(results, needed.append)
-    copy_nodes(graph, needed, copies)
+    copy_nodes(graph, nodes_in(results), copies)
     graph.output(fx.node.map_arg(results, copies.__getitem__))
     return fx.GraphModule({}, graph).forward

@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from tuner._backends.interface import Refusal
+from tuner._backends.support.calls import is_ordinary
 from tuner._backends.support.sandbox import Sandbox, copy_of
 
 
@@ -78,11 +79,6 @@ class Rehearsal(fx.Interpreter):
             is_in_own_mode=not modes_before == _modes() == self._modes,
         )
         return value
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
-    return is_plain and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _modes() -> tuple[Any, ...]:

@@ -15,6 +15,8 @@ from typing import Any, Callable
 
 import torch
 
+# A model or a layer whose weights change more often than this would spend its time being prepared.
+MOST_PREPARATIONS = 8
 # The ways to a tensor's memory that do not count a write in its version. NumPy and DLPack go through them too.
 _DOORS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
 # Batch norms and collectives do not count theirs either, but they write all of a tensor.

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._backends.support.calls import Call, tensors_in
+from tuner._backends.support.calls import Call, is_ordinary, tensors_in
 from tuner._core.judge import masked
 from tuner._worker.hook import units
 from tuner._worker.hook.events import Listener
@@ -39,9 +39,8 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
     is_real = not (tensor.is_complex() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
-    return is_plain and is_real and tensor.is_cpu and tensor.layout is torch.strided
+    return is_real and is_ordinary(tensor)
 
 
 def _unmasked(numbers: torch.Tensor) -> Any:
