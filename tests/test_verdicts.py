@@ -126,15 +126,14 @@ def test_a_crash_beside_the_recipe_still_counts():
 
 
 def test_after_ctrl_c_the_best_so_far_can_be_confirmed():
-    study = knob_study(
-        '[ $(wc -l < runs) != 7 ] || sleep 60; echo >> runs; echo "cost: $((10 - $1))"', list(range(9)), in_place=True
-    )
+    script = '[ $(wc -l < runs) != 12 ] || { echo > asleep; sleep 60; }; echo >> runs; echo "cost: $((10 - $1))"'
+    study = knob_study(script, list(range(9)), in_place=True)
     write("runs", "")
     controller = start(*study)
-    wait_until(lambda: len(lines_of("runs")) == 7)
+    wait_until(lambda: lines_of("asleep"))
     controller.send_signal(signal.SIGINT)
     trials = re.search(r"repeat the command with --trials (\d)", controller.communicate()[1])[1]
-    write("runs", "\n" * 8)
+    write("runs", "\n" * 13)
     result = tune_json("--trials", trials, *study)
     assert result["verdict"] == "faster" and sum(result["trials"].values()) == int(trials)
 
