@@ -15,22 +15,13 @@ from threadpoolctl import threadpool_limits
 from benchmarks import large_machine
 from benchmarks.false_gains import BASELINE, KNOBS
 from benchmarks.samplers import DEFAULT
-from tests.simulated_steps import STEPS_JOB, SimulatedSteps
-from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import JOB, STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 
 BAD = {"drift": 0.1, "stalls": 0.05, "cold": 2}
 
 
-class CountingMachine(Machine):
-    launches = 0
-
-    def run(self, settings):
-        self.launches += 1
-        return super().run(settings)
-
-
 def study(space, cost, trials, seed, *, of_steps=False, **faults):
-    machine = CountingMachine(cost, seed, **faults)
+    machine = Machine(cost, seed, **faults)
     measurer, job = (SimulatedSteps(machine), STEPS_JOB) if of_steps else (SimulatedMeasurer(machine), JOB)
     return simulate(space, measurer, trials, seed, job=job)[0], machine.launches
 

@@ -18,7 +18,7 @@ from tests.simulation import Machine, SimulatedMeasurer, simulate
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
 from tuner._measure.local import LocalMeasurer
-from tuner._measure.pairing.interleaved import Interleaved
+from tuner._measure.pairing import together
 from tuner._measure.scenarios import scenario_of
 from tuner._report.dashboard import publish
 from tuner._space.plan import LaunchPlan
@@ -34,15 +34,15 @@ def seconds_of(command):
 
 def share_during_turns():
     """mlp has the shortest steps, and so the most to report."""
-    take_turns, shares = Interleaved._take_turns, []
+    take_turns, shares = together.take_turns, []
 
     def timed(*arguments):
         cpu, wall = time.process_time(), time.monotonic()
-        pruned = take_turns(*arguments)
+        is_done = take_turns(*arguments)
         shares.append((time.process_time() - cpu) / (time.monotonic() - wall))
-        return pruned
+        return is_done
 
-    Interleaved._take_turns = timed
+    together.take_turns = timed
     job, plan = Job("workload", sys.executable, "/", "infer", "mlp", "mlp"), LaunchPlan(env={"TUNE_BATCH_SIZE": "32"})
     with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
         for _ in range(2):

@@ -10,8 +10,7 @@ from functools import partial
 
 from threadpoolctl import threadpool_limits
 
-from tests.simulated_steps import STEPS_JOB, SimulatedSteps
-from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import JOB, STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 
 KNOBS = {"A": ["a", "b", "c", "d"], "B": [1, 2, 4, 8, 16], "C": ["a", "b", "c"], "D": ["a", "b"], "E": [0, 1, 10, 100]}
 BASELINE = {name: values[0] for name, values in KNOBS.items()}

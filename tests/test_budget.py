@@ -8,8 +8,7 @@ import optuna
 import pytest
 
 from tests.machines import AVX2, EVERYTHING, amx_xeon, machine
-from tests.simulated_steps import STEPS_JOB, SimulatedSteps
-from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.job import Job
 from tuner._results.result import is_fp32
@@ -22,7 +21,7 @@ from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.known_slow import KnownSlow
 from tuner._study.sampling.uncompiled import Uncompiled
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import ModelSurvey
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[4]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")

@@ -10,7 +10,7 @@ from tests.helpers import needs_two_cpus, tune, tune_json, write
 from tests.measuring import applied, measure, program
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.scripts.look import look_at
-from tuner._measure.scripts.run import Setup
+from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
 
 SLEEPER = """

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 from tests.helpers import lines_of, write
-from tests.machines import EVERYTHING, amx_xeon
+from tests.machines import EVERYTHING, amx_xeon, machine
 from tests.measuring import program
-from tests.simulated_steps import STEPS_JOB, SimulatedSteps
-from tests.simulation import Machine, simulate, space_of
+from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate, space_of
 from tuner._core.failures import Cause, Failure
+from tuner._host.host import Host
 from tuner._measure import local
 from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
@@ -51,6 +51,7 @@ def build():
     return tuner.Workload(model, images, loss=torch.mean, optimizer=optimizer)
 """
 BASELINE = LaunchPlan()
+HOST = Host("simulated", machine([[2]]), EVERYTHING)
 
 
 class Steps(Observer):
@@ -126,18 +127,11 @@ def test_of_equal_finalists_the_one_with_fewer_changes_goes_on():
 
 @pytest.mark.quick
 def test_a_group_is_as_large_as_memory_and_a_trial_timeout_allow(monkeypatch):
-    class Pairing:
-        can_group = True
-        measure = SimulatedSteps(Machine(lambda settings: 1), memory=100).measure
-        measure_group = close = list
-
-    sizes = []
-    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "pairing", lambda *_: Pairing())
+    sizes, work = [], SimulatedSteps(Machine(lambda settings: 1), lambda settings: 100)
+    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "work", lambda *_: work)
     for room, limit in ((500, None), (1000, None), (10_000, None), (10_000, 60)):
         monkeypatch.setattr(local, "memory_for_trials", lambda hardware, room=room: room)
-        with contextlib.closing(
-            LocalMeasurer(replace(STEPS_JOB, trial_timeout=limit), SimulatedSteps.HOST)
-        ) as measurer:
+        with contextlib.closing(LocalMeasurer(replace(STEPS_JOB, trial_timeout=limit), HOST)) as measurer:
             measurer.measure(Request(BASELINE, BASELINE))
             sizes.append(measurer.group_size)
     assert sizes == [1, 2, 4, 1]
@@ -162,7 +156,9 @@ def test_a_guess_waits_for_the_trials_that_it_builds_on():
 @pytest.mark.quick
 def test_the_search_waits_for_a_first_compilation_and_for_no_later_one():
     measurer, groups = SimulatedSteps(Machine(lambda settings: 1)), []
-    measurer.measure_group = lambda requests: groups.append(requests) or measurer.interleave_group(requests)
+    measurer.measure_group = lambda requests: (
+        groups.append(requests) or SimulatedSteps.measure_group(measurer, requests)
+    )
     spec = with_overrides(built_in_space("infer"), ["backend=compile"], set())
     space = narrow(spec, Context(amx_xeon(), EVERYTHING), {})
     trials = simulate(space, measurer, 30, job=STEPS_JOB)[1].trials()
@@ -173,12 +169,11 @@ def test_the_search_waits_for_a_first_compilation_and_for_no_later_one():
 
 @pytest.mark.quick
 def test_a_compiled_trial_joins_a_group_once_its_code_is_cached(monkeypatch):
-    pairing = SimulatedSteps(Machine(lambda settings: 1), memory=100)
-    pairing.can_group = True
-    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "pairing", lambda *_: pairing)
+    work = SimulatedSteps(Machine(lambda settings: 1), lambda settings: 100)
+    monkeypatch.setattr(type(scenario_of(STEPS_JOB)), "work", lambda *_: work)
     variants = ({}, {"OMP_WAIT_POLICY": "ACTIVE"}, {"KMP_BLOCKTIME": "1"}, {"TUNE_DTYPE": "bf16"})
     first, *others = (beside_the_baseline(TUNE_BACKEND="compile", **env) for env in variants)
-    with contextlib.closing(LocalMeasurer(STEPS_JOB, SimulatedSteps.HOST)) as measurer:
+    with contextlib.closing(LocalMeasurer(STEPS_JOB, HOST)) as measurer:
         measurer.measure(Request(BASELINE, BASELINE))
         assert measurer.measure_group(others) == [None] * 3
         measurer.measure(first)
@@ -192,13 +187,13 @@ def test_a_trial_that_the_timeout_cuts_off_is_not_blamed_though_its_group_was_qu
 
     def measure_group(requests):
         if were_cut:
-            return measurer.interleave_group(requests)
+            return SimulatedSteps.measure_group(measurer, requests)
         were_cut.append(requests[-1].plan.settings)
-        return [*(measurer.interleave_group(requests[:1]) * (len(requests) - 1)), None]
+        return [*(SimulatedSteps.measure_group(measurer, requests[:1]) * (len(requests) - 1)), None]
 
     def measure(request):
         if were_cut != [request.plan.settings]:
-            return measurer.interleave(request)
+            return SimulatedSteps.measure(measurer, request)
         were_cut.append(None)
         simulated.now += request.time_limit
         return Measurement(failure=Failure(Cause.TIMEOUT, "it was not done"))
@@ -236,6 +231,8 @@ def test_a_setting_whose_gain_the_search_has_shown_is_not_measured_again():
 class LuckyHeaps(SimulatedSteps):
     """Each measurement has a reference of its own, and glibc slows each process by its own amount."""
 
+    keeps_reference = False
+
     def __init__(self, breaks_after=math.inf):
         super().__init__(Machine(self.cost, noise=0.002))
         self.breaks_after = breaks_after
@@ -244,12 +241,18 @@ class LuckyHeaps(SimulatedSteps):
         luck = self.machine.random.uniform(1, 1.3) if settings["allocator"] == "system" else 1
         return luck * (0.9 if settings["channels_last"] else 1)
 
-    def interleave_group(self, requests):
-        self.close()
+    def measure(self, request):
+        return self._broken([request]) or super().measure(request)
+
+    def measure_group(self, requests):
+        broken = self._broken(requests)
+        return [broken] * len(requests) if broken else super().measure_group(requests)
+
+    def _broken(self, requests):
         self.breaks_after -= requests[0].reference.settings["allocator"] == "tcmalloc"
         if self.breaks_after < 0 and requests[0].cutoff and requests[0].reference.settings["allocator"] == "tcmalloc":
-            return [Measurement(failure=Failure(Cause.CRASH, "it crashed", in_reference=True))] * len(requests)
-        return super().interleave_group(requests)
+            return Measurement(failure=Failure(Cause.CRASH, "it crashed", in_reference=True))
+        return None
 
     def study(self):
         space = narrow(built_in_space("script"), Context(amx_xeon(), EVERYTHING, hooked=True), {})

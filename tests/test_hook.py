@@ -28,8 +28,7 @@ from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, with_overrides
 from tuner._storage.migrations import as_begun
 from tuner._study.sampling.candidates import Candidates
-from tuner._worker.hook.protocol import Answers
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import Answers, ModelSurvey
 
 TRAINS = """
 data = torch.utils.data.TensorDataset(torch.randn(64, 3, 8, 8), torch.randn(64, 2))

@@ -12,7 +12,7 @@ from tuner._measure.steps.pauses import without_pauses
 from tuner._measure.steps.turns import Turns
 from tuner._measure.whole_runs.metric import read_metric
 from tuner._space.plan import LaunchPlan
-from tuner._worker.protocol import Ran
+from tuner._worker.protocol import Lap
 
 pytestmark = pytest.mark.quick
 PAIR = Request(LaunchPlan(), LaunchPlan())
@@ -86,7 +86,7 @@ def test_a_flood_is_bounded_and_the_metric_before_it_is_kept():
 
 def test_only_the_time_in_which_all_instances_ran_counts():
     def report(start):
-        return Ran(10, [(start, 0), (start + 1, 10)], [0.1])
+        return [Lap(start, start + 1, 10, 10, 0.1, 0)]
 
     turns = Turns()
     assert turns.add([report(0), report(0), report(0), report(0.5)], lockstep=False)
@@ -95,9 +95,8 @@ def test_only_the_time_in_which_all_instances_ran_counts():
 
 
 def test_pauses_are_taken_out_of_a_turn():
-    report = Ran(2, [(10, 0), (14, 4), (20, 8)], [4, 6])
-    running = without_pauses(report, [10, 11, 13, 15, 19])
-    assert running == Ran(2, [(10, 0), (12, 4), (14, 8)], [2, 2])
+    laps = [Lap(10, 14, 1, 4, 4, 0), Lap(14, 20, 1, 4, 6, 0)]
+    assert without_pauses(laps, [10, 11, 13, 15, 19]) == [Lap(10, 12, 1, 4, 2, 0), Lap(12, 14, 1, 4, 2, 0)]
 
 
 def test_only_finely_sliced_rounds_decide_early():

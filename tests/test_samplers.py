@@ -17,7 +17,7 @@ from tuner._space.space import key_of
 from tuner._space.spec import built_in_space, with_overrides
 from tuner._space.values import render
 from tuner._storage.store import Store
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import ModelSurvey
 
 pytestmark = pytest.mark.quick
 

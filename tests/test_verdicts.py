@@ -16,7 +16,7 @@ import pytest
 
 from tests.helpers import CPUS, METRIC, knob_study, lines_of, start, tune, tune_json, wait_until, write
 from tests.machines import EVERYTHING, amx_xeon
-from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 from tuner._core.failures import Cause, Failed, Failure
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.verify import Recorded, verify
@@ -145,10 +145,10 @@ def test_a_confirmed_result_stands_when_a_longer_study_fails_to_confirm_unless_i
     first, store = simulate(space, measurer, 5)
 
     class Broken(SimulatedMeasurer):
-        def _run_alone(self, plan, request, reference):
+        def run(self, plan, request):
             if request.fresh and plan.settings["FAST"]:
                 raise Failed(cause, "it went wrong")
-            return super()._run_alone(plan, request, reference)
+            return super().run(plan, request)
 
     second, _ = simulate(space, Broken(measurer.machine), 8, store=store)
     assert first.winner and sum(second.trials.values()) == 8
@@ -200,13 +200,12 @@ STEPS = Job("steps", "python", "/", command=("script",))
 def test_a_crash_counts_though_the_trial_only_ran_again_for_being_slow():
     runs = itertools.count()
 
-    class SlowThenBroken(Paired):
-        def measure(self, request):
-            if request.plan == FAST and next(runs):
-                return Measurement(failure=Failure(Cause.CRASH, "it went wrong"))
-            return super().measure(request)
+    def cost(settings):
+        if settings["FAST"] and next(runs):
+            raise Failed(Cause.CRASH, "it went wrong")
+        return 3 if settings["FAST"] else 1
 
-    _, store = simulate(TWO, SlowThenBroken(lambda request: 3), 2, job=STEPS)
+    _, store = simulate(TWO, SimulatedSteps(Machine(cost)), 2, job=STEPS)
     assert store.trials()[1].state == "failed"
 
 
@@ -243,10 +242,10 @@ def test_a_p99_limit_needs_a_binomial_bound(late, steps, verdict):
 @pytest.mark.parametrize("timeout", [4, 9, 12])
 def test_too_little_time_is_inconclusive_and_the_time_that_it_asks_for_is_enough(timeout):
     class Stopped(SimulatedMeasurer):
-        def _run_alone(self, plan, request, reference):
+        def run(self, plan, request):
             if self.machine.now >= self.deadline:
                 raise Failed(Cause.TIMEOUT, "it was not done")
-            return super()._run_alone(plan, request, reference)
+            return super().run(plan, request)
 
     measurer = Stopped(gaining(1.3).machine)
     measurer.deadline = timeout

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
-from tuner._core.failures import Failed, Failure
+from tuner._core.failures import Failure
 from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
-from tuner._worker.protocol import FastPath, ModelSurvey
+from tuner._worker.facts import FastPath, ModelSurvey
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Request:
     sliced: bool = True
     # Stop early once the cost ratio is clearly above this.
     cutoff: float | None = None
+    # A first run that is far slower than this cost ratio is repeated.
+    expected: float | None = None
     least_steps: int = 0
     profile: bool = False
     time_limit: float | None = None
@@ -154,25 +156,6 @@ class Measurement:
 
     def warned(self, warning: StudyWarning) -> "Measurement":
         return replace(self, sample=self.sample and replace(self.sample, warnings=(*self.sample.warnings, warning)))
-
-
-class Pairing(Protocol):
-    """A way to run a trial and its reference. It raises `Failed`."""
-
-    def measure(self, request: Request) -> Measurement: ...
-
-    def close(self) -> None: ...
-
-
-@runtime_checkable
-class GroupPairing(Protocol):
-    """A pairing that can run several trials beside one reference. They import at once, and share its turns."""
-
-    @property
-    def can_group(self) -> bool: ...
-
-    def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | Failed | None]:
-        """None for a trial that must run on its own. It raises `Failed` if the group as a whole could not go on."""
 
 
 @runtime_checkable

@@ -13,8 +13,9 @@ from tuner._host.cgroups import Cgroups
 from tuner._host.host import Host
 from tuner._host.load import crowding_clock
 from tuner._host.memory import memory_for_trials
-from tuner._measure.interface import GroupPairing, Measurement, Request
+from tuner._measure.interface import Measurement, Request
 from tuner._measure.job import Job
+from tuner._measure.pairing.loop import Loop
 from tuner._measure.scenarios import scenario_of
 from tuner._space.layout import place
 
@@ -38,7 +39,7 @@ class LocalMeasurer:
         scenario = scenario_of(job)
         self._protection, self._secrets = scenario.protection, job.secrets() | secrets_in_environment(os.environ)
         self._protection.check()
-        self._pairing = scenario.pairing(host, self._memory_room)
+        self._loop = Loop(scenario.work(host, self._memory_room), self._memory_room)
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -51,15 +52,14 @@ class LocalMeasurer:
 
     @property
     def group_size(self) -> int:
-        can_group = isinstance(self._pairing, GroupPairing) and self._pairing.can_group and self._may_group
-        if not (can_group and self._memory_an_instance):
+        if not (self._loop.can_group and self._may_group and self._memory_an_instance):
             return 1
         return max(1, int(min(_GROUP_SIZE, self._memory_room / (_HEADROOM * self._memory_an_instance) - 1)))
 
     def measure(self, request: Request) -> Measurement:
         finished = self._watch()
         try:
-            measurement = self._pairing.measure(request)
+            measurement = self._loop.measure(request)
         except Failed as failed:
             plan = request.reference if failed.failure.in_reference else request.plan
             is_baseline = plan == (request.baseline or request.reference)
@@ -72,18 +72,16 @@ class LocalMeasurer:
         first = requests[: self.group_size]
         members = {index: each for index, each in enumerate(first) if self._can_join(each, len(first))}
         measured: list[Measurement | None] = [None] * len(requests)
-        if len(members) < 2 or not isinstance(self._pairing, GroupPairing):
+        if len(members) < 2:
             return measured
         finished = self._watch()
-        # Whoever is to blame fails again on its own.
-        with contextlib.suppress(Failed):
-            for index, outcome in zip(members, self._pairing.measure_group(list(members.values())), strict=True):
-                if outcome and not (isinstance(outcome, Failed) and outcome.failure.cause in _DOUBTFUL_IN_A_GROUP):
-                    measured[index] = finished(outcome, len(members))
+        for index, outcome in zip(members, self._loop.measure_group(list(members.values())), strict=True):
+            if outcome and not (isinstance(outcome, Failed) and outcome.failure.cause in _DOUBTFUL_IN_A_GROUP):
+                measured[index] = finished(outcome, len(members))
         return measured
 
     def close(self) -> None:
-        self._pairing.close()
+        self._loop.close()
         self._protection.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
 

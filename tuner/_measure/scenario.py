@@ -5,14 +5,14 @@ import os
 import socket
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tuner._core.objectives import STEP_OBJECTIVES, Objective, StepObjective
 from tuner._host.detect import detect
 from tuner._host.host import Host
 from tuner._host.software import probe
-from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
+from tuner._measure.pairing.runner import Work
 from tuner._measure.protection import wording
 from tuner._measure.protection.policy import Protection, abilities
 from tuner._measure.work_options import WorkOptions
@@ -62,7 +62,8 @@ class Scenario(ABC):
         """What the space is narrowed to. It raises if the work cannot run on the host."""
 
     @abstractmethod
-    def pairing(self, host: Host, memory_room: float) -> Pairing: ...
+    def work(self, host: Host, memory_room: float) -> Work[Any]:
+        """What the measuring loop runs."""
 
     @abstractmethod
     def source_files(self) -> list[str]:
@@ -81,6 +82,11 @@ class Scenario(ABC):
     def interleaves(self) -> bool:
         """Whether two copies are alive at once, each paused while the other runs."""
         return False
+
+    @property
+    def runs_copies_at_once(self) -> bool:
+        """Without a private view, two copies would write to the same files."""
+        return self.interleaves and not self.protection.uses_real_files
 
     @property
     def runs_user_code(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tuner._host.isa import level_in
 from tuner._host.libraries import kind_of
 from tuner._host.sysfs import format_list
-from tuner._worker.protocol import Evidence
+from tuner._worker.facts import Evidence
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from tuner._host.machine import Hardware
 from tuner._host.software import Software
 from tuner._space.proof import Proof
 from tuner._space.values import Parser, Settings, Value, render
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import ModelSurvey
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context, Setting
 from tuner._space.spec import Kind
 from tuner._space.values import Settings, Value, as_number, render
+from tuner._worker.facts import ModelSurvey
 from tuner._worker.options import SHARE_PORT
-from tuner._worker.protocol import ModelSurvey
 
 THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
 # A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.

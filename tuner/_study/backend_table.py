@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tuner._results.result import BackendRow, Trial
 from tuner._space.catalog import CATALOG
 from tuner._space.space import Space
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import ModelSurvey
 
 
 def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:

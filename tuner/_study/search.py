@@ -12,7 +12,6 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import Cause
-from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Measurement, Request
 from tuner._results.result import Trial, is_fp32
 from tuner._space.narrow import recipe
@@ -39,7 +38,6 @@ _MOST_WORKERS = 1024
 _RECIPE_AFTER = 2
 # Compiling can take all of a short study, so an earlier winner that compiles waits for the usual advice.
 _COMPILING_AFTER = 3
-_TWO_COPIES = "It ran once but not as two copies at once. If they clash over a port or a file, pass --one-at-a-time."
 
 
 @dataclass(frozen=True)
@@ -66,8 +64,6 @@ class Search:
         self._running: dict[Future[Measurement], _Asked] = {}
         # Asked for, and to be measured together in this thread, so that a signal interrupts them.
         self._group: list[_Asked] = []
-        # For each trial that was measured again: whether that was much quicker.
-        self._were_quicker: list[bool] = []
         self._allowance = experiment.time_left
         self.trials = store.trials()
         self.out_of_time = False
@@ -205,14 +201,16 @@ class Search:
             self._group.append(asked)
         else:
             request = self._request(settings)
-            self._running[pool.submit(lambda: self._checked(request, self._experiment.measure(request)))] = asked
+            self._running[pool.submit(lambda: self._against_baseline(request, self._experiment.measure(request)))] = (
+                asked
+            )
 
     def _measure_group(self) -> None:
         group, self._group = self._group, []
         requests = [self._request(asked.settings) for asked in group]
         ends = self._experiment.clock() + (requests[0].time_limit or math.inf)
         for asked, request, measurement in zip(group, requests, self._experiment.measure_all(requests), strict=True):
-            self._finish(asked, self._checked(request, measurement), is_late=self._experiment.clock() >= ends)
+            self._finish(asked, self._against_baseline(request, measurement), is_late=self._experiment.clock() >= ends)
 
     def _request(self, settings: Settings) -> Request:
         request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
@@ -223,7 +221,9 @@ class Search:
             first, second, *_ = sorted([*rivals, math.inf, math.inf])
             # The best single figure is partly luck, and would cut off its equals.
             best = min(second, first + math.log(_MOST_LUCK))
-            request = replace(request, cutoff=_CLEARLY_WORSE * math.exp(best) if best < math.inf else None)
+            cutoff = _CLEARLY_WORSE * math.exp(best) if best < math.inf else None
+            by_fewer_cores = self._space.cores(self._space.baseline) / self._space.cores(settings)
+            request = replace(request, cutoff=cutoff, expected=max(1, by_fewer_cores))
             if self._allowance < math.inf:
                 request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
             request = steady.asked_of(request) if steady else request
@@ -239,26 +239,6 @@ class Search:
         self._steady = None
         return self._experiment.measure(self._request(request.plan.settings))
 
-    def _checked(self, request: Request, measurement: Measurement) -> Measurement:
-        measurement = self._against_baseline(request, measurement)
-        if not self._is_doubtful(request.plan.settings, measurement):
-            return measurement
-        request = self._request(request.plan.settings)
-        again = self._against_baseline(request, self._experiment.measure(request))
-        self._were_quicker.append(again.log_ratio < measurement.log_ratio - SURPRISE)
-        has_crashed = again.failure and not again.failure.is_passing
-        better = again if has_crashed else min(measurement, again, key=lambda each: each.log_ratio)
-        return replace(better, seconds=measurement.seconds + again.seconds)
-
-    def _is_doubtful(self, settings: Settings, measurement: Measurement) -> bool:
-        """One stalled or cold process must not condemn its settings. Whole runs see to that earlier."""
-        if not (self.trials and self._experiment.scenario.has_steps and measurement.sample and self._spare_time() > 0):
-            return False
-        known = {pair for trial in self.trials for pair in key_of(trial.settings)}
-        start_cold = 2 * sum(self._were_quicker) > len(self._were_quicker)
-        by_fewer_cores = max(0, math.log(self._space.cores(self._space.baseline) / self._space.cores(settings)))
-        return start_cold or (measurement.log_ratio > SURPRISE + by_fewer_cores and not key_of(settings) <= known)
-
     def _finish(self, asked: _Asked, measurement: Measurement, *, is_late: bool = False) -> None:
         experiment, number = self._experiment, asked.trial.number
         sample, failure = measurement.sample, measurement.failure
@@ -270,9 +250,7 @@ class Search:
             self._store.write_log(str(number), measurement.log)
             if failure.cause is Cause.TIMEOUT and experiment.time_left <= 0:
                 failure = replace(failure, detail=f"--timeout ran out before it had been measured: {failure.detail}")
-            second_copy = experiment.scenario.interleaves and not failure.in_reference
-            clashed = second_copy and failure.cause in (Cause.CRASH, Cause.NO_STEPS)
-            raise stopped_by("the baseline", failure, measurement.log, _TWO_COPIES if clashed else "")
+            raise stopped_by("the baseline", failure, measurement.log)
         is_held = is_held_back(experiment.job, self._space, asked.settings, sample)
         trial = Trial(
             number,

@@ -14,7 +14,8 @@ import tempfile
 from collections.abc import Generator
 
 from tuner._core.linux import bound_nodes, descendants, masks_of
-from tuner._worker.protocol import Evidence, FastPath, ModelSurvey, Profiled, WorkFacts
+from tuner._worker.facts import Evidence, FastPath, ModelSurvey, WorkFacts
+from tuner._worker.protocol import Profiled
 
 # Above the largest threshold that glibc adapts to by itself (32 MB), and within one thread's heap (64 MB).
 _LARGE_BLOCK = 40 << 20

@@ -18,6 +18,7 @@ from tuner._core.failures import Cause
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance, is_lossy
 from tuner._worker.api import Workload
+from tuner._worker.facts import Generated, WorkFacts
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.gate.admission import strict_math
 from tuner._worker.gate.generation import GenerationGate, LogitsTap
@@ -25,8 +26,7 @@ from tuner._worker.hook.events import Events
 from tuner._worker.hook.models import ModelSettings
 from tuner._worker.loop import Loop
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import Generated, WorkFacts, WorkloadSpec
-from tuner._worker.step_control import StepControl
+from tuner._worker.protocol import WorkloadSpec
 
 # A profile of a whole generation would hold hundreds of thousands of operators.
 _PROFILED_TOKENS = 3
@@ -40,7 +40,7 @@ class _SeenEnough(Exception):
 
 
 class GenerationLoop(Loop):
-    def __init__(self, workload: Workload, spec: WorkloadSpec, control: StepControl) -> None:
+    def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
         assert spec.generation is not None
         tokens, self._same_text = spec.generation.new_tokens, spec.generation.same_text
 
@@ -50,11 +50,11 @@ class GenerationLoop(Loop):
 
         self._tap, self._steps = LogitsTap(workload.model), 0
         self._first_tokens: deque[float] = deque(maxlen=_FIRST_TOKENS)
-        super().__init__(replace(workload, call=workload.call or greedy, unit=workload.unit or "token"), spec, control)
+        super().__init__(replace(workload, call=workload.call or greedy, unit=workload.unit or "token"), spec)
 
-    def facts(self) -> WorkFacts:
+    def _facts(self) -> WorkFacts:
         first_token = statistics.median(self._first_tokens) if self._first_tokens else None
-        return replace(super().facts(), generation=Generated(first_token, self._same_text is not False))
+        return replace(super()._facts(), generation=Generated(first_token, self._same_text is not False))
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
         options, calls = ModelOptions.from_environment(), [Call.of(inputs) for inputs, _ in batches]
@@ -75,10 +75,10 @@ class GenerationLoop(Loop):
         return error if gate else spec.passed_with
 
     def _step(self, batch: tuple[Any, Any]) -> int:
-        began, is_observed = time.monotonic(), self._control.is_observed
+        began, is_observed = time.monotonic(), self._reporter.is_profiling
         made = self._generate(Call.of(batch[0]), _PROFILED_TOKENS if is_observed else None)
         if not made:
-            self._control.fail(Cause.INPUT, "its call never called the model itself, so no token could be seen")
+            self._fail(Cause.INPUT, "its call never called the model itself, so no token could be seen")
         self._steps += 1
         if self._steps > _WARM_STEPS and not is_observed:
             self._first_tokens.append(made[0][0] - began)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import os
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils import _pytree as pytree
@@ -15,54 +17,87 @@ from tuner._backends.support.calls import Call, samples_in, tensors_in
 from tuner._core.failures import Cause
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import lowers_math_mode
+from tuner._worker import evidence
 from tuner._worker.api import Workload
+from tuner._worker.facts import Answers, WorkFacts
+from tuner._worker.fast_path.observe import Observation
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import CHANNEL, ModelSurvey, WorkFacts, WorkloadSpec
-from tuner._worker.step_control import StepControl
+from tuner._worker.protocol import CALL, CHANNEL, Brief, GaveUp, Prove, Report, WorkloadSpec
+from tuner._worker.reporter import Reporter, Step
 from tuner._worker.survey import survey
 
 
 class Loop:
-    def __init__(self, workload: Workload, spec: WorkloadSpec, control: StepControl) -> None:
-        self._workload, self._control, self._model = workload, control, workload.model
-        self._training = spec.target == "train"
-        self._ranks = int(os.environ["TUNE_INSTANCES"]) if self._training else 1
+    has_optimizer, first_call_at = False, 0.0
+
+    def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
+        self._workload, self._model = workload, workload.model
+        self._reporter, self.setup_seconds = Reporter(Brief(CALL, paced=True), self), 0.0
+        self._observation: Observation | None = None
+        self.trains = spec.target == "train"
+        self._ranks = int(os.environ["TUNE_INSTANCES"]) if self.trains else 1
         self._split_batches = self._ranks > 1 and not spec.data
         self._latest: Any = None
         self._error: float | None = None
-        if self._training and (workload.loss is None or workload.optimizer is None):
-            control.fail(Cause.INPUT, "training needs a Workload with a loss and an optimizer")
-        self._optimizer = workload.optimizer if self._training else None
+        if self.trains and (workload.loss is None or workload.optimizer is None):
+            self._fail(Cause.INPUT, "training needs a Workload with a loss and an optimizer")
+        self._optimizer = workload.optimizer if self.trains else None
         closure = self._optimizer and inspect.signature(self._optimizer.step).parameters.get("closure")
         self._needs_closure = bool(closure and closure.default is closure.empty)
-        workload.model.train(self._training)
-        self._order = control.wait_to_prepare()
-        if ModelOptions.from_environment() != ModelOptions() or lowers_math_mode(os.environ):
+        workload.model.train(self.trains)
+        self._reporter.begin()
+        began, self._changes_model = time.monotonic(), ModelOptions.from_environment() != ModelOptions()
+        if self._changes_model or lowers_math_mode(os.environ):
             batches = list(itertools.islice(self._epoch(), BATCHES_AT_HAND))
             try:
                 self._error = self._admit(spec, batches)
             except WrongAnswer as wrong:
-                control.fail(Cause.ACCURACY, str(wrong))
+                self._fail(Cause.ACCURACY, str(wrong))
         if self._ranks > 1:
             self._join_ranks(os.path.join(os.path.dirname(os.environ[CHANNEL]), "rendezvous"))
+        self.setup_seconds = time.monotonic() - began
 
     def run(self) -> None:
-        torch.set_grad_enabled(self._training)
+        torch.set_grad_enabled(self.trains)
         while True:
             for batch in self._epoch():
-                self._control.step_done(self._step(batch))
+                self._reporter.step(Step(CALL, "one step", self._step(batch)))
 
-    def survey(self) -> ModelSurvey:
-        return survey(self._workload.model, self._optimizer, Call.of(self._workload.inputs), self._workload.call)
+    @property
+    def problem(self) -> GaveUp | None:
+        # Outputs may hold infinities on purpose, as masked logits do.
+        if any((~x.isfinite() if self.trains else x.isnan()).any() for x in tensors_in(self._latest)):
+            return GaveUp(Cause.NAN.value, f"the {'loss' if self.trains else 'output'} is not a finite number")
+        return None
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[bool]:
+        if self._observation or not self._changes_model:
+            yield False
+            return
+        self._observation = Observation()
+        self._observation.start()
+        yield True
+        self._observation.stop()
+
+    def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report:
+        workload, found = self._workload, None
+        fast_path = self._observation.fast_path() if self._observation else None
+        if order and order.survey_model:
+            found = survey(workload.model, self._optimizer, Call.of(workload.inputs), workload.call)
+        rank = int(os.environ.get("TUNE_INSTANCE", 0))
+        return Report(evidence.collect(self._facts(), step_trace, fast_path, found), Answers(), rank)
+
+    def _fail(self, cause: Cause, detail: str) -> NoReturn:
+        self._reporter.give_up(GaveUp(cause.value, detail))
 
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
-        self._control.observes_warm_up = self._order.observe_fast_path
         return admit(self._workload, spec, batches, self._train_on)
 
     def _step(self, batch: tuple[Any, Any]) -> int:
         """The units of work that it did."""
-        self._latest = self._train_on(batch) if self._training else Call.of(batch[0]).on(self._forward)
+        self._latest = self._train_on(batch) if self.trains else Call.of(batch[0]).on(self._forward)
         count = self._workload.count
         return count(batch[0], self._latest) if count else samples_in(batch[0])
 
@@ -88,17 +123,12 @@ class Loop:
         optimizer.step()
         return loss
 
-    def check(self) -> None:
-        # Outputs may hold infinities on purpose, as masked logits do.
-        if any((~x.isfinite() if self._training else x.isnan()).any() for x in tensors_in(self._latest)):
-            self._control.fail(Cause.NAN, f"the {'loss' if self._training else 'output'} is not a finite number")
-
-    def facts(self) -> WorkFacts:
+    def _facts(self) -> WorkFacts:
         checksum = None
         if self._ranks > 1:
             checksum = sum(float(weights.detach().double().sum()) for weights in self._model.parameters())
         return WorkFacts(
-            self._training,
+            self.trains,
             builds_model=True,
             accuracy_error=self._error,
             weights_checksum=checksum,
@@ -116,15 +146,13 @@ class Loop:
             empty = False
             yield self._share_of(batch) if self._split_batches else batch
         if empty:
-            self._control.fail(
-                Cause.INPUT, "the Workload's batches ran out; give a list or a DataLoader, not a generator"
-            )
+            self._fail(Cause.INPUT, "the Workload's batches ran out; give a list or a DataLoader, not a generator")
 
     def _share_of(self, batch: tuple[Any, Any]) -> Any:
         """This rank's part, so that the global batch stays what it is with one instance."""
         size, rank = samples_in(batch[0]), int(os.environ["RANK"])
         if size < self._ranks:
-            self._control.fail(Cause.UNFIT, f"a batch of {size} cannot be shared among {self._ranks} ranks")
+            self._fail(Cause.UNFIT, f"a batch of {size} cannot be shared among {self._ranks} ranks")
         return pytree.tree_map_only(
             torch.Tensor, lambda x: x.tensor_split(self._ranks)[rank] if x.dim() and len(x) == size else x, batch
         )

@@ -1,13 +1,18 @@
-"""The messages between the controller and a stepping process. Times are CLOCK_MONOTONIC, which processes share."""
+"""The messages between the controller and each process that makes steps. Times are CLOCK_MONOTONIC, which all share."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tuner._core.messages import Message
+from tuner._worker.facts import Answers, Evidence
 
-# The variable that names an instance's socket.
-CHANNEL = "TUNE_CHANNEL"
+# The variable that names an instance's socket, and the one that holds a hooked program's `Brief`.
+CHANNEL, TRIAL = "TUNE_CHANNEL", "TUNE_TRIAL"
+# What can be taken as a step. A call is one of `generate`, `encode` or a pipeline, or else of the model itself.
+OPTIMIZER, BACKWARD, CALL, FORWARD = KINDS = ("optimizer", "backward", "call", "forward")
+# Shorter steps are reported together, or thousands of them would keep the controller busy.
+LAP_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,27 @@ class WorkloadSpec(Message):
 
 
 @dataclass(frozen=True)
-class Run(Message):
-    """Order: make from `least` to `most` steps, stopping at the time `until`, and report `detail` points."""
+class Brief(Message):
+    """How to count."""
 
-    least: int
-    most: int
-    until: float
-    detail: int
+    # None counts every kind, times none, and surveys the model.
+    kind: str | None
+    # Whether to wait for orders between steps, which only a lone thread can safely do.
+    paced: bool = False
+    samples_per_step: int | None = None
+    # A server is timed from outside, so once it has given its proof, reports would only slow it down.
+    ends_with_proof: bool = False
+
+
+@dataclass(frozen=True)
+class Go(Message):
+    """Order: make this many more steps, and then go on until the time `until`."""
+
+    steps: int
+    until: float = 0.0
+    lap_seconds: float = LAP_SECONDS
+    # Profile the first of them, so that `Prove` needs no step of its own.
+    observes: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,8 +70,6 @@ class Prove(Message):
 
     # One step under oneDNN's verbose mode.
     trace_step: bool
-    # One step under torch's profiler.
-    observe_fast_path: bool
     survey_model: bool
 
 
@@ -62,132 +79,65 @@ class Profile(Message):
 
 
 @dataclass(frozen=True)
-class Built(Message):
-    """The model is built. The process waits for `Prepare`, since others may still be using the CPUs."""
-
-
-@dataclass(frozen=True)
-class Prepare(Message):
-    """Order: apply the model's settings, and make the first step."""
-
-    # Profile the first turn of the warm-up, so that `Prove` needs no step of its own.
-    observe_fast_path: bool
-
-
-@dataclass(frozen=True)
 class GaveUp(Message):
     cause: str
     detail: str
 
 
 @dataclass(frozen=True)
-class Generated(Message):
-    first_token: float | None
-    same_text: bool
+class Lap(Message):
+    """One step, or a run of very short ones. The hook's own bookkeeping is not in its time."""
 
-
-@dataclass(frozen=True)
-class WorkFacts(Message):
-    """What only the stepping loop or the hook knows."""
-
-    training: bool
-    builds_model: bool = False
-    overrides: list[str] = field(default_factory=list)
-    accuracy_error: float | None = None
-    weights_checksum: float | None = None
-    # The most that one of a program's DataLoaders started.
-    loader_workers: int | None = None
-    unit: str = "sample"
-    generation: Generated | None = None
-
-
-@dataclass(frozen=True)
-class Ready(Message):
-    """The first step is done."""
-
-    at: float
-    samples: int
-    process_group: int
-    training: bool
-    imported_at: float | None
-    prepared_at: float | None
-
-
-@dataclass(frozen=True)
-class Ran(Message):
+    began: float
+    ended: float
     steps: int
-    # Pairs of a time and the samples done by then, from the turn's start.
-    progress: list[tuple[float, float]]
-    # Of the step that ended at each of those times but the first.
-    latencies: list[float]
-    # CPU seconds of the stepping thread.
-    computed: float = 0.0
+    samples: int
+    # Of its last step.
+    latency: float
+    # Seconds spent on preparing and checking fast paths.
+    prepared: float
 
 
 @dataclass(frozen=True)
-class FastPath(Message):
-    """What a changed model was seen to run with."""
+class Tally(Message):
+    """All the steps of one kind so far."""
 
-    backend: str
-    dtype: str
-    channels_last: bool
-    fused_optimizer: bool
-    flush_denormal: bool
-    # Of a runtime outside torch.
-    threads: int | None
-    # Of the time spent in the model's calls.
-    share: float | None
-    # Of its linear and convolution layers.
-    int8_share: float | None
-    prepare_seconds: float
-    # With empty caches.
-    first_prepare_seconds: float
-    # What the guard allowed, which production must allow too.
-    tolerance: float
-    # Why some calls ran the original.
-    refusal: str | None
-    static_cache: bool = False
+    what: str
+    steps: int
+    # None once a step has had a batch that could not be told.
+    samples: int | None
+    # Of the second step, by which the program has shown all its optimizers.
+    batch: int | None
+    first_at: float
+    last_at: float
 
 
 @dataclass(frozen=True)
-class ModelSurvey(Message):
-    """Which settings could matter to a model."""
-
-    has_convolutions: bool
-    has_denormals: bool
-    can_fuse_optimizer: bool
-    # The rest is told only of a program, whose model tune does not build.
-    can_guard: bool = True
-    # Whether it runs in eval mode without gradients, and never trains.
-    is_frozen: bool | None = None
-    autocasts: bool = False
-    # The counts that those DataLoaders have which can be given another.
-    loader_workers: list[int] | None = None
-    # Of its time, how much it waits for them.
-    loading_share: float | None = None
+class Progress(Message):
+    laps: list[Lap]
+    tallies: dict[str, Tally]
+    # Weights were seen to change.
+    trains: bool
+    has_optimizer: bool
+    # Other threads or processes may be stepping too.
+    is_concurrent: bool
+    is_waiting: bool
+    is_exiting: bool
+    first_call_at: float
+    # Seconds of the hook's own bookkeeping, which production does not spend.
+    overhead: float
+    # CPU seconds of the stepping thread since its last order.
+    computed: float
+    process_group: int
 
 
 @dataclass(frozen=True)
-class Evidence(Message):
-    """What the process really runs with."""
+class Report(Message):
+    """Answers `Prove`, and is sent when the process ends."""
 
-    threads: int
-    thread_masks: list[list[int]]
-    child_masks: list[list[int]]
-    memory_nodes: list[int]
-    openmp_library: str | None
-    malloc_library: str | None
-    proc_bind: int | None
-    places: int | None
-    blocktime: int | None
-    maps_large_blocks: bool | None
-    huge_pages: bool
-    isa_prose: str | None
-    reaches_onednn: bool | None
-    fast_path: FastPath | None
-    survey: ModelSurvey | None
-    environment: dict[str, str]
-    work: WorkFacts
+    evidence: Evidence
+    answers: Answers
+    rank: int
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call, tensors_in
+from tuner._worker.facts import ModelSurvey
 from tuner._worker.fast_path.fused_optimizer import FUSABLE
-from tuner._worker.protocol import ModelSurvey
 
 # A stray denormal among millions of numbers costs nothing that could be measured.
 _DENORMAL_SHARE = 1e-4

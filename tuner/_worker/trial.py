@@ -7,12 +7,10 @@ import gc
 import importlib.util
 import os
 import sys
-import time
 
 from tuner._core.folders import cache_folder
 from tuner._core.messages import decode
 from tuner._worker.protocol import WorkloadSpec
-from tuner._worker.step_control import StepControl
 
 
 def _ensure_bytecode() -> None:
@@ -46,7 +44,6 @@ class _OnAnyCpu:
 
 def main() -> None:
     spec: WorkloadSpec = decode(sys.argv[1])
-    control = StepControl(lambda: loop.facts(), lambda: loop.check(), lambda: loop.survey())
     _ensure_bytecode()
     # Imports create millions of objects and no garbage.
     gc.disable()
@@ -57,9 +54,7 @@ def main() -> None:
         from tuner._worker.loop import Loop
 
         build = workloads.load(spec)
-    control.imported_at = time.monotonic()
-    loop: Loop = (GenerationLoop if spec.generation else Loop)(build(), spec, control)
-    control.prepared_at = time.monotonic()
+    loop = (GenerationLoop if spec.generation else Loop)(build(), spec)
     gc.freeze()
     gc.enable()
     loop.run()

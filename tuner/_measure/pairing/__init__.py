@@ -1,1 +1,1 @@
-"""Ways to measure a trial beside its reference, so that the machine's drift cancels."""
+"""The one loop that measures a trial beside its reference, so that the machine's drift cancels."""

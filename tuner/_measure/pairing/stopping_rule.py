@@ -28,14 +28,42 @@ _ROUND_ERROR = 0.06
 LEADING = 1.09
 
 
+@dataclass(frozen=True)
+class Round:
+    """What one turn of a trial, and one of its reference, have shown."""
+
+    log_ratio: float = -math.inf
+    seconds: float = 0.0
+    # How many have been timed so far.
+    steps: int = 0
+    # Whether the turns were cut into short slices. One such round tells as much as several of whole steps.
+    is_fine: bool = False
+    # Set by work that sums its turns up by itself. Until the last round, `log_ratio` is then the lowest that it may be.
+    is_last: bool | None = None
+
+
 @dataclass
 class Rounds:
     """The rounds of one measurement, each with one turn of each side."""
 
     log_ratios: list[float] = field(default_factory=list)
     seconds: float = 0.0
-    # Whether every round was cut into slices. One such round tells as much as several of whole steps.
     finely_sliced: bool = True
+    are_over: bool = False
+    is_pruned: bool = False
+
+    def add(self, new: Round, request: Request) -> None:
+        """Decides whether the measurement is over, and whether that is since it cannot win."""
+        cutoff = request.cutoff
+        if new.is_last is not None:
+            self.is_pruned = bool(cutoff and not new.is_last and new.log_ratio > math.log(cutoff))
+            self.are_over = self.is_pruned or new.is_last
+            return
+        self.log_ratios.append(new.log_ratio)
+        self.seconds += new.seconds
+        self.finely_sliced &= new.is_fine
+        self.is_pruned = bool(cutoff and self.clearly_above(cutoff))
+        self.are_over = self.is_pruned or (new.steps >= request.least_steps and self.are_enough(request))
 
     def __len__(self) -> int:
         return len(self.log_ratios)

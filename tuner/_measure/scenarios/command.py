@@ -2,15 +2,15 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from tuner._core.errors import InputError
 from tuner._core.objectives import HIGH_METRIC, LOW_METRIC, WALL_TIME, Objective
 from tuner._host.host import Host
-from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
-from tuner._measure.pairing.sequential import Sequential
+from tuner._measure.pairing.runner import Work
 from tuner._measure.user_program import UserProgram
-from tuner._measure.whole_runs.runner import CommandRunner
+from tuner._measure.whole_runs.work import CommandWork
 from tuner._measure.work_options import WorkOptions
 
 
@@ -32,8 +32,8 @@ class CommandScenario(UserProgram):
     def timed_by(self) -> str:
         return f"metric {self.job.metric}{', maximised' * self.job.maximize}" if self.job.metric else "wall time"
 
-    def pairing(self, host: Host, memory_room: float) -> Pairing:
-        return Sequential(CommandRunner(self, host, memory_room).run_alone)
+    def work(self, host: Host, memory_room: float) -> Work[Any]:
+        return CommandWork(self, host, memory_room)
 
 
 def _check_metric(metric: str) -> None:

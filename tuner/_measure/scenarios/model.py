@@ -3,21 +3,22 @@
 import ast
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tuner._core.errors import InputError, unknown
 from tuner._host.host import Host
 from tuner._host.software import Software
-from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
-from tuner._measure.pairing.by_memory import InterleavedIfItFits
+from tuner._measure.pairing.runner import Work
 from tuner._measure.scenario import LoopScenario
+from tuner._measure.steps.work import StepWork
 from tuner._measure.work_options import WorkOptions
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
 from tuner._space.setting import Context
 from tuner._worker.bootstrap import module_command
-from tuner._worker.protocol import WorkFacts, WorkloadSpec
+from tuner._worker.facts import WorkFacts
+from tuner._worker.protocol import WorkloadSpec
 
 _OWN_MODELS = {"mlp": "mlp", "bert": "bert", "dien": "dien", "tensor-ops": "tensor_ops"}
 _FIXED_BATCH = {"mlp": 32, "dien": 128, "tensor_ops": 64}
@@ -94,8 +95,8 @@ class ModelScenario(LoopScenario):
         """What the gate found in an earlier launch that computed alike."""
         return self._passed.get(_numerics(plan))
 
-    def pairing(self, host: Host, memory_room: float) -> Pairing:
-        return InterleavedIfItFits(self, host, memory_room)
+    def work(self, host: Host, memory_room: float) -> Work[Any]:
+        return StepWork(self, host, memory_room)
 
     def source_files(self) -> list[str]:
         return [self.job.file] if self.job.file else []

@@ -1,11 +1,12 @@
 """An unedited PyTorch program, whose steps a start-up hook finds and whose models it changes."""
 
 from dataclasses import replace
+from typing import Any
 
 from tuner._core.errors import InputError
 from tuner._host.host import Host
-from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
+from tuner._measure.pairing.runner import Work
 from tuner._measure.scenario import SteppedScenario
 from tuner._measure.user_program import UserProgram
 from tuner._measure.work_options import WorkOptions
@@ -38,15 +39,14 @@ class ScriptScenario(UserProgram, SteppedScenario):
     def default_space(self) -> str:
         return "script"
 
-    def pairing(self, host: Host, memory_room: float) -> Pairing:
+    def work(self, host: Host, memory_room: float) -> Work[Any]:
         # It needs NumPy, which a mistake in the options should not have to wait for.
-        from tuner._measure.scripts.pairing import ScriptPairing
+        from tuner._measure.scripts.work import ScriptWork
 
-        return ScriptPairing(self, host, memory_room)
+        return ScriptWork(self, host, memory_room)
 
     def how_it_is_run(self) -> str:
-        is_together = self.interleaves and not self.protection.uses_real_files
-        copies = "up to five copies at once" if is_together else "one run at a time"
+        copies = "up to five copies at once" if self.runs_copies_at_once else "one run at a time"
         return f"The script will be run many times, {copies}, and stopped once it has been measured."
 
 

@@ -3,12 +3,13 @@
 import os
 import re
 from dataclasses import replace
+from typing import Any
 
 from tuner._core.errors import InputError
 from tuner._core.objectives import REQUEST_RATE, Objective
 from tuner._host.host import Host
-from tuner._measure.interface import Pairing
 from tuner._measure.job import Job
+from tuner._measure.pairing.runner import Work
 from tuner._measure.servers.address import PORT, check_url, parse_headers
 from tuner._measure.servers.requests_file import read_bodies
 from tuner._measure.user_program import UserProgram
@@ -77,11 +78,11 @@ class ServerScenario(UserProgram):
         check_url(str(self.job.serve), command)
         return super().with_command(command)
 
-    def pairing(self, host: Host, memory_room: float) -> Pairing:
+    def work(self, host: Host, memory_room: float) -> Work[Any]:
         # It needs aiohttp and NumPy, which a mistake in the options should not have to wait for.
-        from tuner._measure.servers.pairing import ServerPairing
+        from tuner._measure.servers.work import ServerWork
 
-        return ServerPairing(self, host, memory_room)
+        return ServerWork(self, host, memory_room)
 
     def how_it_is_run(self) -> str:
         return "The server will be started many times and sent thousands of requests."

@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner._core import judge
 from tuner._core.tolerance import Tolerance
-from tuner._worker.hook.protocol import Answer, Answers
+from tuner._worker.facts import Answer, Answers
 
 # Two runs of the same code differ only in the order of their sums.
 _SAME = Tolerance(1e-4, is_lossy=False)

@@ -7,7 +7,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._measure.job import Job
 from tuner._measure.scripts import agreement
 from tuner._measure.scripts.look import Look
-from tuner._measure.scripts.run import Run
+from tuner._measure.scripts.program_run import ProgramRun
 from tuner._space.environment import is_tuning_variable
 from tuner._space.plan import LaunchPlan
 from tuner._worker.options import LOADER_WORKERS
@@ -19,7 +19,7 @@ class Gate:
         # Whether two runs of the baseline give the same answers, once there have been two.
         self._repeats: bool | None = None
 
-    def judge(self, trial: Run, reference: Run) -> tuple[float | None, tuple[StudyWarning, ...]]:
+    def judge(self, trial: ProgramRun, reference: ProgramRun) -> tuple[float | None, tuple[StudyWarning, ...]]:
         """The trial's error, if that can be told, and a warning if it cannot. Raises `Failed`."""
         assert trial.report and reference.report
         plans, got, want = (trial.plan, reference.plan), trial.report.answers, reference.report.answers
@@ -48,7 +48,7 @@ class Gate:
         except WrongAnswer as wrong:
             raise trial.launch.failed(Cause.ACCURACY, str(wrong)) from None
 
-    def same_text(self, trial: Run, reference: Run) -> bool | None:
+    def same_text(self, trial: ProgramRun, reference: ProgramRun) -> bool | None:
         """None for a program that writes none. A loop of its own shows itself by feeding the model other tokens."""
         assert trial.report and reference.report
         got, want = trial.report.answers, reference.report.answers

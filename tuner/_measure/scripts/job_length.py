@@ -3,8 +3,8 @@
 import time
 
 from tuner._measure.scripts.look import Look, length_within
-from tuner._measure.scripts.run import Setup
-from tuner._worker.hook.protocol import Brief
+from tuner._measure.steps.run import Setup
+from tuner._worker.protocol import Brief
 
 # A job that is no longer than this is confirmed on whole runs.
 SHORT_SECONDS = 40.0

@@ -9,11 +9,12 @@ from tuner._core.errors import InputError
 from tuner._core.failures import Cause
 from tuner._measure.interface import Length
 from tuner._measure.job import Job
-from tuner._measure.scripts.run import Run, Setup
+from tuner._measure.scripts.program_run import ProgramRun
+from tuner._measure.steps.run import Setup
 from tuner._space.placeholders import fill, placeholders_in
 from tuner._space.plan import LaunchPlan
-from tuner._worker.hook.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Answers, Brief
-from tuner._worker.protocol import ModelSurvey, Prove
+from tuner._worker.facts import Answers, ModelSurvey
+from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Brief, Prove
 
 # Three to warm up, and enough after them to take turns over.
 FEWEST_STEPS = 8
@@ -61,11 +62,11 @@ def stated_samples(job: Job, plan: LaunchPlan) -> int | None:
 def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
     job = setup.job
     with contextlib.closing(
-        Run(setup, plan, Brief(None, False, stated_samples(job, plan)), deadline, keeps=True)
+        ProgramRun(setup, plan, Brief(None, False, stated_samples(job, plan)), deadline, keeps=True)
     ) as run:
         run.wait(lambda: _has_seen_enough(run, job))
         if not run.report:
-            run.order(Prove(trace_step=False, observe_fast_path=False, survey_model=True))
+            run.order(Prove(trace_step=False, survey_model=True))
             run.wait(lambda: run.report is not None, time.monotonic() + _REPORT_SECONDS)
         if all(process.progress.is_exiting for process in run.processes.values()):
             run.wait(lambda: False, time.monotonic() + _REPORT_SECONDS)
@@ -99,12 +100,12 @@ def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
 
 def length_within(setup: Setup, look: Look, brief: Brief, seconds: float) -> Length | None:
     """None if the job takes longer."""
-    with contextlib.closing(Run(setup, look.plan, replace(brief, paced=False), math.inf)) as run:
+    with contextlib.closing(ProgramRun(setup, look.plan, replace(brief, paced=False), math.inf)) as run:
         run.wait(lambda: False, time.monotonic() + seconds)
         return _length(run, look.kind)
 
 
-def _length(run: Run, kind: str) -> Length | None:
+def _length(run: ProgramRun, kind: str) -> Length | None:
     tallies = run.tallies(kind)
     if not run.has_ended or not tallies:
         return None
@@ -112,7 +113,7 @@ def _length(run: Run, kind: str) -> Length | None:
     return Length(run.seconds, stepping, run.steps(kind) // run.replicas)
 
 
-def _kind(run: Run, job: Job) -> str:
+def _kind(run: ProgramRun, job: Job) -> str:
     if job.count_by in KINDS:
         return job.count_by
     if run.steps(OPTIMIZER):
@@ -123,11 +124,11 @@ def _kind(run: Run, job: Job) -> str:
     return FORWARD if is_slow else CALL
 
 
-def _watched_for(run: Run) -> float:
+def _watched_for(run: ProgramRun) -> float:
     return time.monotonic() - min(tally.first_at for kind in KINDS for tally in run.tallies(kind))
 
 
-def _has_seen_enough(run: Run, job: Job) -> bool:
+def _has_seen_enough(run: ProgramRun, job: Job) -> bool:
     if not run.processes or job.count_by == WHOLE_RUN:
         return False
     kind = _kind(run, job)

@@ -6,9 +6,9 @@ from tuner._core.failures import Cause
 from tuner._core.objectives import StepTimes
 from tuner._measure.interface import Counting, Sample
 from tuner._measure.scripts.look import Look
-from tuner._measure.scripts.run import Run
-from tuner._measure.scripts.timing import Stretch
-from tuner._measure.steps.proving import warnings_from
+from tuner._measure.scripts.program_run import ProgramRun
+from tuner._measure.scripts.stretch import Stretch
+from tuner._measure.steps.proving import proofs_of, warnings_from
 from tuner._space.proof import Proof
 from tuner._worker.protocol import Profile, Prove
 
@@ -18,12 +18,12 @@ _DRAWN_STEPS = 32
 _PROOF_SECONDS = 5.0
 
 
-def prove(run: Run, *, profile: bool) -> None:
+def prove(run: ProgramRun, *, profile: bool) -> None:
     """Leaves the run with a report, from every process that still makes steps."""
     processes = list(run.processes.values())
     if not run.has_ended:
         run.launch.look()
-        run.order(Prove(any(name.startswith("ONEDNN_") for name in run.plan.env), True, False))
+        run.order(Prove(any(name.startswith("ONEDNN_") for name in run.plan.env), survey_model=False))
         run.wait(lambda: any(process.report for process in processes))
         run.wait(lambda: all(process.report for process in processes), time.monotonic() + _PROOF_SECONDS)
     if profile and not run.has_ended and not run.is_concurrent:
@@ -34,17 +34,19 @@ def prove(run: Run, *, profile: bool) -> None:
         raise run.launch.failed(Cause.MISMATCH, "it ended before it could show what it ran with")
 
 
-def preparation_of(run: Run) -> float:
+def preparation_of(run: ProgramRun) -> float:
     """What its warm-up spent on fast paths, as it would with empty caches."""
     fast = run.report.evidence.fast_path if run.report else None
     spent = max((sum(lap.prepared for lap in laps) for laps in run.warm_up() or ()), default=0.0)
     return spent + (fast.first_prepare_seconds - fast.prepare_seconds if fast else 0)
 
 
-def sample_of(run: Run, look: Look, stretch: Stretch, times: StepTimes, cost: float, counting: Counting) -> Sample:
+def sample_of(
+    run: ProgramRun, look: Look, stretch: Stretch, times: StepTimes, cost: float, counting: Counting
+) -> Sample:
     assert run.report is not None
     launch, proof = run.launch, Proof(**vars(run.report.evidence))
-    proofs = [(each.instance, Proof(**vars(each.report.evidence))) for each in run.processes.values() if each.report]
+    proofs = proofs_of(run)
     batches = [tally.batch or 1 for tally in run.tallies(look.kind)]
     drawn = {each.instance: each.laps[-_DRAWN_STEPS:] for each in run.processes.values()}
     return Sample(

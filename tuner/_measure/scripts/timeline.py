@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tuner._core.objectives import StepTimes
-from tuner._worker.hook.protocol import Lap
+from tuner._worker.protocol import Lap
 
 # After the first step, this many must follow without any preparing. The second is the first with a fused update.
 _CLEAN_STEPS = 2

@@ -11,6 +11,7 @@ from tuner._core import judge
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance
 from tuner._measure.servers.client import COMPARED, Reply
+from tuner._space.plan import LaunchPlan
 
 # The values of one reply by their path, such as "scores[]".
 _Fields = dict[str, list[Any]]
@@ -60,6 +61,13 @@ class ExpectedReplies:
         self._expected: dict[int, _Fields] = {}
         # Fields in which the baseline differs from itself, such as ids and times.
         self.varying: set[str] = set()
+        # The plan whose next launch still teaches which fields vary between processes.
+        self.teacher: LaunchPlan | None = None
+
+    def learn_if_taught_by(self, plan: LaunchPlan, replies: Iterable[Reply]) -> None:
+        if plan == self.teacher:
+            self.learn(replies)
+            self.teacher = None
 
     def learn(self, replies: Iterable[Reply]) -> None:
         for body, got in _distinct(replies):

@@ -12,15 +12,15 @@ import psutil
 from tuner._core.failures import Cause, Failed
 from tuner._core.warnings import StudyWarning
 from tuner._measure.process.outside import OutsideEvidence
-from tuner._measure.scripts.run import Run, Setup
+from tuner._measure.scripts.program_run import ProgramRun
 from tuner._measure.servers.address import PORT, listeners_on, parse_headers, port_for, ports_of
 from tuner._measure.servers.client import COMPARED, Client, Reply, Window
 from tuner._measure.servers.requests_file import Body
-from tuner._measure.steps.proving import warnings_from
+from tuner._measure.steps.proving import proofs_of, warnings_from
+from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
-from tuner._worker.hook.protocol import FORWARD, Brief
-from tuner._worker.protocol import Prove
+from tuner._worker.protocol import FORWARD, Brief, Prove
 
 _POLL_SECONDS = 0.1
 # How long a server that listens may answer with an error while it loads its model: with 503, and with any other.
@@ -49,7 +49,7 @@ class Server:
             raise Failed(Cause.INPUT, f"{detail}.\nStop that program, or write {{port}} in --serve and in the command")
         with_port = replace(plan, placeholders=plan.placeholders | {"port": str(self._port)})
         brief = Brief(None if is_first else FORWARD, ends_with_proof=True)
-        self.run = Run(setup, with_port, brief, float("inf"), keeps=is_first)
+        self.run = ProgramRun(setup, with_port, brief, float("inf"), keeps=is_first)
         self.launch, self.instances = self.run.launch, len(self.run.launch.instances)
         # The end of the start-up's time, and later of the measurement's.
         self.deadline = float("inf")
@@ -91,7 +91,7 @@ class Server:
         """A server that runs no torch model is seen only from outside."""
         processes = self.run.processes.values()
         self._watch()
-        self.run.order(Prove(trace_step=False, observe_fast_path=True, survey_model=True))
+        self.run.order(Prove(trace_step=False, survey_model=True))
         for _ in range(_PROOF_ROUNDS if processes else 0):
             self.in_turn(range(2 * len(processes)), len(processes))
             self._wait(_POLL_SECONDS / 2)
@@ -99,7 +99,7 @@ class Server:
                 break
         self.launch.look()
         self._spins = self._is_spinning()
-        proofs = [(each.instance, Proof(**vars(each.report.evidence))) for each in processes if each.report]
+        proofs = proofs_of(self.run)
         if self.plan.changes_model and len({instance for instance, _ in proofs}) < self.instances:
             raise self.launch.failed(Cause.MISMATCH, "it showed no model that the settings were applied to")
         applied = proofs[0][1].summary() if proofs else self._outside.checked()

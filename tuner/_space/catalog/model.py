@@ -9,7 +9,7 @@ from tuner._space.placeholders import placeholders_in
 from tuner._space.proof import Proof
 from tuner._space.setting import Context, Setting, differs, when
 from tuner._space.values import Settings, Value, count, one_of, switch
-from tuner._worker.protocol import ModelSurvey
+from tuner._worker.facts import ModelSurvey
 
 _APPLY = "tuner.apply"
 _NOT_OURS = "without --steps, nothing applies it to the command's model"

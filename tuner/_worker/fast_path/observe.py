@@ -11,9 +11,9 @@ import torch
 from tuner._backends.interface import Observed, Operator
 from tuner._backends.support import cache, denormals
 from tuner._backends.support.layers import REDUCED
+from tuner._worker.facts import FastPath
 from tuner._worker.fast_path import static_cache
 from tuner._worker.fast_path.context import CONTEXTS
-from tuner._worker.protocol import FastPath
 
 _INT8_LAYER = re.compile(r"quantized::(linear|conv)")
 _FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")

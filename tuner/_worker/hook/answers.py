@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from tuner._backends.support.calls import Call, is_ordinary, tensors_in
 from tuner._core.judge import masked
+from tuner._worker.facts import Answer, Answers
 from tuner._worker.hook import units
 from tuner._worker.hook.events import Listener
-from tuner._worker.hook.protocol import Answer, Answers
 
 # Enough calls to cover the first few dozen tokens of a generated text.
 _FIRST_CALLS = 48

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from types import FrameType
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 from torch.optim import Optimizer
@@ -14,15 +14,8 @@ from tuner._backends.support.calls import Call
 from tuner._worker.hook import units
 from tuner._worker.hook.batches import BatchDimensions
 from tuner._worker.hook.events import THREAD, Listener, steps_under_way
-from tuner._worker.hook.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER
-
-
-class Step(NamedTuple):
-    kind: str
-    what: str
-    samples: int | None
-    # When its call began, if it is one.
-    began: float | None = None
+from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER
+from tuner._worker.reporter import Step
 
 
 class _Lead:

@@ -8,8 +8,8 @@ from tuner._core.messages import decode
 from tuner._core.tolerance import Tolerance
 from tuner._worker.hook import loaders
 from tuner._worker.hook.events import Events, Listener
-from tuner._worker.hook.protocol import TRIAL
 from tuner._worker.options import HOOK, LOADER_WORKERS, ModelOptions
+from tuner._worker.protocol import TRIAL
 
 
 def start() -> None:

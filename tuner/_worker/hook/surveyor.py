@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 
 from tuner._backends.support.calls import Call
+from tuner._worker.facts import ModelSurvey
 from tuner._worker.fast_path.fused_optimizer import FUSABLE
 from tuner._worker.fast_path.graph_guard import multiplies_by_weights
 from tuner._worker.hook import loaders
@@ -16,7 +17,6 @@ from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.events import THREAD, Listener
 from tuner._worker.hook.loading_time import LoadingTime
 from tuner._worker.hook.models import without_wrappers
-from tuner._worker.protocol import ModelSurvey
 from tuner._worker.survey import has_convolutions, has_denormals, state_of
 
 # The outputs of every layer are searched for denormal numbers in this many calls.

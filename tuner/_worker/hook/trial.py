@@ -10,7 +10,7 @@ import random
 import sys
 import threading
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Callable
 
 import torch
@@ -18,15 +18,15 @@ import torch
 from tuner._backends.support.calls import Call
 from tuner._core.failures import Cause
 from tuner._worker import evidence
+from tuner._worker.facts import Generated, WorkFacts
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.hook import loaders
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.counter import Counter
 from tuner._worker.hook.events import Listener
-from tuner._worker.hook.protocol import Brief, Report
-from tuner._worker.hook.reporter import Reporter
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import GaveUp, Generated, WorkFacts
+from tuner._worker.protocol import Brief, GaveUp, Prove, Report
+from tuner._worker.reporter import Reporter
 
 
 class Trial(Listener):
@@ -63,7 +63,7 @@ class Trial(Listener):
         return sum(context.setup_seconds for context in CONTEXTS)
 
     @property
-    def wrong_answer(self) -> GaveUp | None:
+    def problem(self) -> GaveUp | None:
         return next((GaveUp(Cause.ACCURACY.value, each.wrong_answer) for each in CONTEXTS if each.wrong_answer), None)
 
     def before_call(self, model: Any, call: Call) -> None:
@@ -71,7 +71,11 @@ class Trial(Listener):
             self.first_call_at = time.time()
             self._own().begin()
 
-    def report(self, step_trace: str | None = None) -> Report:
+    def observing(self) -> AbstractContextManager[bool]:
+        """The witness has profiled the first calls already."""
+        return nullcontext(False)
+
+    def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report:
         workers = max((count for _, count in loaders.STARTED), default=None)
         # Only the controller can tell whether the text is the baseline's.
         generation = Generated(None, same_text=True) if self._recorder.generates else None

@@ -10,21 +10,25 @@ import socket
 import threading
 import time
 from collections.abc import Generator, Iterator
-from typing import Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
-from tuner._worker.hook.counter import Step
-from tuner._worker.hook.protocol import Brief, Go, Lap, Progress, Report, Tally
-from tuner._worker.protocol import CHANNEL, GaveUp, Prove
+from tuner._worker.protocol import CHANNEL, Brief, GaveUp, Go, Lap, Progress, Prove, Report, Tally
 
-# Shorter steps are reported together, or thousands of them would keep the controller busy.
-_LAP_SECONDS = 0.002
 # The first steps are reported one by one, since the warm-up is told from them.
 _SINGLE_STEPS = 16
 _SEND_SECONDS = 0.05
 # A pool ends its workers without notice, so they report unasked after these steps.
 _EARLY_REPORTS = (1, 4)
+
+
+class Step(NamedTuple):
+    kind: str
+    what: str
+    samples: int | None
+    # When its call began, if it is one.
+    began: float | None = None
 
 
 class Subject(Protocol):
@@ -40,9 +44,12 @@ class Subject(Protocol):
     def setup_seconds(self) -> float: ...
 
     @property
-    def wrong_answer(self) -> GaveUp | None: ...
+    def problem(self) -> GaveUp | None: ...
 
-    def report(self, step_trace: str | None = None) -> Report: ...
+    def observing(self) -> contextlib.AbstractContextManager[bool]:
+        """Profiles the fast path within, if that is still to be done. It yields whether it does."""
+
+    def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report: ...
 
 
 class _Count:
@@ -71,6 +78,12 @@ class Reporter:
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
         self._has_ended = False
+        self._order, self._computed = Go(0), 0.0
+
+    @property
+    def is_profiling(self) -> bool:
+        """Whether the step under way is profiled rather than timed."""
+        return self._task is not None
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -86,7 +99,7 @@ class Reporter:
 
     def begin(self) -> None:
         """Waits before the first call, so that the two sides do not prepare their models on the same CPUs at once."""
-        if self._brief.paced and not self._is_concurrent and threading.current_thread() is threading.main_thread():
+        if self._is_paced and threading.current_thread() is threading.main_thread():
             with self._lock, self.aside():
                 self._talk()
 
@@ -103,13 +116,13 @@ class Reporter:
                 self._counts[step.kind] = _Count(step, now)
             self._counts[step.kind].add(step, now)
             self._steps += 1
-            must_wait = self._brief.paced and not self._is_concurrent and self._steps >= self._allowed
+            must_wait = self._is_paced and self._steps >= self._allowed and now >= self._order.until
             if self._brief.kind:
                 began = self._step_began if is_main or step.began is None else step.began
                 self._time(step.samples or 1, now, now - began if self._steps > 1 else 0.0, ends_lap=must_wait)
             if self._task:
                 self._advance(step.samples or 1)
-            if must_wait or self._is_child or now > self._sent_at + _SEND_SECONDS:
+            if must_wait or self._is_child or (not self._is_paced and now > self._sent_at + _SEND_SECONDS):
                 with self.aside():
                     self._talk()
 
@@ -126,15 +139,24 @@ class Reporter:
                 self._send_progress(is_waiting=False)
                 self._send(report)
 
+    def give_up(self, problem: GaveUp) -> NoReturn:
+        self._send(problem)
+        while True:
+            self._next_order(wait=True)
+
     def forget(self) -> None:
         """In a forked child, which has a reporter of its own."""
         self._lock, self._has_ended = threading.RLock(), True
         if self._socket:
             self._socket.close()
 
+    @property
+    def _is_paced(self) -> bool:
+        return self._brief.paced and not self._is_concurrent
+
     def _time(self, samples: int, now: float, latency: float, *, ends_lap: bool) -> None:
         self._lap_steps, self._lap_samples, self._step_began = self._lap_steps + 1, self._lap_samples + samples, now
-        if ends_lap or self._steps <= _SINGLE_STEPS or now > self._lap_began + _LAP_SECONDS:
+        if ends_lap or self._steps <= _SINGLE_STEPS or now > self._lap_began + self._order.lap_seconds:
             self._close_lap(now, latency)
 
     def _close_lap(self, now: float, latency: float) -> None:
@@ -145,14 +167,16 @@ class Reporter:
 
     def _talk(self) -> None:
         while True:
-            is_waiting = self._brief.paced and not self._is_concurrent and self._steps >= self._allowed
-            is_waiting = is_waiting and not self._task
+            is_waiting = self._is_paced and not self._task
             self._send_progress(is_waiting=is_waiting)
             if self._is_child and self._steps in _EARLY_REPORTS:
                 self._send(self._subject.report())
             order = self._next_order(wait=is_waiting)
             if isinstance(order, Go):
-                self._allowed = self._steps + order.steps
+                self._allowed, self._order, self._computed = self._steps + order.steps, order, time.thread_time()
+                if order.observes:
+                    self._task = self._observe()
+                    self._advance(None)
                 return
             if order is None:
                 return
@@ -166,15 +190,19 @@ class Reporter:
         except StopIteration:
             self._task = None
 
+    def _observe(self) -> Generator[None, int, None]:
+        with self._subject.observing():
+            yield
+
     def _prove(self, order: Prove) -> Generator[None, int, None]:
-        step_trace = None
-        if order.trace_step and not self._is_concurrent:
-            trace = evidence.OneDnnTrace()
+        with self._subject.observing() as observes:
+            trace = evidence.OneDnnTrace() if order.trace_step and not self._is_concurrent else None
             try:
-                yield
+                if observes or trace:
+                    yield
             finally:
-                step_trace = trace.stop()
-        self._send(self._subject.report(step_trace))
+                step_trace = trace.stop() if trace else None
+        self._send(self._subject.report(order, step_trace))
         self._has_ended = self._brief.ends_with_proof
 
     def _profile(self) -> Generator[None, int, None]:
@@ -182,11 +210,12 @@ class Reporter:
 
     def _send_progress(self, *, is_waiting: bool) -> None:
         subject, laps, self._laps = self._subject, self._laps, []
-        if subject.wrong_answer:
-            self._send(subject.wrong_answer)
+        computed = time.thread_time() - self._computed
+        if problem := subject.problem:
+            self._send(problem)
         tallies = {kind: Tally(**vars(count)) for kind, count in self._counts.items()}
         facts = subject.trains, subject.has_optimizer, self._is_concurrent, is_waiting, self._has_ended
-        self._send(Progress(laps, tallies, *facts, subject.first_call_at, self._overhead))
+        self._send(Progress(laps, tallies, *facts, subject.first_call_at, self._overhead, computed, os.getpgrp()))
         self._sent_at = time.monotonic()
 
     def _send(self, message: Message) -> None:

@@ -1,10 +1,13 @@
 """Runs an opaque command to its end, for its wall time or the metric it prints."""
 
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from tuner._core.failures import Cause, Failed
 from tuner._host.host import Host
 from tuner._measure.interface import Measurement, Request, Sample
+from tuner._measure.pairing.runner import Role, Runner, Work
 from tuner._measure.process.launch import UNBOUND, Launch
 from tuner._measure.process.outside import OutsideEvidence
 from tuner._measure.process.timeouts import deadline_for
@@ -20,7 +23,26 @@ _IMPLAUSIBLE = 10.0
 _IMPLAUSIBLE_IF_SILENT = 2.0
 
 
-class CommandRunner:
+class CommandRunner(Runner):
+    """Its one turn is a whole run."""
+
+    def __init__(self, run: Callable[[], Measurement]) -> None:
+        self._run, self.measurement = run, Measurement()
+
+    @property
+    def cost(self) -> float:
+        assert self.measurement.sample is not None
+        return self.measurement.sample.cost
+
+    def turn(self, pace: None) -> Iterator[None]:
+        self.measurement = self._run()
+        yield
+
+    def close(self) -> None:
+        """The run has ended with its turn."""
+
+
+class CommandWork(Work[CommandRunner]):
     def __init__(self, scenario: Scenario, host: Host, memory_room: float) -> None:
         self._scenario, self._job, self._host, self._memory_room = scenario, scenario.job, host, memory_room
         # Without a study, the first plan is the baseline's. Its latest run counts, as a first may be cold.
@@ -30,7 +52,13 @@ class CommandRunner:
         self._unit: str | None = None
         self._labels: list[str] = []
 
-    def run_alone(self, plan: LaunchPlan, request: Request, reference: Sample | None) -> Measurement:
+    def open(self, role: Role[CommandRunner]) -> CommandRunner:
+        return CommandRunner(lambda: self._run(role.plan, role.requests[0], None if role.is_reference else role.after))
+
+    def measurement(self, trial: CommandRunner, reference: CommandRunner, request: Request) -> Measurement:
+        return replace(trial.measurement, reference=reference.measurement.sample)
+
+    def _run(self, plan: LaunchPlan, request: Request, reference: CommandRunner | None) -> Measurement:
         job = self._job
         self._baseline = request.baseline or self._baseline or plan
         deadline = deadline_for(self._scenario, request, self._seconds)

@@ -1,0 +1,68 @@
+"""One launch of an unedited program, under the hook that counts its steps."""
+
+import math
+from dataclasses import replace
+
+from tuner._core.failures import Cause
+from tuner._core.tolerance import TOLERANCE
+from tuner._measure.scripts.timeline import Timeline, warm_laps
+from tuner._measure.steps.run import Run, Setup
+from tuner._space.layout import place
+from tuner._space.placeholders import fill
+from tuner._space.plan import LaunchPlan, rank_variables
+from tuner._worker.bootstrap import SITE_FOLDER
+from tuner._worker.options import HOOK
+from tuner._worker.protocol import TRIAL, Brief, Go, Lap
+
+_NO_STEPS = (
+    "it ended without an optimizer step or a forward call of a torch.nn.Module.\n"
+    "--steps needs a Python that reads PYTHONPATH (no -I, -E or -S). For other programs use --metric or wall time"
+)
+
+
+class ProgramRun(Run):
+    def __init__(self, setup: Setup, plan: LaunchPlan, brief: Brief, deadline: float, *, keeps: bool = False) -> None:
+        """With `keeps`, the new files that it leaves are there for later runs."""
+        job, count = setup.job, len(place(plan.layout, setup.host.hardware))
+        variables = {"PYTHONPATH": SITE_FOLDER, TRIAL: brief.encode().decode().strip()}
+        variables |= {HOOK: SITE_FOLDER} if plan.hooked else {}
+        variables |= {TOLERANCE: str(job.tolerance)} if job.tolerance is not None and TOLERANCE not in plan.env else {}
+        # A data-parallel program asks for its rank even when it is alone.
+        variables |= rank_variables(0, 1) if job.data_parallel and not plan.data_parallel else {}
+        meeting = replace(plan, data_parallel=job.data_parallel) if count == 1 else plan
+        argv = fill(job.command, plan.placeholders)
+        super().__init__(setup, meeting, argv, variables, deadline, keeps="all" if keeps else "nothing")
+        self.plan, self.replicas = plan, 1 if plan.data_parallel else count
+        # Workers that were changed must use up what they read ahead before anything is timed.
+        self.extra_warm_steps = 0
+
+    @property
+    def seconds(self) -> float:
+        """From the start to the exit, or to now, without the hook's bookkeeping."""
+        whole = max(end.seconds for end in self.launch.exits.values()) if self.has_ended else self.age
+        return whole - max((process.progress.overhead for process in self.processes.values()), default=0.0)
+
+    def timeline(self) -> Timeline:
+        return Timeline(self.laps(), self.replicas)
+
+    def warm_up(self) -> list[list[Lap]] | None:
+        """The laps of each process's warm-up, once all are over. One that has stopped stepping holds nothing up."""
+        laps, extra = self.laps(), self.extra_warm_steps
+        counts = [warm_laps(own, extra) for own in laps]
+        if self.has_ended:
+            counts = [min(count or len(own), math.ceil(len(own) / 2)) for count, own in zip(counts, laps, strict=True)]
+        elif self.is_concurrent and any(counts):
+            latest = max(own[0].ended for own in laps)
+            counts = [n or (len(own) if own[-1].ended < latest else None) for n, own in zip(counts, laps, strict=True)]
+        return [own[:count] for own, count in zip(laps, counts, strict=True)] if laps and all(counts) else None
+
+    def go(self, steps: int, until: float = math.inf) -> bool:
+        """False if they were not made by `until`."""
+        self.order(Go(steps))
+        in_time = self.wait(self.is_waiting, until, look=not self.laps())
+        self.pause()
+        return in_time
+
+    def _check_end(self) -> None:
+        if not self.processes:
+            raise self.launch.failed(Cause.NO_STEPS, _NO_STEPS)

@@ -1,0 +1,117 @@
+"""Built-in workloads and factories: how their turns are cut, and the samples that those give."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuner._host.host import Host
+from tuner._measure.interface import Measurement, Request, Sample
+from tuner._measure.pairing.runner import Role, Work
+from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Round
+from tuner._measure.scenario import LoopScenario
+from tuner._measure.steps.patience import Patience
+from tuner._measure.steps.run import Setup
+from tuner._measure.steps.runner import Pace, StepRunner
+
+# A long step is stopped this often. Signalling many processes takes a while, so they get longer slices.
+_SLICE_SECONDS = 0.05
+_SLICE_SECONDS_A_PROCESS = 0.01
+
+
+class StepWork(Work[StepRunner]):
+    has_groups = True
+
+    def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
+        self._scenario, self._host, self._setup = scenario, host, Setup(scenario, host, memory_room)
+        self._patience = Patience(scenario)
+
+    @property
+    def has_run(self) -> bool:
+        return self._patience.start_seconds is not None
+
+    def takes_turns(self, request: Request) -> bool:
+        return self._scenario.runs_copies_at_once
+
+    def open(self, role: Role[StepRunner]) -> StepRunner:
+        is_kept = role.is_reference and role.takes_turns
+        return StepRunner(self._setup, self._scenario, role.plan, role.requests, self._patience, is_reference=is_kept)
+
+    def pace(self, runners: Sequence[StepRunner], request: Request) -> Pace:
+        if not request.sliced or len(runners) == 1:
+            return Pace(UNSLICED_SECONDS)
+        if not self._may_stop_in_mid_step(runners):
+            return Pace(TURN_SECONDS)
+        processes = max(len(runner.run.launch.processes) for runner in runners)
+        shortest_turn = min(runner.steps_a_turn * runner.step_seconds for runner in runners)
+        slices = math.ceil(shortest_turn / max(_SLICE_SECONDS, processes * _SLICE_SECONDS_A_PROCESS))
+        return Pace(TURN_SECONDS, slices, min(runner.step_seconds for runner in runners))
+
+    def round(self, trial: StepRunner, reference: StepRunner | None, pace: Pace) -> Round:
+        objective, sides = self._scenario.objective, [trial, reference or trial]
+        if reference is None:
+            return Round(is_last=len(trial.turns.seconds) > 1 and trial.turns.steps >= trial.least_steps)
+        costs = [objective.cost(side.turns.times(-1)) for side in sides]
+        steps = [side.step_seconds for side in sides]
+        # The group's shortest turn sets the number of slices, which may leave this pair's coarse.
+        has_short_slices = max(steps) > TURN_SECONDS and min(steps) <= 2 * max(TURN_SECONDS, pace.shortest)
+        return Round(
+            math.log(costs[0] / costs[1]),
+            seconds=sum(side.turns.seconds[-1] for side in sides),
+            steps=min(side.turns.steps for side in sides[: 2 if objective.is_tail else 1]),
+            is_fine=has_short_slices and all(side.was_sliced for side in sides),
+        )
+
+    def measurement(self, trial: StepRunner, reference: StepRunner, request: Request) -> Measurement:
+        # A reference goes on for as long as any trial of its group does.
+        rounds = len(trial.turns.seconds)
+        samples = [self._sample(runner, request, rounds) for runner in (trial, reference)]
+        phases = trial.phases | {
+            "import": trial.phases["import"] / trial.group,
+            "measurement": sum(trial.turns.seconds),
+        }
+        return Measurement(samples[0], samples[1], log=trial.run.launch.log(), phases=phases)
+
+    def _may_stop_in_mid_step(self, runners: Sequence[StepRunner]) -> bool:
+        """A machine's speed changes within a long step. But a wait would pass unseen while its process is stopped."""
+        scenario = self._scenario
+        return (
+            max(runner.step_seconds for runner in runners) > TURN_SECONDS
+            and scenario.may_pause_a_step
+            and (scenario.never_waits or any(runner.is_reference and runner.never_waits for runner in runners))
+            and not self._host.hardware.cpu_quota
+            and all(runner.can_be_sliced for runner in runners)
+        )
+
+    def _sample(self, runner: StepRunner, request: Request, rounds: int) -> Sample:
+        turns, times, run = runner.turns, runner.turns.times(0, rounds), runner.run
+        busy = {cpu: turns.busy[cpu] for cpu in self._host.hardware.cpus if cpu in turns.busy}
+        sample = Sample(
+            cost=self._scenario.objective.cost(times),
+            throughput=times.samples / times.seconds,
+            p50=times.percentile(50),
+            p99=times.percentile(99),
+            lateness=request.lateness(times),
+            memory=runner.peak_memory,
+            batch=sum(runner.batches) if runner.plan.data_parallel else runner.batches[0],
+            training=run.trains,
+            instance_cpus=[list(instance.cpus) for instance in run.launch.instances],
+            timeline=turns.timeline if busy else [],
+            utilisation={cpu: min(1.0, seconds / sum(turns.seconds)) for cpu, seconds in busy.items()},
+        )
+        if (proof := runner.proof) is None:
+            return sample
+        generated = proof.work.generation
+        return replace(
+            sample,
+            applied=proof.summary(),
+            reaches_onednn=proof.reaches_onednn,
+            operators=run.operators or {},
+            warnings=runner.warnings,
+            error=proof.work.accuracy_error,
+            fast_path=proof.fast_path,
+            survey=proof.survey,
+            unit=proof.work.unit,
+            batch=sample.batch if proof.work.unit == "sample" else None,
+            first_token=generated.first_token if generated else None,
+            same_text=generated.same_text if generated else None,
+        )

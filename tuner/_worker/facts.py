@@ -1,0 +1,117 @@
+"""What a trial's process finds out about itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tuner._core.messages import Message
+
+
+@dataclass(frozen=True)
+class Generated(Message):
+    first_token: float | None
+    same_text: bool
+
+
+@dataclass(frozen=True)
+class WorkFacts(Message):
+    """What only the stepping loop or the hook knows."""
+
+    training: bool
+    builds_model: bool = False
+    overrides: list[str] = field(default_factory=list)
+    accuracy_error: float | None = None
+    weights_checksum: float | None = None
+    # The most that one of a program's DataLoaders started.
+    loader_workers: int | None = None
+    unit: str = "sample"
+    generation: Generated | None = None
+
+
+@dataclass(frozen=True)
+class FastPath(Message):
+    """What a changed model was seen to run with."""
+
+    backend: str
+    dtype: str
+    channels_last: bool
+    fused_optimizer: bool
+    flush_denormal: bool
+    # Of a runtime outside torch.
+    threads: int | None
+    # Of the time spent in the model's calls.
+    share: float | None
+    # Of its linear and convolution layers.
+    int8_share: float | None
+    prepare_seconds: float
+    # With empty caches.
+    first_prepare_seconds: float
+    # What the guard allowed, which production must allow too.
+    tolerance: float
+    # Why some calls ran the original.
+    refusal: str | None
+    static_cache: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSurvey(Message):
+    """Which settings could matter to a model."""
+
+    has_convolutions: bool
+    has_denormals: bool
+    can_fuse_optimizer: bool
+    # The rest is told only of a program, whose model tune does not build.
+    can_guard: bool = True
+    # Whether it runs in eval mode without gradients, and never trains.
+    is_frozen: bool | None = None
+    autocasts: bool = False
+    # The counts that those DataLoaders have which can be given another.
+    loader_workers: list[int] | None = None
+    # Of its time, how much it waits for them.
+    loading_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Evidence(Message):
+    """What the process really runs with."""
+
+    threads: int
+    thread_masks: list[list[int]]
+    child_masks: list[list[int]]
+    memory_nodes: list[int]
+    openmp_library: str | None
+    malloc_library: str | None
+    proc_bind: int | None
+    places: int | None
+    blocktime: int | None
+    maps_large_blocks: bool | None
+    huge_pages: bool
+    isa_prose: str | None
+    reaches_onednn: bool | None
+    fast_path: FastPath | None
+    survey: ModelSurvey | None
+    environment: dict[str, str]
+    work: WorkFacts
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    """A sketch of one of the model's calls."""
+
+    # The first call is number 1.
+    number: int
+    input: list[float]
+    # A checksum of the input, if it holds integers.
+    tokens: int | None
+    # Some rows and columns of each output that was sketched.
+    outputs: list[list[list[float]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answers(Message):
+    """A sketch of what the program computed: calls from all along its run, and its first steps of training."""
+
+    calls: list[Answer] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    # How far each weight had moved, at each of a few moments.
+    moves: dict[str, list[float]] = field(default_factory=dict)
