@@ -109,9 +109,9 @@ def run(options: StudyOptions, observer: Observer) -> Finished:
 def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> Finished:
     # Optuna takes a second to import, which a mistake in the options should not have to wait for.
     from tuner._report import dashboard
+    from tuner._storage.as_begun import as_begun, inheriting_as_begun
     from tuner._storage.database import Database
     from tuner._storage.identity import identity_of
-    from tuner._storage.migrations import as_begun, inheriting_as_begun
     from tuner._storage.store import Store
     from tuner._study.phases import run_study
 
@@ -121,8 +121,10 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
         store = Store.open(database, setup.name)
         store.attach_log = dashboard.attach_log
         begun = store.identity()
-        space, inheriting = as_begun(space, begun), inheriting_as_begun(job, begun, os.environ)
-        store.begin(job, identity_of(inheriting, host, space, experiment.limits), time.time())
+        if begun and store.trials():
+            space = as_begun(space, begun, store.named())
+        identity = identity_of(inheriting_as_begun(job, begun, os.environ), host, space, experiment.limits)
+        store.begin(job, identity, time.time(), [name for name, axis in space.axes.items() if axis.explicit])
         for line in _announcements(setup, options.trials):
             notice(line)
         for left_out in space.left_out:

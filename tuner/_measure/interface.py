@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Protocol, runtime_checkable
 
 from tuner._core.failures import Failure
@@ -12,12 +13,23 @@ from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import FastPath, ModelSurvey
 
 
+class Purpose(StrEnum):
+    """What a measurement is for. The values are stored in studies."""
+
+    TRIAL = "trial"
+    # A comparison among the best settings.
+    CHOICE = "choice"
+    # A figure that is reported, and so plays no part in choosing.
+    CLAIM = "claim"
+
+
 @dataclass(frozen=True)
 class Request:
     """Measure `plan` beside `reference`, so that the machine's drift cancels."""
 
     plan: LaunchPlan
     reference: LaunchPlan
+    purpose: Purpose = Purpose.TRIAL
     # Start the reference anew instead of using the resident one, so that the pair is an independent observation.
     fresh: bool = False
     # False gives each side long turns, since pausing can hide throttling.

@@ -11,7 +11,7 @@ from tuner._core.statistics import standard_error
 from tuner._core.tolerance import is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.interface import Measurement, Sample
+from tuner._measure.interface import Measurement, Purpose, Sample
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
@@ -110,20 +110,21 @@ class Trial:
 
 @dataclass(frozen=True)
 class Pair:
-    """One measurement of the finals, with what was asked for."""
+    """One measurement that is not a trial, with what was asked for."""
 
     settings: Settings
     reference: Settings
-    fresh: bool
+    purpose: Purpose
     sliced: bool
+    whole: bool
     measurement: Measurement
-    seconds: float
-    whole: bool = False
+    # How many trials the study had by then.
+    after_trials: int
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What one kept setting gives, measured by putting it back. No gain means that it was kept for `reason`."""
+    """What one kept setting gives, by all the measurements. No gain means that it was kept for `reason`."""
 
     name: str
     value: Value

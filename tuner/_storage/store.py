@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -101,7 +101,11 @@ class Store:
         identity: dict[str, str] | None = self._secrets.masked(self._records().get("tune:identity"))
         return identity
 
-    def begin(self, job: Job, identity: dict[str, str], now: float) -> None:
+    def named(self) -> list[str]:
+        """The settings of its space that the user listed. Call it after `identity`."""
+        return list(self._records().get("tune:named", ()))
+
+    def begin(self, job: Job, identity: dict[str, str], now: float, named: Sequence[str] = ()) -> None:
         """Create the study, or resume it if nothing has changed."""
         self._objective = scenario_of(job).objective
         direction = StudyDirection.MAXIMIZE if self._objective.maximize else StudyDirection.MINIMIZE
@@ -133,6 +137,7 @@ class Store:
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
         self._set("tune:identity", identity)
         self._set("tune:job", _JOB.dump_python(job.for_storing(), mode="json"))
+        self._set("tune:named", list(named))
         self._set("tune:used", now)
         self.clear_running()
 
@@ -236,13 +241,11 @@ class Store:
             raise TuneError(f"study {self.name} lost its records when it was renamed under an earlier tune.")
         return self._read(_JOB, records["tune:job"])
 
-    def pairs(self, trials: int) -> list[Pair]:
-        """The finals' measurements. Those from before the latest trials chose among other finalists."""
-        stored = self._records().get("tune:pairs")
-        return self._read(_PAIRS, stored["pairs"]) if stored and stored["trials"] == trials else []
+    def pairs(self) -> list[Pair]:
+        return self._read(_PAIRS, self._records().get("tune:pairs", []))
 
-    def save_pairs(self, trials: int, pairs: list[Pair]) -> None:
-        self._set("tune:pairs", {"trials": trials, "pairs": _PAIRS.dump_python(pairs, mode="json")})
+    def save_pairs(self, pairs: list[Pair]) -> None:
+        self._set("tune:pairs", _PAIRS.dump_python(pairs, mode="json"))
 
     def result(self) -> Result | None:
         stored = self._records().get("tune:result")
@@ -289,7 +292,7 @@ class Store:
     def _migrate(self) -> None:
         present = self.call(lambda: self.study.user_attrs)
         for key, value in self._records().items():
-            if key not in present:
+            if present.get(key) != value:
                 self._set(key, value)
         self._set("tune_format", FORMAT)
 

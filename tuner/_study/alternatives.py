@@ -65,7 +65,7 @@ def over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials:
     # A server's pairs take too long to spend on a side question.
     if (
         settings is None
-        or experiment.scenario.serves
+        or winner.sample.curve
         or key_of(settings) not in ran
         or not experiment.has_time_for(FEWEST_PAIRS)
     ):

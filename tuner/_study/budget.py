@@ -8,17 +8,15 @@ from tuner._results.result import Trial, is_fp32
 from tuner._space.catalog.model import backend_in
 from tuner._space.narrow import recipe
 from tuner._space.space import Space
-from tuner._study.finalists import how_many_race
 from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS, RESERVED_LAUNCHES, share_in_group
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
-_FRESH_PAIR = 1.4
+FRESH_PAIR = 1.4
 # The finals check every launch and seldom stop one early, so each takes as long as this many trials.
 _IN_THE_FINALS = 1.2
-# Each finalist runs about this often, and so does each setting that is put back.
-_REPEATS = 1.6
-# The minor settings go back together, so the ablation seldom looks at more than this many.
-_MOST_PUT_BACK = 5
+# About how many comparisons the choice makes for each changed setting of the leader, and in all.
+_COMPARISONS_A_CHANGE = 3
+_MOST_COMPARISONS = 12
 # The search has settled after this many trials without a gain, and two more for each doubling of the cores.
 _PATIENCE = 10
 # The first trials are seeds, which say little about what the search can still find.
@@ -36,11 +34,10 @@ def finals_seconds(space: Space, trials: Sequence[Trial], total: int, typical: f
     leader = min(trials[1:], key=lambda trial: trial.score, default=None)
     if leader is None or leader.score >= -CLEAR_LEAD:
         return typical * RESERVED_LAUNCHES
-    ablation = _REPEATS * min(_MOST_PUT_BACK, len(space.changes(leader.settings)))
-    pairs = PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
-    launches = _REPEATS * how_many_race(total) + ablation + _FRESH_PAIR * pairs
-    # The ablation starts the leader's backend on both sides.
-    return typical * launches + _slower_start(leader, trials, typical) * (launches + ablation)
+    comparisons = min(_MOST_COMPARISONS, total, _COMPARISONS_A_CHANGE * len(space.changes(leader.settings)))
+    pairs = comparisons + PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
+    # A comparison starts the leader's backend on both sides.
+    return typical * FRESH_PAIR * pairs + _slower_start(leader, trials, typical) * (pairs + comparisons)
 
 
 def seconds_alone(trial: Trial) -> float:

@@ -4,7 +4,7 @@ import math
 
 from scipy.special import stdtrit
 
-from tuner._measure.interface import Measurement
+from tuner._measure.interface import Measurement, Purpose
 from tuner._results.result import Confirmed
 from tuner._space.plan import LaunchPlan
 from tuner._study.experiment import Experiment
@@ -25,7 +25,7 @@ _CERTAINTY = 0.997
 _SEVERAL_LOOKS = 0.985
 # The first pairs alone do not rule out a gain while their interval reaches this.
 _WORTH_A_SECOND_LOOK = 1.06
-# A few whole runs settle a gain if its interval starts above the first, and within the second of the estimate.
+# The fewest pairs settle a gain if its interval starts above the first, and within the second of the estimate.
 _PLAIN_GAIN = 1.1
 _PRECISE = 1.1
 
@@ -97,10 +97,10 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
 
 
 def _is_plain(measured: Confirmed) -> bool:
-    """Whole runs and windows of load are slow, so a gain that is large and precise needs no more of them."""
-    counting, speedup = measured.sample.counting, measured.speedup
-    is_whole = bool(measured.sample.curve or (counting and counting.whole_runs))
-    return is_whole and not measured.set_aside and speedup.low > max(_PLAIN_GAIN, speedup.estimate / _PRECISE)
+    """A gain that is large and precise needs no more pairs."""
+    speedup = measured.speedup
+    is_large = is_gain(measured) and speedup.low > max(_PLAIN_GAIN, speedup.estimate / _PRECISE)
+    return is_large and not measured.set_aside
 
 
 def _is_open(measured: Confirmed) -> bool:
@@ -123,7 +123,9 @@ def _add_pairs(
         numbers = range(len(done), min(total, len(done) + experiment.measurer.slots))
         # The sides take turns at going first, so that a trend cancels.
         requests = [
-            experiment.request(plan, reference, fresh=True, reference_first=number % 2 == 0, **options)
+            experiment.request(
+                plan, reference, purpose=Purpose.CLAIM, fresh=True, reference_first=number % 2 == 0, **options
+            )
             for number in numbers
         ]
         for measurement in experiment.measure_all(requests):

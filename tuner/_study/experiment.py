@@ -14,7 +14,7 @@ from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import PASSING, Cause, Failure, quoted_end
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._core.warnings import StudyWarning
-from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Request
+from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Purpose, Request
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
@@ -26,7 +26,7 @@ from tuner._study.observer import Observer
 from tuner._study.thresholds import share_in_group
 
 if TYPE_CHECKING:
-    from tuner._study.pair_log import PairLog
+    from tuner._study.ledger import Ledger
 
 _log = logging.getLogger(__name__)
 # Enough of a failed baseline's output to hold a traceback.
@@ -38,8 +38,6 @@ _CONFIRMED_LATENCY_STEPS = 100
 _RECENT_LAUNCHES = 8
 _TIME_MARGIN = 1.2
 _FAR_LONGER = 2.5
-# Holding both sides' rates takes about as long as this many trials of a server.
-_HOLDING_LAUNCHES = 4
 # The clock of the CPUs' load ticks a hundred times a second, so less crowding than this may be rounding.
 _CROWDED_SECONDS = 0.2
 
@@ -62,8 +60,8 @@ class Experiment:
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
     baseline: LaunchPlan | None = None
-    # Set for the finals. Of these: what last went wrong with each set of settings, and the failures that were theirs.
-    pair_log: "PairLog | None" = None
+    ledger: "Ledger | None" = None
+    # After the search: what last went wrong with each set of settings, and the failures that were theirs.
     setbacks: dict[SettingsKey, Setback] = field(default_factory=dict)
     crashes: list[tuple[Settings, Failure]] = field(default_factory=list)
     # What the launches have shown about the program as a whole.
@@ -93,11 +91,6 @@ class Experiment:
         return self.measurer.group_size if isinstance(self.measurer, GroupMeasurer) else 1
 
     @property
-    def last_launches(self) -> int:
-        """What must still fit after the confirmation."""
-        return _HOLDING_LAUNCHES * self.scenario.serves
-
-    @property
     def host_was_busy(self) -> bool:
         return max(self.crowding) > _CROWDED_SECONDS
 
@@ -106,7 +99,7 @@ class Experiment:
         self.crowding.append(0.0)
 
     def has_time_for(self, measurements: int) -> bool:
-        launches = math.ceil(measurements / self.measurer.slots) + self.last_launches
+        launches = math.ceil(measurements / self.measurer.slots) + self.scenario.closing_launches
         return self.time_left > launches * self.launch_seconds
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
@@ -136,11 +129,13 @@ class Experiment:
         self._take_warnings(measurement)
         self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
         settings, failure = request.plan.settings, measurement.failure
-        if self.pair_log and failure:
+        if request.purpose is Purpose.TRIAL:
+            return measurement
+        if failure:
             who = "the baseline" if failure.in_reference else "they"
             self.setbacks[key_of(settings)] = Setback(f"{who} failed: {failure.detail}", failure.is_passing)
             self.crashes += [] if failure.is_passing else [(settings, failure)]
-        elif self.pair_log and measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
+        elif measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
 
@@ -158,10 +153,10 @@ class Experiment:
                 self.observer.notice(f"warning: {warning}")
 
     def _stored(self, request: Request) -> Measurement | None:
-        if not (self.pair_log and (pair := self.pair_log.take(request))):
-            return None
-        self.durations += [] if pair.measurement.failure else [pair.seconds / share_in_group(pair.measurement.group)]
-        return pair.measurement
+        stored = self.ledger.take(request) if self.ledger else None
+        if stored and not stored.failure:
+            self.durations.append(stored.seconds)
+        return stored
 
     def _new(self, request: Request) -> Measurement:
         """A failed reference gets one more chance, and in the finals so does a launch that the machine lost."""
@@ -174,7 +169,9 @@ class Experiment:
             if not measurement.failure:
                 self.durations.append(self.clock() - began)
                 break
-            is_bad_luck = measurement.failure.in_reference or (self.pair_log and measurement.failure.is_passing)
+            is_bad_luck = measurement.failure.in_reference or (
+                request.purpose is not Purpose.TRIAL and self.ledger and measurement.failure.is_passing
+            )
             if not is_bad_luck or attempt or not self.durations or self.time_left <= 0:
                 break
         return self._kept(request, replace(measurement, seconds=self.clock() - first_began))
@@ -203,12 +200,9 @@ class Experiment:
             raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
         self.phases.update(measurement.phases)
         _log.debug("%s", _describe(request, measurement))
-        if self.pair_log:
-            self.pair_log.add(request, measurement)
+        if self.ledger:
+            self.ledger.add(request, measurement)
         return measurement
-
-    def passes(self, measurement: Measurement) -> bool:
-        return measurement.sample is not None and not self.limits.broken_by(measurement.sample)
 
 
 def _describe(request: Request, measurement: Measurement) -> str:

@@ -4,25 +4,22 @@ import math
 from dataclasses import replace
 
 from tuner._core.warnings import WarningKind
-from tuner._results.result import Confirmed, Effect, Result, Trial
+from tuner._results.result import Confirmed, Effect, Result
 from tuner._space.space import Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
-from tuner._study.ablation import Ablation
 from tuner._study.alternatives import best_fp32, best_other_text, best_same_text, over_recipe
 from tuner._study.budget import finals_seconds
+from tuner._study.choice import Choice
 from tuner._study.confirm import NotConfirmed, confirm, is_decided, is_gain
+from tuner._study.contest import Contest
 from tuner._study.experiment import Experiment
-from tuner._study.finalists import finalists
 from tuner._study.holding import about_a_server, held
-from tuner._study.noise import Noise
-from tuner._study.race import race
+from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
-from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, MOST_PAIRS, PAIRS
+from tuner._study.thresholds import LEAST_GAIN, MOST_PAIRS
 
-# No luck of the race's reference explains a leader that is this far behind.
-_HOPELESS = 0.3
-# Fewer launches than this would not hold a race and a confirmation.
+# Fewer launches than this would not hold a few comparisons and a confirmation.
 _LEAST_LAUNCHES = 12
 # A time to allow is rounded up to whole minutes from this many seconds on.
 _MINUTES_FROM = 120
@@ -30,14 +27,14 @@ _MINUTES_FROM = 120
 
 class Finals:
     def __init__(
-        self, experiment: Experiment, space: Space, store: Store, trials: list[Trial], began: float, wanted: int
+        self, experiment: Experiment, space: Space, store: Store, ledger: Ledger, began: float, wanted: int
     ) -> None:
         """`wanted` is the number of trials that the search would have made in unlimited time."""
-        self._experiment, self._space, self._store = experiment, space, store
+        self._experiment, self._space, self._store, self._ledger = experiment, space, store, ledger
+        trials = ledger.trials
         self._held_back = [each for each in trials if is_held_back(experiment.job, space, each.settings, each.sample)]
         self._trials = [replace(each, within_limits=False) if each in self._held_back else each for each in trials]
-        self._began, self._wanted, self._noise = began, wanted, Noise([trials[0].log_ratio or 0])
-        self._confirmed: list[Confirmed] = []
+        self._began, self._wanted = began, wanted
         self._search_ended = experiment.clock()
 
     def run(self, result: Result) -> Result:
@@ -46,7 +43,7 @@ class Finals:
             result = self._decide(result)
         except _Stopped as stopped:
             result = stopped.result
-        result = about_a_server(experiment, result, self._trials) if experiment.scenario.serves else result
+        result = about_a_server(experiment, result, self._trials) if result.baseline_sample.curve else result
         result = replace(result, other_text=best_other_text(experiment, self._space, result, self._held_back))
         if result.conclusive and not result.winner and self._wanted > len(self._trials):
             so_far = result.reason
@@ -60,47 +57,27 @@ class Finals:
 
     def _decide(self, result: Result) -> Result:
         experiment, space = self._experiment, self._space
-        failed = [trial.settings for trial in self._trials if trial.failure and not trial.failure.is_passing]
-        crashed = set(map(key_of, (*result.crashed, *failed, *(settings for settings, _ in experiment.crashes))))
-        entered = finalists(space, [trial for trial in self._trials if key_of(trial.settings) not in crashed])
-        leader = race(experiment, space, entered, self._noise)
-        if leader is None:
-            return self._without_leader(result, entered)
-        result = replace(result, candidate=leader.settings, candidate_applied=leader.sample.applied)
-        must_change = experiment.limits.broken_by(result.baseline_sample)
-        if leader.log_ratio > _HOPELESS and leader.raced and not must_change:
-            return replace(result, reason="Even the best settings were much slower than the baseline.")
-        if leader.log_ratio > -CLEAR_LEAD and not must_change:
-            self._confirm(result, leader.settings)
-        ablation = Ablation(experiment, space, leader, self._noise, crashed, self._trials)
-        effects = ablation.run()
-        if key_of(ablation.settings) == key_of(leader.settings):
-            self._require_no_crash(result, leader.settings)
-        if ablation.out_of_time:
+        contest = Contest(experiment, space, self._ledger, result.crashed)
+        choice = Choice(experiment, space, self._ledger, contest)
+        if (best := choice.best()) is None:
+            return self._without_leader(result)
+        sample = contest.samples.get(key_of(best))
+        result = replace(result, candidate=best, candidate_applied=sample.applied if sample else {})
+        if not (choice.may_gain(best) or experiment.limits.broken_by(result.baseline_sample)):
+            return replace(result, reason=f"None of the settings that were tried gained {LEAST_GAIN - 1:.0%}.")
+        if choice.out_of_time:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
-        try:
-            winner = self._confirm(result, ablation.settings)
-        except _Stopped as stopped:
-            # The settings that were put back may have given what the rest lacks.
-            if key_of(ablation.settings) == key_of(leader.settings) or not self._may_confirm(leader.settings, stopped):
-                raise
-            winner, effects = self._confirm(result, leader.settings), ablation.unchecked_effects()
-        return self._with_winner(result, winner, effects)
+        return self._with_winner(result, self._confirm(result, best), choice.effects(best))
 
-    def _may_confirm(self, settings: Settings, stopped: "_Stopped") -> bool:
-        """Whether that is done already, or else is worth its time after other settings have fallen short."""
-        is_done = any(key_of(each.settings) == key_of(settings) for each in self._confirmed)
-        return is_done or (stopped.result.conclusive and self._experiment.has_time_for(PAIRS))
-
-    def _without_leader(self, result: Result, entered: list[Trial]) -> Result:
+    def _without_leader(self, result: Result) -> Result:
         others = [trial for trial in self._trials[1:] if trial.sample]
         if not others and self._wanted > len(self._trials):
             return self._out_of_time(result, "--timeout ran out, and only the baseline had been measured")
         if not others:
             step = "See why the other trials failed, below." if self._trials[1:] else "Try more trials or values."
             return replace(result, conclusive=False, reason=f"Nothing but the baseline ran. {step}")
-        best = entered[0] if entered else min(others, key=lambda trial: (trial.score, trial.log_ratio))
+        best = min(others, key=lambda trial: (trial.score, trial.log_ratio))
         assert best.sample is not None
         result = replace(result, candidate=best.settings, candidate_applied=best.sample.applied)
         setback = self._experiment.setbacks.get(key_of(best.settings))
@@ -118,18 +95,14 @@ class Finals:
     def _confirm(self, result: Result, settings: Settings) -> Confirmed:
         """Raises `_Stopped` unless the settings are worth exporting."""
         experiment, space = self._experiment, self._space
-        measured = next((each for each in self._confirmed if key_of(each.settings) == key_of(settings)), None)
-        result = replace(result, candidate=settings)
-        if measured is None:
-            experiment.observer.step("confirming on fresh processes")
-            experiment.watch_the_host_anew()
-            try:
-                measured = confirm(experiment, space.plan(settings), space.baseline_plan)
-                if is_gain(measured) or experiment.limits.broken_by(measured.reference):
-                    measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
-            except NotConfirmed as reason:
-                raise _Stopped(self._unconfirmed(result, reason)) from None
-            self._confirmed.append(measured)
+        experiment.observer.step("confirming on fresh processes")
+        experiment.watch_the_host_anew()
+        try:
+            measured = confirm(experiment, space.plan(settings), space.baseline_plan)
+            if is_gain(measured) or experiment.limits.broken_by(measured.reference):
+                measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
+        except NotConfirmed as reason:
+            raise _Stopped(self._unconfirmed(result, reason)) from None
         result = replace(
             result,
             baseline_sample=measured.reference,
@@ -140,7 +113,7 @@ class Finals:
             raise _Stopped(replace(result, reason=f"In confirmation the best settings had {broken}."))
         if is_held_back(experiment.job, space, settings, measured.sample):
             raise _Stopped(replace(result, reason="In confirmation the best settings wrote other text."))
-        if experiment.scenario.serves and not measured.sample.throughput:
+        if measured.sample.curve and not measured.sample.throughput:
             raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
         if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
@@ -177,7 +150,7 @@ class Finals:
         seconds = search + finals_seconds(self._space, self._trials, self._wanted, launch)
         # A later trial may yet take the lead, and then needs finals of its own.
         foreseen = max(seconds, _LEAST_LAUNCHES * launch) / experiment.measurer.slots
-        # A resume that adds trials starts the finals anew, so it needs well over the time that was too short for them.
+        # A resume that adds trials may confirm other settings, so it needs well over the time that was too short.
         needed = math.ceil(max(foreseen, 2 * (experiment.clock() - self._search_ended)))
         allow = f"{math.ceil(needed / 60)}m" if needed >= _MINUTES_FROM else f"{needed}s"
         used = experiment.clock() - self._began

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from tuner._core.warnings import WarningKind
-from tuner._measure.interface import Sample
+from tuner._measure.interface import Purpose, Sample
 from tuner._results.result import Result, Trial
 from tuner._space.plan import LaunchPlan
 from tuner._study.confirm import NotConfirmed
@@ -13,10 +13,12 @@ from tuner._study.experiment import Experiment
 
 def held(experiment: Experiment, plan: LaunchPlan, sample: Sample) -> Sample:
     """The sample with the rate that was held, and the latencies at that rate. Other work's is returned as it is."""
-    if not experiment.scenario.serves or not sample.throughput or sample.lateness:
+    if not sample.curve or not sample.throughput or sample.lateness:
         return sample
     experiment.observer.step(f"checking that the server keeps up with {sample.throughput:.3g} requests/s")
-    measurement = experiment.measure(experiment.request(plan, plan, sliced=False, holds=sample.throughput))
+    measurement = experiment.measure(
+        experiment.request(plan, plan, purpose=Purpose.CLAIM, sliced=False, holds=sample.throughput)
+    )
     if (own := measurement.sample) is None:
         if experiment.time_left <= 0:
             raise NotConfirmed("--timeout ran out")

@@ -16,7 +16,7 @@ from tuner._storage.winners import Winners
 from tuner._study.backend_table import backend_table
 from tuner._study.experiment import Experiment
 from tuner._study.finals import Finals
-from tuner._study.pair_log import PairLog
+from tuner._study.ledger import Ledger
 from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.choice import sampler_for
 from tuner._study.search import Search
@@ -37,11 +37,13 @@ def run_study(
     """Without `total`, the search ends when more trials are unlikely to pay."""
     began, most = experiment.clock(), total or DEFAULT_TRIALS
     experiment.baseline = space.baseline_plan
+    ledger = experiment.ledger = Ledger(store)
     search = Search(
         experiment,
         space,
         store,
-        lambda narrowed: sampler_for(sampler, Candidates(narrowed, seed), most, seed),
+        ledger,
+        lambda narrowed: sampler_for(sampler, Candidates(narrowed, seed), most, seed, ledger),
         most,
         stops_by_itself=total is None,
     )
@@ -61,14 +63,15 @@ def run_study(
         result = result.warned(
             WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {wanted} trials."
         )
-    experiment.pair_log = PairLog(store, len(trials))
-    result = Finals(experiment, space, store, trials, began, wanted).run(result)
+    result = Finals(experiment, space, store, ledger, began, wanted).run(result)
     seconds = Counter({"search": searched - began, "finals": experiment.clock() - searched}) + experiment.phases
     result = replace(result, seconds=dict(seconds), finished_at=time.time(), host_busy=experiment.host_was_busy)
     if stored and _still_stands(stored, result):
         result = _standing(stored, result)
     result = replace(result, warnings=(*result.warnings, *experiment.warnings, *warnings_about(result, space, trials)))
     store.save_result(result)
+    if result.is_final:
+        ledger.close_claims()
     if store.folder:
         Winners(space, trials[0]).add(result)
     return result

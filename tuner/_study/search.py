@@ -21,6 +21,7 @@ from tuner._storage.store import Store
 from tuner._storage.winners import Winners
 from tuner._study.budget import finals_seconds, seconds_alone, seconds_left, trials_until_settled
 from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
@@ -52,6 +53,7 @@ class Search:
         experiment: Experiment,
         space: Space,
         store: Store,
+        ledger: Ledger,
         sampler_for: Callable[[Space], SpaceSampler],
         total: int,
         *,
@@ -65,7 +67,7 @@ class Search:
         # Asked for, and to be measured together in this thread, so that a signal interrupts them.
         self._group: list[_Asked] = []
         self._allowance = experiment.time_left
-        self.trials = store.trials()
+        self.trials = ledger.trials
         self.out_of_time = False
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
@@ -191,7 +193,10 @@ class Search:
         if not any(trial.sample for trial in self.trials[1:]):
             return experiment.time_left
         launch = experiment.launch_seconds
-        seconds = finals_seconds(self._space, self.trials, len(self.trials), launch) + experiment.last_launches * launch
+        seconds = (
+            finals_seconds(self._space, self.trials, len(self.trials), launch)
+            + experiment.scenario.closing_launches * launch
+        )
         return experiment.time_left - min(seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:

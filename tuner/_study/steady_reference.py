@@ -35,7 +35,7 @@ class SteadyReference:
 
 def steady_reference(experiment: Experiment, space: Space, trials_to_go: float) -> SteadyReference | None:
     """None where the baseline itself is the better reference."""
-    is_program = space.context.hooked and not experiment.scenario.serves
+    is_program = space.context.hooked and not space.context.serves
     axis = space.axes.get("allocator")
     can_differ = axis and "tcmalloc" in axis.values and space.baseline.get("allocator") == "system"
     if not (is_program and can_differ and trials_to_go >= _FEWEST_TRIALS):

@@ -8,7 +8,7 @@ LEAST_GAIN = 1.03
 LEAST_LOW = 1.01
 # Settings this close count as equal, and those that use fewer cores win.
 TIE = 0.01
-# A smaller lead may be luck, so no time goes to its single settings before it is confirmed.
+# A smaller lead may be luck.
 CLEAR_LEAD = 0.06
 # Fresh pairs in a confirmation: with fewer, Student's interval widens quickly.
 PAIRS = 6
@@ -19,11 +19,11 @@ UNDECIDED_GAIN = 1.1
 # The fewest that give an interval of any use, and the fewest that a verdict rests on.
 FEWEST_PAIRS = 3
 FEWEST_CONFIRMING_PAIRS = 4
-# The race and the ablation stop while there is still time for this many launches, which the confirmation needs.
+# The choice stops while there is still time for this many launches, which the confirmation needs.
 RESERVED_LAUNCHES = 7
-# About how many measurements the race, the ablation and the confirmation take in a full study.
+# About how many measurements the choice and the confirmation take in a full study.
 _FINALS_LAUNCHES = 35
-# A short study has fewer finalists and fewer settings to put back.
+# A short study has fewer settings to compare.
 _FINALS_PER_TRIAL = 2.5
 # This much of a trial's time is the reference's turns and waiting for imports, which a group shares.
 _SHARED = 0.35

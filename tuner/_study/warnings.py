@@ -38,7 +38,7 @@ def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial])
 
 def _about_the_space(result: Result, space: Space) -> _Found:
     software, hardware = result.host.software, result.host.hardware
-    if software.ipex_problem and result.scenario.prepares_model:
+    if software.ipex_problem and not space.context.command:
         yield WarningKind.BACKEND_MISSING, f"IPEX was not tried: {software.ipex_problem}."
     if not hardware.can_bind_memory and len(hardware.nodes_with_memory) > 1:
         yield WarningKind.MEMORY_UNBOUND, "Memory binding is denied here: CPUs can be pinned, but memory is unbound."
@@ -84,13 +84,13 @@ def _about_the_winner(result: Result) -> _Found:
                 f"{winner.sample.batch}, and with it the training."
             ),
         )
-    if result.plan.data_parallel and scenario.prepares_model:
+    if result.plan.data_parallel and not result.job.data_parallel:
         yield (
             WarningKind.DATA_PARALLEL,
             "The instances are data-parallel ranks: your script must use DistributedDataParallel and split the batch.",
         )
     if not is_fp32(winner.settings):
-        if not scenario.prepares_model and not (result.plan.hooked or winner.sample.error is not None):
+        if not (result.plan.hooked or winner.sample.error is not None):
             yield (
                 WarningKind.REDUCED_PRECISION,
                 "A command has no accuracy gate: check the results in reduced precision yourself.",

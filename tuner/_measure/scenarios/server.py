@@ -24,6 +24,8 @@ class ServerScenario(UserProgram):
     modes = ("serve",)
     has_steps = True
     serves = True
+    # Both sides' rates are held.
+    closing_launches = 4
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:

@@ -1,15 +1,19 @@
 """Our own sampler: the usual advice first, then a Gaussian process's best guesses, last the leader's neighbours."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from optuna import Study
 from optuna.trial import FrozenTrial
 
+from tuner._measure.interface import Purpose
 from tuner._results.result import is_fp32
 from tuner._space.narrow import recipe
 from tuner._space.space import key_of
 from tuner._space.values import Settings
+from tuner._study.ledger import Ledger
+from tuner._study.model import Model
 from tuner._study.sampling.candidates import Candidates, distinct
 from tuner._study.sampling.first_guesses import GUESSES
 from tuner._study.sampling.gaussian_process import GaussianProcess
@@ -33,15 +37,16 @@ _FP32_EVERY = 6
 
 
 class DefaultSampler(SpaceSampler):
-    def __init__(self, candidates: Candidates, total: int) -> None:
+    def __init__(self, candidates: Candidates, total: int, ledger: Ledger) -> None:
         super().__init__(candidates)
+        self._ledger = ledger
         space, self._total, self._model = self.space, total, GaussianProcess(self.space)
         # Nobody has advice on the user's own settings, so seeds are spread over those.
         own = [axis for axis in space.searched if axis.kind != "settings" or axis.name == "batch_size"]
         self._spread = distinct(candidates.spread(own, max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3)))) if own else []
 
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
-        history = History.of(study)
+        history = self._history(study)
         tried, is_slow = history.tried, KnownSlow(self.space, history.finished)
 
         def open_among(candidates: Iterable[Settings | None]) -> list[Settings]:
@@ -68,10 +73,13 @@ class DefaultSampler(SpaceSampler):
         found = found or to_explore(self._around(ranked[:_LEADERS]))
         # Nearly all of a space that is too large to list has been tried.
         found = found or distinct(self.candidates.untried(history.settings, tried))
-        return found[int(np.argmax(self._model.predict(found)[1]))] if found else None
+        if not found:
+            return None
+        worth = self._model.predict(found)[1] / list(map(self._ledger.relative_seconds, found))
+        return found[int(np.argmax(worth))]
 
     def can_choose_now(self, study: Study) -> bool:
-        history = History.of(study)
+        history = self._history(study)
         running, is_slow = set(map(key_of, history.running)), KnownSlow(self.space, history.finished)
         if len(history.tried) <= len(self._spread) + 1 and distinct(self._spread, history.tried):
             return True
@@ -81,6 +89,18 @@ class DefaultSampler(SpaceSampler):
             if not all(map(is_slow, distinct(guesses, history.tried))):
                 return True
         return True
+
+    def _history(self, study: Study) -> History:
+        """Where an earlier run of the study has compared its best settings, their scores follow from that too."""
+        history = History.of(study)
+        if not self._ledger.pairs(Purpose.CHOICE):
+            return history
+        model = Model(self.space, self._ledger.observations())
+        means = model.differences([each.settings for each in history.finished], self.space.baseline).mean
+        pairs = zip(history.finished, means, strict=True)
+        return replace(
+            history, finished=[replace(each, score=mean) if each.score < np.inf else each for each, mean in pairs]
+        )
 
     def _steps(self, history: History, is_slow: KnownSlow) -> Iterator[tuple[list[Settings], list[Settings]]]:
         """The settings whose best a step starts from, and its guesses, which so differ in one thing."""

@@ -1,0 +1,188 @@
+"""Chooses the winner, by measuring whichever comparison is worth most for its time, for as long as one is."""
+
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from tuner._measure.interface import Purpose
+from tuner._results.result import Effect
+from tuner._space.space import INHERITED, Space, key_of
+from tuner._space.values import Settings, changes
+from tuner._study.contest import Contest, Price
+from tuner._study.experiment import Experiment
+from tuner._study.ledger import Ledger
+from tuner._study.model import Sides
+from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
+from tuner._study.variants import THREAD_COUNTS, Variants
+
+# What a changed setting must gain to stay is the noise of one measurement, within these bounds.
+_LEAST_PRICE, _MOST_PRICE = 0.01, 0.02
+# A comparison is made while it is expected to improve the choice by this much for each of its seconds.
+_WORTH_A_SECOND = 0.00004
+# However quick comparisons are, they count as this long, and there are no more than so many after the last trial.
+_LEAST_SECONDS = 2.0
+_MOST_COMPARISONS = 28
+# So many of the fastest settings lend their values to the best one.
+_LEADERS = 8
+# Effects that are smaller than this are taken to add up, and so can share a pair.
+_SMALL = 0.08
+# So many such pairs are drawn for each comparison, and each takes a change with this chance.
+_MIXES = 12
+_TAKEN = 0.75
+# Settings with less chance of a gain than this are not confirmed.
+_LEAST_CHANCE = 0.02
+
+
+class Choice:
+    def __init__(self, experiment: Experiment, space: Space, ledger: Ledger, contest: Contest) -> None:
+        self._experiment, self._space, self._ledger, self._contest = experiment, space, ledger, contest
+        self._variants = Variants(space, ledger.trials)
+        self._comparisons = sum(pair.after_trials == len(ledger.trials) for pair in ledger.pairs(Purpose.CHOICE))
+        self._has_failed, self._random = False, random.Random(self._comparisons)
+        self._checked: list[Settings] = []
+        self.out_of_time = False
+
+    def best(self) -> Settings | None:
+        """The best of the settings that have been measured, other than the baseline's."""
+        while incumbent := self._incumbent():
+            if not (self._compare(incumbent, self._rivals(incumbent), self._price) or self._checks_loser(incumbent)):
+                fewest = self._on_fewest_cores(incumbent)
+                # It may have crashed in those comparisons.
+                if self._contest.may_win(fewest):
+                    simplest = self._variants.without_the_idle(fewest)
+                    return simplest if self._contest.may_win(simplest) else fewest
+        return None
+
+    def may_gain(self, settings: Settings) -> bool:
+        return bool(self._contest.chances_to_gain([settings], is_open=True)[0] > _LEAST_CHANCE)
+
+    def effects(self, settings: Settings) -> tuple[Effect, ...]:
+        effects = [self._effect(settings, name) for name in self._space.changes(settings)]
+        return tuple(sorted(effects, key=lambda effect: -(effect.gain or 0)))
+
+    def _price(self, settings: Settings) -> float:
+        return min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), _MOST_PRICE) * self._variants.changes_in(
+            settings
+        )
+
+    def _incumbent(self) -> Settings | None:
+        return next(iter(self._contest.ranked(self._contest.measured.values(), self._price)), None)
+
+    def _rivals(self, incumbent: Settings) -> list[Settings]:
+        """The other leaders, the incumbent with one change, and where such changes lead if each is taken that pays."""
+        contest = self._contest
+        leaders = contest.ranked(contest.measured.values(), lambda _: 0)[:_LEADERS]
+        rivals, reached = list(leaders), incumbent
+        for _ in self._space.axes:
+            near = [*self._variants.put_backs(reached).values(), *self._variants.swaps(reached, leaders)]
+            rivals += near if reached is incumbent else [reached]
+            if (better := contest.ranked([reached, *near], self._price)[0]) == reached:
+                break
+            reached = better
+        return [each for each in contest.ranked([*rivals, reached], self._price) if each != incumbent]
+
+    def _checks_loser(self, incumbent: Settings) -> bool:
+        """Before a study ends without a confirmation, one more pair shows that this was not down to a stall."""
+        if self.may_gain(incumbent) or self._checked or not self._experiment.has_time_for(1):
+            return False
+        self._checked.append(incumbent)
+        self._measure(incumbent, self._space.baseline)
+        return True
+
+    def _compare(self, incumbent: Settings, rivals: list[Settings], price: Price) -> bool:
+        """False if no comparison is worth its time, or there is none left."""
+        if not rivals or self._comparisons >= _MOST_COMPARISONS:
+            return False
+        contest = self._contest
+        by_noise, by_running = contest.stakes(incumbent, rivals, price)
+        pairs = [(rival, incumbent) for rival in rivals]
+        pairs += self._mixes(incumbent, [rivals[index] for index in np.argsort(-by_noise)])
+        worth = contest.model.shares_told(pairs, rivals, incumbent) @ by_noise
+        worth[: len(rivals)] += by_running
+        worth /= [max(_LEAST_SECONDS, contest.seconds(pair)) for pair in pairs]
+        if worth.max() < _WORTH_A_SECOND:
+            return False
+        if not self._experiment.has_time_for(1 + RESERVED_LAUNCHES):
+            self.out_of_time = True
+            return False
+        self._measure(*pairs[int(worth.argmax())])
+        return True
+
+    def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
+        """Pairs that share out the small changes of several rivals. Each tells as much as a pair of its own would."""
+        found = self._contest.model.differences(rivals, incumbent)
+        are_small = np.abs(found.mean) + np.sqrt(found.variance) < _SMALL
+        small = [_differing(rival, incumbent) for rival, is_small in zip(rivals, are_small, strict=True) if is_small]
+        # After a failure there would be no telling whose it was.
+        for _ in range(_MIXES * (len(small) > 1 and not self._has_failed)):
+            sides, taken = [dict(incumbent), dict(incumbent)], set[str]()
+            for change in small:
+                if taken.isdisjoint(change) and self._random.random() < _TAKEN:
+                    self._random.choice(sides).update(change)
+                    taken |= change.keys()
+            one, other = map(self._space.try_resolve, sides)
+            if one and other and one != other and self._contest.may_win(one) and self._contest.may_win(other):
+                yield one, other
+
+    def _measure(self, settings: Settings, reference: Settings) -> None:
+        experiment, space = self._experiment, self._space
+        experiment.observer.step(f"comparing the best settings, which differ in {changes(settings, reference)}")
+        # The sides take turns at going first, so that a trend cancels.
+        plans, is_even = (space.plan(settings), space.plan(reference)), self._comparisons % 2 == 0
+        request = experiment.request(*plans, purpose=Purpose.CHOICE, fresh=True, reference_first=is_even)
+        failure = experiment.measure(request).failure
+        self._comparisons += 1
+        self._contest.read()
+        self._has_failed |= bool(failure)
+        if failure and not failure.in_reference and experiment.time_left > 0:
+            self._contest.leave_out(settings)
+
+    def _on_fewest_cores(self, best: Settings) -> Settings:
+        """Bisects for the start of the plateau."""
+        fastest = best
+        for name in THREAD_COUNTS if self._space.changes(best).keys() - {INHERITED} and self.may_gain(best) else ():
+            fewer = self._variants.fewer_threads(best, name)
+            while fewer:
+                middle = len(fewer) // 2
+                if self._is_as_fast(fewer[middle], fastest):
+                    best, fewer = fewer[middle], fewer[:middle]
+                else:
+                    fewer = fewer[middle + 1 :]
+        return best
+
+    def _is_as_fast(self, smaller: Settings, fastest: Settings) -> bool:
+        def price(settings: Settings) -> float:
+            return -TIE if settings == smaller else 0
+
+        contest = self._contest
+        while contest.may_win(smaller) and self._compare(fastest, [smaller], price):
+            pass
+        if not contest.may_win(smaller) or key_of(smaller) not in contest.measured:
+            return False
+        found = contest.model.differences([smaller], fastest)
+        return bool(found.mean[0] < TIE and found.mean[0] + math.sqrt(found.variance[0]) < 2 * TIE)
+
+    def _effect(self, settings: Settings, name: str) -> Effect:
+        space, gain, reason = self._space, None, ""
+        simpler = self._variants.put_backs(settings).get(name)
+        if not self._variants.may_put_back(name):
+            reason = "as in every trial" if name == INHERITED else "set by you"
+        elif simpler is None:
+            reason = "comes with the layout"
+        elif space.changes(simpler) and not self._contest.may_win(simpler):
+            reason = "needed to run, or to keep to the limits"
+        elif space.changes(simpler):
+            found = self._contest.model.differences([simpler], settings)
+            if found.mean[0] > max(_LEAST_PRICE, math.sqrt(found.variance[0])):
+                gain = math.exp(found.mean[0])
+            elif space.cores(settings) < space.cores(simpler):
+                reason = "as fast on fewer cores"
+            else:
+                reason = "not checked in time" if self.out_of_time else "too little to tell"
+        return Effect(name, settings.get(name), space.baseline.get(name), gain, reason)
+
+
+def _differing(settings: Settings, reference: Settings) -> Settings:
+    return {name: settings.get(name) for name in settings | reference if settings.get(name) != reference.get(name)}

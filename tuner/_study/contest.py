@@ -1,0 +1,95 @@
+"""The settings that may still win, what the model makes of them, and the comparisons that would tell more."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from scipy.special import ndtr
+
+from tuner._measure.interface import Purpose, Sample
+from tuner._space.space import SettingsKey, Space, key_of
+from tuner._space.values import Settings
+from tuner._study.experiment import Experiment
+from tuner._study.ledger import Ledger
+from tuner._study.model import Array, Model, Sides
+from tuner._study.same_text import is_held_back
+from tuner._study.thresholds import LEAST_GAIN
+
+# The chance that any one figure is a stall or a freak.
+_STALLS = 0.02
+
+Price = Callable[[Settings], float]
+
+
+class Contest:
+    def __init__(self, experiment: Experiment, space: Space, ledger: Ledger, crashed: Iterable[Settings]) -> None:
+        self._experiment, self._space, self._ledger = experiment, space, ledger
+        self._crashed = set(map(key_of, crashed))
+        self.read()
+
+    def read(self) -> None:
+        """Takes in what the ledger holds now."""
+        experiment, ledger = self._experiment, self._ledger
+        observations, pairs = ledger.observations(), ledger.pairs(Purpose.CHOICE)
+        self.model = Model(self._space, observations)
+        self.measured = {key_of(side): side for each in observations for side in (each.settings, each.reference)}
+        seen = [(trial.settings, trial.sample) for trial in ledger.trials]
+        seen += [(pair.settings, pair.measurement.sample) for pair in pairs]
+        seen += [(pair.reference, pair.measurement.reference) for pair in pairs]
+        self.samples: dict[SettingsKey, Sample] = {key_of(each): sample for each, sample in reversed(seen) if sample}
+        failed = [trial.settings for trial in ledger.trials if trial.failure and not trial.failure.is_passing]
+        failed += [pair.settings for pair in pairs if pair.measurement.failure]
+        failed += [settings for settings, _ in experiment.crashes]
+        failed += [settings for settings, sample in seen if sample and not self._is_allowed(settings, sample)]
+        self._out = self._crashed | set(map(key_of, failed))
+
+    def leave_out(self, settings: Settings) -> None:
+        self._crashed.add(key_of(settings))
+        self._out.add(key_of(settings))
+
+    def may_win(self, settings: Settings) -> bool:
+        return key_of(settings) not in self._out and bool(self._space.changes(settings))
+
+    def ranked(self, candidates: Iterable[Settings], price: Price) -> list[Settings]:
+        """Those that may win, by their time and their price. Any that gain enough to be exported come first."""
+        distinct = [each for each in {key_of(each): each for each in candidates}.values() if self.may_win(each)]
+        if not distinct:
+            return []
+        means = self.model.differences(distinct, self._space.baseline).mean
+        order = np.lexsort((means + list(map(price, distinct)), means > -math.log(LEAST_GAIN)))
+        return [distinct[index] for index in order]
+
+    def chances_to_gain(self, candidates: list[Settings], *, is_open: bool = False) -> Array:
+        """That each gains enough to be exported."""
+        found = self.model.differences(candidates, self._space.baseline, is_open=is_open)
+        return np.asarray(ndtr((-found.mean - math.log(LEAST_GAIN)) / np.sqrt(found.variance)))
+
+    def stakes(self, incumbent: Settings, rivals: list[Settings], price: Price) -> tuple[Array, Array]:
+        """What the choice stands to lose to each rival: by the noise, and by what only a run of that rival can show."""
+        found, doubts = (self.model.differences(rivals, incumbent, is_open=each) for each in (False, True))
+        prices = np.array(list(map(price, rivals))) - price(incumbent)
+        behind_without = found.mean_without + prices[:, None]
+        if_one_stalled = _expected_lead(behind_without, found.variance_without).max(1)
+        # Settings that look better can win only once they have run.
+        has_not_run = np.array([key_of(each) not in self.measured for each in rivals])
+        unproved = np.maximum(0, -(found.mean + prices)) * has_not_run
+        # It matters which is the best only if that gains enough to be exported.
+        chances = self.chances_to_gain([incumbent, *rivals])
+        matters = np.maximum(chances[0], chances[1:])
+        by_noise = _expected_lead(np.abs(doubts.mean + prices), doubts.variance)
+        by_stalls = _STALLS * np.maximum(0, if_one_stalled - _expected_lead(found.mean + prices, found.variance))
+        return by_noise * matters, (by_stalls + unproved) * matters
+
+    def seconds(self, pair: Sides) -> float:
+        return self._ledger.pair_seconds() * sum(map(self._ledger.relative_seconds, pair)) / 2
+
+    def _is_allowed(self, settings: Settings, sample: Sample) -> bool:
+        experiment = self._experiment
+        return not (experiment.limits.broken_by(sample) or is_held_back(experiment.job, self._space, settings, sample))
+
+
+def _expected_lead(behind: Array, variance: Array) -> Array:
+    """By how much something that is so far behind, give or take, is ahead on average."""
+    deviation = np.sqrt(variance)
+    score = behind / deviation
+    return np.asarray(deviation * (np.exp(-(score**2) / 2) / math.sqrt(math.tau) - score * ndtr(-score)))
