@@ -18,9 +18,9 @@ test: install-tests
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
 	$(BIN)/python -m compileall -q tuner
 	$(BIN)/pytest $(PARALLEL) -m '$(USUAL) and not two_cpus'
-	$(STOCK)/bin/python -m pytest $(PARALLEL) -m '$(USUAL) and not two_cpus' tests/model
+	$(STOCK)/bin/python -m pytest $(PARALLEL) -m '$(USUAL) and not two_cpus' tests/worker
 	$(BIN)/pytest -m '$(USUAL) and two_cpus'
-	$(STOCK)/bin/python -m pytest -m '$(USUAL) and two_cpus' tests/model
+	$(STOCK)/bin/python -m pytest -m '$(USUAL) and two_cpus' tests/worker
 
 test-quick: .venv/.test
 	$(BIN)/pytest $(PARALLEL) -m 'quick and not slow and not two_cpus'

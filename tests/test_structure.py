@@ -53,6 +53,12 @@ def test_no_private_name_of_optuna_is_imported():
     assert [name for name in imports_in("tuner") if name.startswith("optuna") and "._" in name] == []
 
 
+@pytest.mark.quick
+def test_a_study_never_asks_what_kind_of_scenario_it_has():
+    source = "".join(file.read_text() for file in (REPOSITORY / "tuner/_study").rglob("*.py"))
+    assert set(re.findall(r"scenario\.(\w+)", source)) <= {"objective", "describe", "closing_launches"}
+
+
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
     """A copy of the package with each example of the development page added as that page says."""

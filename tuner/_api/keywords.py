@@ -6,45 +6,32 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tuner._api import values
-from tuner._api.options import StudyOptions
+from tuner._api.options import DEFAULT_STORAGE, SAMPLERS, StudyOptions
 from tuner._core.errors import InputError, unknown
-from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._space.spec import Assignment
 
-_QUANTITIES = {
-    "timeout": values.DURATION,
-    "trial_timeout": values.DURATION,
-    "max_p99": values.LATENCY,
-    "max_first_token": values.LATENCY,
-    "max_memory": values.SIZE,
-}
-_CHOICES = {
-    "target": values.TARGETS,
-    "decimal_mark": values.DECIMAL_MARKS,
-    "count_by": values.COUNT_BY,
-    "objective": tuple(STEP_OBJECTIVES),
-    "sampler": values.SAMPLERS,
-}
+_DECLARED = {name: declared for name, _, declared in StudyOptions.declared()}
 
 
 def study_options(keywords: Mapping[str, Any]) -> StudyOptions:
     given = {name: _converted(name, value) for name, value in keywords.items() if value is not None}
     given["assignments"] = given.pop("settings", ())
-    given.setdefault("storage", os.environ.get("TUNE_STORAGE") or values.DEFAULT_STORAGE)
+    given.setdefault("storage", os.environ.get("TUNE_STORAGE") or DEFAULT_STORAGE)
     try:
         options = TypeAdapter(StudyOptions).validate_python(given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = "settings" if problem["loc"][0] == "assignments" else problem["loc"][0]
         raise InputError(f"{name}: {problem['msg']}.") from None
-    for name in ("trials", "prompt_tokens", "new_tokens", *_QUANTITIES):
-        if (amount := getattr(options, name)) is not None and not amount > 0:
-            raise InputError(f"{name} must be above 0, not {amount}.")
-    if not (options.tolerance or 0) >= 0:
-        raise InputError(f"tolerance must be at least 0, not {options.tolerance}.")
-    if options.data and not options.data.is_dir():
-        raise InputError(f"data: {options.data} is not a folder.")
+    for name, declared in _DECLARED.items():
+        if (value := getattr(options, name)) is None:
+            continue
+        if declared.least == 0 and not value >= 0:
+            raise InputError(f"{name} must be at least 0, not {value}.")
+        if (declared.least or declared.quantity) and not value > 0:
+            raise InputError(f"{name} must be above 0, not {value}.")
+        if declared.is_folder and not value.is_dir():
+            raise InputError(f"{name}: {value} is not a folder.")
     return options
 
 
@@ -59,16 +46,17 @@ def _converted(name: str, value: Any) -> Any:
         return str(value)
     if name == "settings":
         return _assignments(value)
-    if name in _QUANTITIES and isinstance(value, str):
-        return _QUANTITIES[name].parse(value)
+    declared = _DECLARED[name]
+    if declared.quantity and isinstance(value, str):
+        return declared.quantity.parse(value)
     if name == "sampler" and not isinstance(value, str):
         from optuna.samplers import BaseSampler
 
         if not isinstance(value, BaseSampler):
-            raise InputError(f"sampler is one of {', '.join(values.SAMPLERS)}, or an Optuna sampler, not {value!r}.")
-    elif name in _CHOICES:
-        if str(value).lower() not in _CHOICES[name]:
-            raise unknown(name, value, _CHOICES[name])
+            raise InputError(f"sampler is one of {', '.join(SAMPLERS)}, or an Optuna sampler, not {value!r}.")
+    elif declared.choices:
+        if str(value).lower() not in declared.choices:
+            raise unknown(name, value, declared.choices)
         return str(value).lower()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 

@@ -22,6 +22,7 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
     common = _common_job(options)
     job = next(filter(None, (scenario.job_for(options, common) for scenario in SCENARIOS)))
     scenario, command = scenario_of(job), options.command
+    options.refuse_all_but(scenario.takes)
     if not scenario.has_steps and (options.objective != "throughput" or limits_latency):
         raise InputError("a latency needs steps to time: use --steps, or print the latency and use --metric.")
     if command and "{" not in command[0] and runs_here and not shutil.which(command[0]):

@@ -10,7 +10,6 @@ import click
 from tuner._api.work import read_work, space_for
 from tuner._cli import options
 from tuner._cli.console import show, show_json
-from tuner._cli.grouped_help import GroupedCommand
 from tuner._cli.side_by_side import Row, measure_rows, refuse_what_is_lacking
 from tuner._core.errors import InputError
 from tuner._deploy import envfile
@@ -27,9 +26,11 @@ from tuner._space.plan import LaunchPlan, instances_of
 from tuner._space.spec import SpaceSpec, only_named, with_overrides
 
 
-@click.command(cls=GroupedCommand, options_metavar="[OPTIONS]")
+@click.command(cls=options.GroupedCommand, options_metavar="[OPTIONS]")
 @click.argument("entries", nargs=-1, required=True, metavar="ENTRY... [-- COMMAND...]")
-@options.work
+@options.of(WorkOptions)
+@options.verbose
+@options.as_json
 @click.option(
     "--pairs", type=click.IntRange(min=3), metavar="N", default=4, help="Fresh pairs for each row. Default: 4."
 )

@@ -23,7 +23,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 @click.command()
-@options.storage
+@options.named("storage")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", default=8080, help="Default: 8080.")
 def command(storage: str, port: int) -> None:
     """Serve optuna-dashboard on loopback. From another machine, use: ssh -L 8080:127.0.0.1:8080 HOST"""

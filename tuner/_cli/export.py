@@ -14,7 +14,7 @@ from tuner._storage.files import write_atomically
 
 @click.command()
 @options.stored_study
-@options.storage
+@options.named("storage")
 @click.option("--format", "format_name", type=options.OneOf(FORMATS), default="env", help="Default: env.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Default: stdout.")
 def command(study: str | None, storage: str, format_name: str, output: Path | None) -> None:

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import click
 
-from tuner._api import values
+from tuner._api.options import StudyOptions
 from tuner._api.process_state import logged_to_stderr
 from tuner._core.errors import InputError, unknown
-from tuner._core.objectives import STEP_OBJECTIVES
+from tuner._measure.option import Option, Options, Quantity
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Amount(click.ParamType):  # type: ignore[type-arg]
-    def __init__(self, quantity: values.Quantity) -> None:
+    def __init__(self, quantity: Quantity) -> None:
         self.name, self._quantity = quantity.name, quantity
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -38,9 +38,67 @@ class OneOf(click.Choice):  # type: ignore[type-arg]
         return str(unknown("value", value, self.choices))
 
 
-DURATION = Amount(values.DURATION)
-LATENCY = Amount(values.LATENCY)
-SIZE = Amount(values.SIZE)
+def _type_of(kind: Any, declared: Option) -> Any:
+    kinds = get_args(kind) or (kind,)
+    if declared.choices:
+        return OneOf(declared.choices)
+    if declared.quantity:
+        return Amount(declared.quantity)
+    if Path in kinds:
+        return click.Path(exists=declared.is_folder, file_okay=not declared.is_folder, path_type=Path)
+    if declared.least is not None:
+        return (click.IntRange if int in kinds else click.FloatRange)(min=declared.least)
+    return int if int in kinds else None
+
+
+def _as_click_option(name: str, kind: Any, declared: Option) -> Callable[[F], F]:
+    flag = declared.flag or f"--{name.replace('_', '-')}"
+    if kind is bool:
+        return click.option(flag, name, is_flag=True, help=declared.help)
+    return click.option(
+        flag,
+        name,
+        type=_type_of(kind, declared),
+        default=declared.default,
+        multiple=get_origin(kind) is tuple,
+        metavar=declared.metavar,
+        envvar=declared.variable,
+        help=declared.help,
+    )
+
+
+_DECLARED: dict[str, Any] = {each[0]: _as_click_option(*each) for each in StudyOptions.declared()}
+
+
+def named(*names: str) -> Callable[[F], F]:
+    """Adds those of a study's options to a command."""
+
+    def decorate(function: F) -> F:
+        for name in reversed(names):
+            function = _DECLARED[name](function)
+        return function
+
+    return decorate
+
+
+def of(model: type[Options]) -> Callable[[F], F]:
+    return named(*(name for name, _, _ in model.declared()))
+
+
+class GroupedCommand(click.Command):
+    """Shows the options in the groups of their models."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {each.name: row for each in self.get_params(ctx) if (row := each.get_help_record(ctx))}
+        groups = {
+            group.title: [rows.pop(name) for name, _, _ in group.declared() if name in rows]
+            for group in StudyOptions.groups()
+        }
+        for title, own in (groups | {"Other options": list(rows.values())}).items():
+            if own:
+                with formatter.section(title):
+                    formatter.write_dl(own)
+
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 sysroot = click.option(
@@ -48,26 +106,7 @@ sysroot = click.option(
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A recorded /sys and /proc to use instead.",
 )
-assignments = click.option(
-    "--set", "assignments", multiple=True, metavar="NAME=VALUE[,VALUE]", help="Fix or narrow one setting."
-)
-storage = click.option(
-    "--storage",
-    metavar="URL",
-    default=values.DEFAULT_STORAGE,
-    envvar="TUNE_STORAGE",
-    help=f"Default: $TUNE_STORAGE, or {values.DEFAULT_STORAGE}.",
-)
 stored_study = click.option("--study", metavar="NAME", help="Default: the latest study.")
-python = click.option("--python", metavar="PATH", help="The interpreter that runs the trials.")
-header = click.option(
-    "--header", multiple=True, metavar="'NAME: VALUE'", help="Sent with each request. Its value is never stored."
-)
-in_place = click.option("--in-place", is_flag=True, help="Let your code write to the real files.")
-allow_network = click.option(
-    "--allow-network", is_flag=True, help="Let your code reach databases, queues, trackers and downloads."
-)
-wait = click.option("--wait", is_flag=True, help="If another study holds these CPUs, wait for it.")
 verbose = click.option(
     "-v",
     "--verbose",
@@ -76,56 +115,3 @@ verbose = click.option(
     callback=_log_verbosely,
     help="Show what was left out, each launch, and what it was seen to run with.",
 )
-
-_WORK = (
-    click.option("--target", type=OneOf(values.TARGETS), help="Tune training, inference or text generation."),
-    click.option(
-        "--workload",
-        metavar="NAME",
-        help="A torchvision classifier (default: resnet50), mlp, bert, dien, tensor-ops, hf:NAME or FILE.py:FUNCTION.",
-    ),
-    click.option(
-        "--data",
-        type=click.Path(exists=True, file_okay=False, path_type=Path),
-        help="An image folder or CIFAR-10, for a vision model.",
-    ),
-    click.option("--steps", is_flag=True, help="COMMAND is an unedited PyTorch program: tune its models too."),
-    click.option("--count-by", type=OneOf(values.COUNT_BY), help="What one step of it is. Default: found by watching."),
-    click.option("--samples-per-step", metavar="N", help="A number, or a {name} of COMMAND. Default: the batch."),
-    click.option("--serve", metavar="URL", help="COMMAND is a server, and requests go here. {port} is a free port."),
-    click.option(
-        "--requests",
-        type=click.Path(path_type=Path),
-        metavar="FILE",
-        help="JSON Lines of bodies to POST. Default: GET.",
-    ),
-    header,
-    click.option(
-        "--prompts", type=click.Path(path_type=Path), metavar="FILE", help="For generation: one prompt on each line."
-    ),
-    click.option("--prompt-tokens", type=click.IntRange(min=1), metavar="N", help="Of made-up prompts. Default: 32."),
-    click.option("--new-tokens", type=click.IntRange(min=1), metavar="N", help="To generate for each. Default: 32."),
-    in_place,
-    allow_network,
-    click.option("--metric", metavar="REGEX", help="The objective is group 1 of the last match in COMMAND's output."),
-    click.option("--maximize", is_flag=True, help="A higher metric is better."),
-    click.option("--decimal-mark", type=OneOf(values.DECIMAL_MARKS), help="How to read a metric such as 1,234."),
-    click.option("--objective", type=OneOf(STEP_OBJECTIVES), default="throughput", help="Default: throughput."),
-    click.option("--tolerance", type=click.FloatRange(min=0), help="Allowed error against fp32. Default: 0.05."),
-    click.option("--data-parallel", is_flag=True, help="Several instances of COMMAND share the work as ranks."),
-    click.option("--one-at-a-time", is_flag=True, help="Never keep two copies alive at once (ports, databases)."),
-    click.option("--space", type=click.Path(path_type=Path), metavar="FILE", help="A space file to use instead."),
-    assignments,
-    python,
-    click.option("--trial-timeout", type=DURATION, help="Limit for one launch."),
-    wait,
-    verbose,
-    as_json,
-)
-
-
-def work(function: F) -> F:
-    """What to measure."""
-    for option in reversed(_WORK):
-        function = option(function)
-    return function

@@ -25,7 +25,7 @@ from tuner._space.values import Settings, describe
 
 @click.command()
 @options.sysroot
-@options.assignments
+@options.named("assignments")
 @options.as_json
 def command(sysroot: Path | None, assignments: tuple[str, ...], as_json: bool) -> None:
     """Show the launch that settings lead to. Instances are pinned and their memory bound, unless you say otherwise."""

@@ -11,7 +11,7 @@ from tuner._storage.files import study_folder, write_atomically
 
 @click.command()
 @options.stored_study
-@options.storage
+@options.named("storage")
 @click.option(
     "-o",
     "--output",

@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 
-from tuner._api import values
+from tuner._api.options import DEFAULT_STORAGE, StudyOptions
 from tuner._cli import options
-from tuner._cli.grouped_help import GroupedCommand
 from tuner._cli.main import COMMANDS
 from tuner._core.errors import InputError
 from tuner._core.imports import hidden
@@ -20,28 +19,12 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
 )
 
 
-@click.command(cls=GroupedCommand, epilog=_EPILOG, options_metavar="[OPTIONS] [-- COMMAND...]")
-@options.work
-@click.option(
-    "--trials",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Distinct settings in all. Default: until more are unlikely to pay, and at most 50.",
-)
-@click.option("--timeout", type=options.DURATION, help="Limit for the whole study, confirmation included.")
-@click.option("--max-p99", type=options.LATENCY, help="A p99 latency of steps or requests to keep within.")
-@click.option("--max-first-token", type=options.LATENCY, help="A time to the first token to keep within.")
-@click.option("--max-memory", type=options.SIZE, help="Memory, over all instances, that the winner must meet.")
-@click.option("--study", metavar="NAME", help="Default: a name from the workload. Repeating a command resumes it.")
-@options.storage
-@click.option("--scheduler", metavar="ADDRESS", help="Spread the trials over this Dask scheduler's workers.")
-@click.option("--mlflow", metavar="URI", help="Also log the study to MLflow.")
-@click.option("--seed", type=int, metavar="N", default=0, help="Seeds the choice of trials.")
-@click.option(
-    "--sampler", type=options.OneOf(values.SAMPLERS), default="tune", help="Chooses the trials. Default: tune."
-)
+@click.command(cls=options.GroupedCommand, epilog=_EPILOG, options_metavar="[OPTIONS] [-- COMMAND...]")
+@options.of(StudyOptions)
 @click.option("--dry-run", is_flag=True, help="Show the space, what was left out and a time estimate.")
 @options.sysroot
+@options.verbose
+@options.as_json
 @click.version_option(package_name="tune")
 @click.pass_obj
 def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_json: bool, **given: Any) -> None:
@@ -53,7 +36,6 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
     tune --serve 'http://127.0.0.1:{port}/' --max-p99 200ms -- uvicorn app:app --port '{port}'
     tune --metric 'images/s: (\\S+)' --maximize -- ./benchmark
     """
-    from tuner._api.options import StudyOptions
     from tuner._api.run import run, set_up
     from tuner._cli.console import show, show_json
     from tuner._cli.dry_run import show_space
@@ -75,5 +57,5 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
         show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
     else:
         verbose = logging.getLogger("tuner").isEnabledFor(logging.DEBUG)
-        storage = "" if chosen.storage == values.DEFAULT_STORAGE else f" --storage {shlex.quote(finished.storage)}"
+        storage = "" if chosen.storage == DEFAULT_STORAGE else f" --storage {shlex.quote(finished.storage)}"
         show(summary.screen(finished.result, finished.trials, finished.env_file, storage, verbose=verbose))

@@ -11,7 +11,6 @@ from rich.text import Text
 from tuner._api.work import read_work, space_for
 from tuner._cli import options
 from tuner._cli.console import notice, show, show_json
-from tuner._cli.grouped_help import GroupedCommand
 from tuner._cli.side_by_side import measure_rows, refuse_what_is_lacking
 from tuner._core.errors import InputError, unknown
 from tuner._host.host import Host
@@ -31,9 +30,11 @@ from tuner._study.plateau import plateau
 _BAR_WIDTH = 30
 
 
-@click.command(cls=GroupedCommand, options_metavar="[OPTIONS]")
+@click.command(cls=options.GroupedCommand, options_metavar="[OPTIONS]")
 @click.argument("setting", metavar="SETTING[=VALUE,VALUE] [-- COMMAND...]")
-@options.work
+@options.of(WorkOptions)
+@options.verbose
+@options.as_json
 @click.option(
     "--pairs", type=click.IntRange(min=3), metavar="N", default=3, help="Fresh pairs for each value. Default: 3."
 )

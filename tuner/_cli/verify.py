@@ -27,12 +27,9 @@ from tuner._study.thresholds import MOST_PAIRS
 
 @click.command()
 @click.argument("file", type=Path, metavar="FILE [-- COMMAND...]")
-@options.python
+@options.named("python")
 @click.option("--serve", metavar="URL", help="Where the requests go, if that URL held a secret.")
-@options.header
-@options.in_place
-@options.allow_network
-@options.wait
+@options.named("header", "in_place", "allow_network", "wait")
 @options.verbose
 @options.as_json
 @click.pass_obj

@@ -12,6 +12,7 @@ from tuner._host.detect import detect
 from tuner._host.host import Host
 from tuner._host.software import probe
 from tuner._measure.job import Job
+from tuner._measure.option import Options
 from tuner._measure.pairing.runner import Work
 from tuner._measure.protection import wording
 from tuner._measure.protection.policy import Protection, abilities
@@ -25,6 +26,8 @@ from tuner._space.setting import Context
 class Scenario(ABC):
     # The values of `Job.mode` that it stands for.
     modes: ClassVar[tuple[str, ...]]
+    # The models of the options that it takes, beside those for any work.
+    takes: ClassVar[tuple[type[Options], ...]] = ()
     # Whether single steps are timed, which gives latencies.
     has_steps: ClassVar[bool] = False
     # Whether tune builds the model, and so applies and checks its settings.
@@ -42,7 +45,7 @@ class Scenario(ABC):
     @classmethod
     @abstractmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
-        """`common` completed, if the options ask for this scenario. Options that do not fit it raise."""
+        """`common` completed, if the options ask for this scenario."""
 
     @property
     @abstractmethod

@@ -11,7 +11,6 @@ from pathlib import Path
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
-from tuner._measure.work_options import WorkOptions
 from tuner._space.setting import Context
 
 _SCRIPT_SUFFIXES = (".py", ".sh")
@@ -21,12 +20,6 @@ _OTHER_LANGUAGES = (".bash", ".pl", ".rb", ".js", ".mjs", ".R", ".jl", ".lua", "
 class UserProgram(Scenario):
     @abstractmethod
     def timed_by(self) -> str: ...
-
-    @staticmethod
-    def check(options: WorkOptions) -> None:
-        options.refuse(("workload", "data"), "does not go with a command after --")
-        if not options.metric:
-            options.refuse(("maximize", "decimal_mark"), "needs --metric")
 
     @property
     def interpreter(self) -> str:

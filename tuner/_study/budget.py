@@ -8,15 +8,24 @@ from tuner._results.result import Trial, is_fp32
 from tuner._space.catalog.model import backend_in
 from tuner._space.narrow import recipe
 from tuner._space.space import Space
-from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, PAIRS, RESERVED_LAUNCHES, share_in_group
+from tuner._study.thresholds import (
+    CLEAR_LEAD,
+    FEWEST_CONFIRMING_PAIRS,
+    FEWEST_PAIRS,
+    LEAST_GAIN,
+    RESERVED_LAUNCHES,
+    share_in_group,
+)
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
 FRESH_PAIR = 1.4
 # The finals check every launch and seldom stop one early, so each takes as long as this many trials.
 _IN_THE_FINALS = 1.2
-# About how many comparisons the choice makes for each changed setting of the leader, and in all.
-_COMPARISONS_A_CHANGE = 3
-_MOST_COMPARISONS = 12
+# About how many comparisons the choice makes for each changed setting of the leader and in all, if they are quick.
+_COMPARISONS_A_CHANGE = 4
+_MOST_COMPARISONS = 20
+_QUICK_SECONDS = 3.0
+_FAR_LONGER = 2.5
 # The search has settled after this many trials without a gain, and two more for each doubling of the cores.
 _PATIENCE = 10
 # The first trials are seeds, which say little about what the search can still find.
@@ -34,10 +43,13 @@ def finals_seconds(space: Space, trials: Sequence[Trial], total: int, typical: f
     leader = min(trials[1:], key=lambda trial: trial.score, default=None)
     if leader is None or leader.score >= -CLEAR_LEAD:
         return typical * RESERVED_LAUNCHES
-    comparisons = min(_MOST_COMPARISONS, total, _COMPARISONS_A_CHANGE * len(space.changes(leader.settings)))
-    pairs = comparisons + PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
-    # A comparison starts the leader's backend on both sides.
-    return typical * FRESH_PAIR * pairs + _slower_start(leader, trials, typical) * (pairs + comparisons)
+    slower_start, wanted = _slower_start(leader, trials, typical), len(space.changes(leader.settings))
+    # A comparison starts the leader's backend on both sides, and the longer it takes the fewer are worth making.
+    comparing = typical * FRESH_PAIR + 2 * slower_start
+    share = min(1.0, math.sqrt(_QUICK_SECONDS / max(comparing, 1e-9)))
+    comparisons = share * min(_MOST_COMPARISONS, total, _COMPARISONS_A_CHANGE * wanted)
+    pairs = FEWEST_CONFIRMING_PAIRS + FEWEST_PAIRS * ((recipe(space) is not None) + (not is_fp32(leader.settings)))
+    return comparisons * comparing + pairs * (typical * FRESH_PAIR + slower_start)
 
 
 def seconds_alone(trial: Trial) -> float:
@@ -51,8 +63,9 @@ def _gate_seconds(trial: Trial) -> float:
 
 
 def _typical_seconds(trials: Sequence[Trial]) -> float:
-    """By the median, since the baseline and a first compilation take far longer than what follows."""
-    return statistics.median(seconds_alone(trial) - _gate_seconds(trial) for trial in trials)
+    """Without the baseline and a first compilation, which take far longer than what follows."""
+    seconds = [seconds_alone(trial) - _gate_seconds(trial) for trial in trials]
+    return statistics.fmean(each for each in seconds if each <= _FAR_LONGER * abs(statistics.median(seconds)))
 
 
 def seconds_left(space: Space, trials: Sequence[Trial], total: int, group: int) -> float:

@@ -18,12 +18,13 @@ from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is the noise of one measurement, within these bounds.
-_LEAST_PRICE, _MOST_PRICE = 0.01, 0.02
+_LEAST_PRICE, _MOST_PRICE = 0.01, 0.018
 # A comparison is made while it is expected to improve the choice by this much for each of its seconds.
-_WORTH_A_SECOND = 0.00004
+_WORTH_A_SECOND = 0.00003
 # However quick comparisons are, they count as this long, and there are no more than so many after the last trial.
 _LEAST_SECONDS = 2.0
 _MOST_COMPARISONS = 28
+_MOST_FOR_CORES = 8
 # So many of the fastest settings lend their values to the best one.
 _LEADERS = 8
 # Effects that are smaller than this are taken to add up, and so can share a pair.
@@ -31,8 +32,8 @@ _SMALL = 0.08
 # So many such pairs are drawn for each comparison, and each takes a change with this chance.
 _MIXES = 12
 _TAKEN = 0.75
-# Settings with less chance of a gain than this are not confirmed.
-_LEAST_CHANCE = 0.02
+# Settings with less chance of a gain than this are not confirmed. It is low, since the noise is known only roughly.
+_LEAST_CHANCE = 0.002
 
 
 class Choice:
@@ -41,7 +42,7 @@ class Choice:
         self._variants = Variants(space, ledger.trials)
         self._comparisons = sum(pair.after_trials == len(ledger.trials) for pair in ledger.pairs(Purpose.CHOICE))
         self._has_failed, self._random = False, random.Random(self._comparisons)
-        self._checked: list[Settings] = []
+        self._most, self._has_checked_loser = _MOST_COMPARISONS, False
         self.out_of_time = False
 
     def best(self) -> Settings | None:
@@ -56,7 +57,7 @@ class Choice:
         return None
 
     def may_gain(self, settings: Settings) -> bool:
-        return bool(self._contest.chances_to_gain([settings], is_open=True)[0] > _LEAST_CHANCE)
+        return bool(self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE)
 
     def effects(self, settings: Settings) -> tuple[Effect, ...]:
         effects = [self._effect(settings, name) for name in self._space.changes(settings)]
@@ -85,15 +86,15 @@ class Choice:
 
     def _checks_loser(self, incumbent: Settings) -> bool:
         """Before a study ends without a confirmation, one more pair shows that this was not down to a stall."""
-        if self.may_gain(incumbent) or self._checked or not self._experiment.has_time_for(1):
+        if self.may_gain(incumbent) or self._has_checked_loser or not self._experiment.has_time_for(1):
             return False
-        self._checked.append(incumbent)
+        self._has_checked_loser = True
         self._measure(incumbent, self._space.baseline)
         return True
 
     def _compare(self, incumbent: Settings, rivals: list[Settings], price: Price) -> bool:
         """False if no comparison is worth its time, or there is none left."""
-        if not rivals or self._comparisons >= _MOST_COMPARISONS:
+        if not rivals or self._comparisons >= self._most:
             return False
         contest = self._contest
         by_noise, by_running = contest.stakes(incumbent, rivals, price)
@@ -141,7 +142,7 @@ class Choice:
 
     def _on_fewest_cores(self, best: Settings) -> Settings:
         """Bisects for the start of the plateau."""
-        fastest = best
+        fastest, self._most = best, _MOST_COMPARISONS + _MOST_FOR_CORES
         for name in THREAD_COUNTS if self._space.changes(best).keys() - {INHERITED} and self.may_gain(best) else ():
             fewer = self._variants.fewer_threads(best, name)
             while fewer:

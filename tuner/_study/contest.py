@@ -1,11 +1,13 @@
 """The settings that may still win, what the model makes of them, and the comparisons that would tell more."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
 from scipy.special import ndtr
 
+from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Purpose, Sample
 from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings
@@ -15,8 +17,8 @@ from tuner._study.model import Array, Model, Sides
 from tuner._study.same_text import is_held_back
 from tuner._study.thresholds import LEAST_GAIN
 
-# The chance that any one figure is a stall or a freak.
-_STALLS = 0.02
+# What hangs on a figure that stands alone: about one in fifty is a stall or a freak, and hides a gain of 2%.
+_ON_ONE_FIGURE = 0.02 * 0.02
 
 Price = Callable[[Settings], float]
 
@@ -33,6 +35,9 @@ class Contest:
         observations, pairs = ledger.observations(), ledger.pairs(Purpose.CHOICE)
         self.model = Model(self._space, observations)
         self.measured = {key_of(side): side for each in observations for side in (each.settings, each.reference)}
+        self._runs, self._stalls = Counter[SettingsKey](), Counter[SettingsKey]()
+        for each, is_stall in zip(observations, self.model.are_stalls, strict=True):
+            (self._stalls if is_stall else self._runs).update((key_of(each.settings), key_of(each.reference)))
         seen = [(trial.settings, trial.sample) for trial in ledger.trials]
         seen += [(pair.settings, pair.measurement.sample) for pair in pairs]
         seen += [(pair.reference, pair.measurement.reference) for pair in pairs]
@@ -59,17 +64,15 @@ class Contest:
         order = np.lexsort((means + list(map(price, distinct)), means > -math.log(LEAST_GAIN)))
         return [distinct[index] for index in order]
 
-    def chances_to_gain(self, candidates: list[Settings], *, is_open: bool = False) -> Array:
+    def chances_to_gain(self, candidates: list[Settings]) -> Array:
         """That each gains enough to be exported."""
-        found = self.model.differences(candidates, self._space.baseline, is_open=is_open)
+        found = self.model.differences(candidates, self._space.baseline, is_open=True)
         return np.asarray(ndtr((-found.mean - math.log(LEAST_GAIN)) / np.sqrt(found.variance)))
 
     def stakes(self, incumbent: Settings, rivals: list[Settings], price: Price) -> tuple[Array, Array]:
         """What the choice stands to lose to each rival: by the noise, and by what only a run of that rival can show."""
         found, doubts = (self.model.differences(rivals, incumbent, is_open=each) for each in (False, True))
         prices = np.array(list(map(price, rivals))) - price(incumbent)
-        behind_without = found.mean_without + prices[:, None]
-        if_one_stalled = _expected_lead(behind_without, found.variance_without).max(1)
         # Settings that look better can win only once they have run.
         has_not_run = np.array([key_of(each) not in self.measured for each in rivals])
         unproved = np.maximum(0, -(found.mean + prices)) * has_not_run
@@ -77,8 +80,17 @@ class Contest:
         chances = self.chances_to_gain([incumbent, *rivals])
         matters = np.maximum(chances[0], chances[1:])
         by_noise = _expected_lead(np.abs(doubts.mean + prices), doubts.variance)
-        by_stalls = _STALLS * np.maximum(0, if_one_stalled - _expected_lead(found.mean + prices, found.variance))
-        return by_noise * matters, (by_stalls + unproved) * matters
+        rest_on_one = np.array(
+            [self._rests_on_one_figure(incumbent, *each) for each in zip(rivals, found.mean, strict=True)]
+        )
+        return by_noise * matters, unproved * matters + _ON_ONE_FIGURE * rest_on_one
+
+    def _rests_on_one_figure(self, incumbent: Settings, rival: Settings, behind: float) -> bool:
+        """Whether one of the two is where it is by one figure, or by a majority of one where figures disagree."""
+        leads = [self._runs[key] - self._stalls[key] for key in (key_of(incumbent), key_of(rival))]
+        has_own_value = not self._space.changes(rival).items() <= incumbent.items()
+        may_have_stalled = self._stalls[key_of(rival)] or (behind > SURPRISE and has_own_value)
+        return leads[0] <= 1 or bool(may_have_stalled and leads[1] <= 1 and key_of(rival) in self.measured)
 
     def seconds(self, pair: Sides) -> float:
         return self._ledger.pair_seconds() * sum(map(self._ledger.relative_seconds, pair)) / 2

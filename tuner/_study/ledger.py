@@ -32,7 +32,10 @@ class Ledger:
         self._store, self._lock = store, threading.Lock()
         self.trials, self._pairs = store.trials(), store.pairs()
         self._timed_trials, self._seconds = 0, dict[str, float]()
-        self._unused = [pair for pair in self._pairs if pair.purpose is Purpose.CLAIM]
+        # Once a result is final, any later claim needs pairs of its own.
+        stored = store.result()
+        spent = sum(stored.trials.values()) if stored and stored.is_final else -1
+        self._unused = [pair for pair in self.pairs(Purpose.CLAIM) if pair.after_trials > spent]
 
     def pairs(self, purpose: Purpose) -> list[Pair]:
         return [pair for pair in self._pairs if pair.purpose is purpose]
@@ -82,11 +85,6 @@ class Ledger:
                     self._unused.remove(pair)
                     return pair.measurement
         return None
-
-    def close_claims(self) -> None:
-        """Once a result is final, any later claim needs pairs of its own."""
-        self._pairs = [pair for pair in self._pairs if pair.purpose is not Purpose.CLAIM]
-        self._store.save_pairs(self._pairs)
 
 
 def _relative_seconds(trials: list[Trial]) -> dict[str, float]:

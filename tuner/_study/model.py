@@ -4,6 +4,7 @@ The logarithm of a time is a sum of terms: one effect for each changed setting, 
 own. Most terms are about nothing, some are small and a few are large. Each measurement adds noise.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,9 @@ _SPREADS = np.array([0.002, 0.05, 0.5])
 _SHARES = np.array([[0.85, 0.08, 0.07], [0.985, 0.005, 0.01]])
 # The noise of one measurement. What is expected of it, and of the shares, counts as so many observations.
 _NOISE, _NOISE_FROM, _SHARES_FROM = 0.04, 2, 10
+_LEAST_NOISE = 0.003
+# A few figures can agree by chance, so their spread counts as larger by this, divided by their number.
+_AGREE_BY_CHANCE = 8
 # The spread of an effect where it is not presumed to be nothing.
 _OPEN_SPREAD = 0.03
 _LEAST_PRECISION = 1 / _SPREADS[-1] ** 2
@@ -38,9 +42,6 @@ class Differences:
 
     mean: Array
     variance: Array
-    # The same with each observation left out in turn, in the columns.
-    mean_without: Array
-    variance_without: Array
 
 
 class _Regression:
@@ -61,10 +62,8 @@ class _Regression:
     def of(self, sums: Array, more_variance: Array) -> Differences:
         """Each row of `sums` says which terms are added and which are taken away."""
         covariance = (sums * self.variances) @ self.rows.T
-        influence, diagonal, mean = covariance @ self.inverse, np.diag(self.inverse), sums @ self.terms
-        variance = np.maximum(sums**2 @ self.variances - np.sum(influence * covariance, 1) + more_variance, 1e-12)
-        shifts = influence * self.weights / diagonal
-        return Differences(mean, variance, mean[:, None] - shifts, variance[:, None] + influence**2 / diagonal)
+        variance = sums**2 @ self.variances - np.sum((covariance @ self.inverse) * covariance, 1) + more_variance
+        return Differences(sums @ self.terms, np.maximum(variance, 1e-12))
 
 
 class Model:
@@ -83,7 +82,9 @@ class Model:
         self._rows = np.array([self._row(each.settings) - self._row(each.reference) for each in observations])
         self._rows[:, -self._lucks :] = luck
         self._ratios = np.array([each.log_ratio for each in observations])
-        self._fit, self.noise = self._fitted()
+        stalls = self._stalls()
+        self.are_stalls = stalls > 0
+        self._fit, self.noise = self._fitted(stalls)
         # An effect that is taken for nothing may yet be something, which a normal approximation hides.
         fit, is_term = self._fit, np.arange(self._rows.shape[1]) < len(self._columns)
         is_own = np.append(self._is_own, np.zeros(self._lucks, bool))
@@ -125,9 +126,9 @@ class Model:
         unknown = (set(self._terms_of(one)) ^ set(self._terms_of(other))).difference(self._columns)
         return float(sum(self._own_variance if isinstance(term, frozenset) else _SPREADS[1] ** 2 for term in unknown))
 
-    def _fitted(self) -> tuple[_Regression, float]:
+    def _fitted(self, stalls: Array) -> tuple[_Regression, float]:
         """Alternates between the terms and the noise. The search has its own, as its reference may be less steady."""
-        noises, shares, stalls = np.array([_NOISE, _NOISE]), _SHARES, self._stalls()
+        noises, shares = np.array([_NOISE, _NOISE]), _SHARES
         precisions, pulls = np.where(self._is_own, 1 / _SPREADS[1] ** 2, _LEAST_PRECISION), np.zeros(len(self._is_own))
         for _ in range(_FITS):
             errors = noises[self._is_trial.astype(int)] ** 2 + stalls
@@ -184,4 +185,8 @@ def _normal_priors(fit: _Regression, shares: Array) -> tuple[Array, Array, Array
 
 def _noise_in(fit: _Regression, chosen: NDArray[np.bool_], expected: float) -> float:
     squares, freedom = (fit.weights * fit.errors) ** 2, fit.errors * np.diag(fit.inverse)
-    return float(np.sqrt((_NOISE_FROM * expected**2 + squares[chosen].sum()) / (_NOISE_FROM + freedom[chosen].sum())))
+    total, count = float(squares[chosen].sum()), max(1e-9, float(freedom[chosen].sum()))
+    likely = math.sqrt((_NOISE_FROM * expected**2 + total) / (_NOISE_FROM + count))
+    # Figures that agree very closely soon outweigh what was expected.
+    at_most = max(_LEAST_NOISE, math.sqrt(total / count)) * (1 + _AGREE_BY_CHANCE / count)
+    return min(likely, at_most)

@@ -70,8 +70,6 @@ def run_study(
         result = _standing(stored, result)
     result = replace(result, warnings=(*result.warnings, *experiment.warnings, *warnings_about(result, space, trials)))
     store.save_result(result)
-    if result.is_final:
-        ledger.close_claims()
     if store.folder:
         Winners(space, trials[0]).add(result)
     return result

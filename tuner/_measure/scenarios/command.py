@@ -11,17 +11,18 @@ from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Work
 from tuner._measure.user_program import UserProgram
 from tuner._measure.whole_runs.work import CommandWork
-from tuner._measure.work_options import WorkOptions
+from tuner._measure.work_options import CommandOptions, WorkOptions
 
 
 class CommandScenario(UserProgram):
     modes = ("wall", "metric")
+    takes = (CommandOptions,)
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job:
-        cls.check(options)
-        options.refuse(("count_by", "samples_per_step"), "needs --steps")
-        if options.metric is not None:
+        if options.metric is None:
+            options.refuse(("maximize", "decimal_mark"), CommandOptions.elsewhere)
+        else:
             _check_metric(options.metric)
         return replace(common, mode="metric" if options.metric else "wall")
 

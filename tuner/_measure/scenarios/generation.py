@@ -9,7 +9,7 @@ from tuner._core.objectives import STEP_OBJECTIVES, StepObjective
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import ModelScenario
-from tuner._measure.work_options import WorkOptions
+from tuner._measure.work_options import GenerationOptions, WorkloadOptions, WorkOptions
 from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.text import lines_of
@@ -25,13 +25,13 @@ _MOST_SENT_BYTES = 100_000
 
 class GenerationScenario(ModelScenario):
     modes = ("generate",)
+    takes = (WorkloadOptions, GenerationOptions)
     # A pause would be taken for time to the first token.
     may_pause_a_step = False
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
         if options.target != "generate":
-            options.refuse(("prompts", "prompt_tokens", "new_tokens"), "needs --target generate")
             return None
         job = super().job_for(options, common)
         if job is None:

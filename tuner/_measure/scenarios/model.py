@@ -9,10 +9,11 @@ from tuner._core.errors import InputError, unknown
 from tuner._host.host import Host
 from tuner._host.software import Software
 from tuner._measure.job import Job
+from tuner._measure.option import Options
 from tuner._measure.pairing.runner import Work
 from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.work import StepWork
-from tuner._measure.work_options import WorkOptions
+from tuner._measure.work_options import WorkloadOptions, WorkOptions
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
 from tuner._space.setting import Context
@@ -30,6 +31,7 @@ _MAX_TRAINING_BATCH = 512
 
 class ModelScenario(LoopScenario):
     modes = ("workload",)
+    takes: ClassVar[tuple[type[Options], ...]] = (WorkloadOptions,)
     prepares_model = True
     # Inductor's pool of processes, which only GPUs need, would start up beside the measurement.
     variables: ClassVar = {"TORCH_WARM_POOL": "0"}
@@ -42,12 +44,11 @@ class ModelScenario(LoopScenario):
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
         if options.command:
             return None
-        options.refuse(("steps", "metric", "data_parallel", "count_by", "samples_per_step"), "needs a command after --")
+        options.refuse(("steps", "metric", "data_parallel"), "needs a command after --")
         if not options.target:
             raise InputError(
                 "say what to tune: --target train, --target infer, --target generate, or a command after --."
             )
-        options.refuse(("maximize", "decimal_mark"), "needs --metric")
         return with_workload(replace(common, mode="workload"), options.workload or "resnet50")
 
     def describe(self) -> str:

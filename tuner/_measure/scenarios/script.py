@@ -9,18 +9,18 @@ from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Work
 from tuner._measure.scenario import SteppedScenario
 from tuner._measure.user_program import UserProgram
-from tuner._measure.work_options import WorkOptions
+from tuner._measure.work_options import ScriptOptions, WorkOptions
 from tuner._space.placeholders import placeholders_in
 
 
 class ScriptScenario(UserProgram, SteppedScenario):
     modes = ("steps",)
+    takes = (ScriptOptions,)
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
         if not options.steps:
             return None
-        cls.check(options)
         if options.metric is not None:
             raise InputError("--steps and --metric are two ways to measure; choose one.")
         samples = options.samples_per_step

@@ -13,7 +13,7 @@ from tuner._measure.pairing.runner import Work
 from tuner._measure.servers.address import PORT, check_url, parse_headers
 from tuner._measure.servers.requests_file import read_bodies
 from tuner._measure.user_program import UserProgram
-from tuner._measure.work_options import WorkOptions
+from tuner._measure.work_options import ServerOptions, WorkOptions
 from tuner._space.setting import Context
 
 # As uvicorn and gunicorn name an application.
@@ -22,6 +22,7 @@ _APPLICATION = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_][\w.]*(\(.*\))?")
 
 class ServerScenario(UserProgram):
     modes = ("serve",)
+    takes = (ServerOptions,)
     has_steps = True
     serves = True
     # Both sides' rates are held.
@@ -30,12 +31,10 @@ class ServerScenario(UserProgram):
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
         if options.serve is None:
-            options.refuse(("requests", "header"), "needs --serve")
             return None
         if not options.command:
             raise InputError("--serve needs the command that starts the server, after --.")
-        cls.check(options)
-        options.refuse(("metric", "data_parallel", "count_by", "samples_per_step"), "does not go with --serve")
+        options.refuse(("steps", "metric", "data_parallel"), "does not go with --serve")
         if options.objective != "throughput" or options.target == "train":
             raise InputError("a server is tuned for its rate of requests. Limit its latency with --max-p99.")
         check_url(options.serve, options.command)
