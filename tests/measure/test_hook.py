@@ -20,8 +20,8 @@ from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
 from tuner._host.host import Host
 from tuner._measure.interface import Sample
+from tuner._measure.scripts import work
 from tuner._measure.scripts.agreement import require_agreement
-from tuner._measure.scripts.job_length import JobLength
 from tuner._results.result import Confirmed, Interval, Limits, Result
 from tuner._space.narrow import narrow, recipe
 from tuner._space.setting import Context
@@ -190,28 +190,11 @@ while True:
     model(torch.ones(2, 8)).sum().backward()
 """)
     # The job never ends, so watching it would only take time.
-    monkeypatch.setattr(JobLength, "watch", lambda *_: None)
+    monkeypatch.setattr(work, "_LENGTH_SECONDS", 0)
     first, later = (measure(job, "backend=compile", *more).sample.fast_path for more in ([], ["flush_denormal=true"]))
     assert first.backend == later.backend == "compile" and later.first_prepare_seconds >= first.prepare_seconds
     assert {".so", ".gch"} <= {path.suffix for path in Path("tune").rglob("*")}
     assert Path("notes").read_text() == "mine"
-
-
-@pytest.mark.parametrize(("cutoff", "is_watched"), [(0.52, False), (1, True)])
-def test_a_job_is_watched_for_its_length_only_for_a_trial_that_leads(cutoff, is_watched):
-    job = program("""
-class Napping(nn.Sequential):
-    def forward(self, x):
-        time.sleep(0.2 if "TUNE_BACKEND" in os.environ else 0.4)
-        return super().forward(x)
-
-model = Napping(nn.Linear(64, 64)).eval()
-with torch.no_grad():
-    for _ in range(14):
-        model(torch.ones(2, 64))
-""")
-    measurement = measure(job, "backend=traced", cutoff=cutoff)
-    assert applied(measurement) and (measurement.sample.counting.length is not None) == is_watched
 
 
 @pytest.mark.quick

@@ -125,7 +125,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
             space = as_begun(space, begun, store.named())
         identity = identity_of(inheriting_as_begun(job, begun, os.environ), host, space, experiment.limits)
         store.begin(job, identity, time.time(), [name for name, axis in space.axes.items() if axis.explicit])
-        for line in _announcements(setup, options.trials):
+        for line in _announcements(setup, options):
             notice(line)
         for left_out in space.left_out:
             experiment.observer.detail(str(left_out))
@@ -148,10 +148,13 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
     return Finished(result, trials, env_file, store.study, database.shown)
 
 
-def _announcements(setup: Setup, trials: int | None) -> Iterator[str]:
+def _announcements(setup: Setup, options: StudyOptions) -> Iterator[str]:
+    from tuner._study.forecast import forecast
+
     job, space, scenario = setup.job, setup.space, scenario_of(setup.job)
-    what = f"Tuning {scenario.describe()} on {space.context.hardware.describe()}."
-    runs = 2 * expected_launches(trials or DEFAULT_TRIALS)
+    _, how_long = forecast(job, space, options.trials, options.timeout)
+    what = f"Tuning {scenario.describe()} on {space.context.hardware.describe()}. {how_long}"
+    runs = 2 * expected_launches(options.trials or DEFAULT_TRIALS)
     yield from scenario.announcements(runs, what, runs_here=setup.cluster is None)
     names = ", ".join(name for name in job.inherited if name not in space.axes)
     if names and INHERITED in space.axes:

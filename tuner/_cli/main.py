@@ -13,6 +13,7 @@ from tuner._core.errors import InputError, TuneError, from_os_error, require_lin
 from tuner._core.secrets import masked_command
 
 COMMANDS = {
+    "diagnose": "Where a program's time goes, and what there is to gain",
     "hardware": "What was detected, with advice",
     "plan": "The launch that settings lead to",
     "export": "Print a study's recommendation, as an env file, a launcher or a manifest",
@@ -23,7 +24,7 @@ COMMANDS = {
     "report": "Write a study as HTML or CSV",
     "dashboard": "Review the studies in optuna-dashboard",
 }
-_TAKE_A_COMMAND = ("study", "run", "verify", "compare", "sweep")
+_TAKE_A_COMMAND = ("study", "diagnose", "run", "verify", "compare", "sweep")
 _INTERRUPTED = 130
 
 

@@ -48,7 +48,7 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
     with contextlib.closing(ProgressView()) as view:
         if dry_run:
             with set_up(chosen, view, sysroot) as setup:
-                show_space(setup.job, setup.space, chosen.trials, as_json=as_json)
+                show_space(setup.job, setup.space, chosen.trials, chosen.timeout, as_json=as_json)
             return
         # optuna-dashboard would spend seconds importing it for a chart that a study does not draw.
         with hidden("sklearn"):

@@ -4,13 +4,13 @@ import textwrap
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
-from tuner._core.tolerance import TOLERANCE, Tolerance
+from tuner._core.tolerance import TOLERANCE, Tolerance, is_lossy
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
 from tuner._measure.job import Job
 from tuner._measure.servers.address import PORT
-from tuner._results.result import Result, is_fp32
+from tuner._results.result import Result
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.openmp import BINDING
 from tuner._space.layout import place
@@ -65,7 +65,7 @@ def deployment_of(result: Result) -> Deployment:
         name: text for name, text in result.plan.env.items() if (name, text) != (BATCH, result.baseline.env.get(BATCH))
     }
     fast = result.winner and result.winner.sample.fast_path
-    if fast and fast.tolerance != Tolerance(None, is_lossy=not is_fp32(result.plan.settings)).limit:
+    if fast and fast.tolerance != Tolerance(None, is_lossy=is_lossy(result.plan.env)).limit:
         env[TOLERANCE] = str(fast.tolerance)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.study)) if result.plan.hooked else None

@@ -75,6 +75,13 @@ def runs_dtype(level: str, dtype: str) -> bool:
     return True
 
 
+def runs_natively(levels: Collection[str], dtype: str) -> bool:
+    """Whether the CPU has instructions for bf16 or fp16. Of an Arm CPU the levels do not tell, so it is taken to."""
+    if "AVX2" not in levels:
+        return True
+    return any(runs_dtype(level, dtype) and not emulates_bf16(level) for level in levels)
+
+
 def lacks_bf16(levels: Collection[str]) -> bool:
     """On such a CPU, bf16 runs only through torch's own AVX2 kernels."""
     return "AVX2" in levels and not any(runs_dtype(level, "bf16") for level in levels)

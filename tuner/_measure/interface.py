@@ -16,6 +16,9 @@ from tuner._worker.facts import FastPath, ModelSurvey
 class Purpose(StrEnum):
     """What a measurement is for. The values are stored in studies."""
 
+    WATCH = "watch"
+    # The model's settings alone, on a sample of the watched run's calls.
+    SCREEN = "screen"
     TRIAL = "trial"
     # A comparison among the best settings.
     CHOICE = "choice"
@@ -51,6 +54,11 @@ class Request:
     holds: float | None = None
     # The study's baseline, if the reference is something else. A resumed study may begin with such a request.
     baseline: LaunchPlan | None = None
+    # How long to watch a program from its first step on, and whether screening follows.
+    watch_seconds: float = 0.0
+    screens: bool = False
+    # The study would like to end within this many seconds, though nothing is stopped for it.
+    spare_time: float = math.inf
 
     def after(self, seconds: float) -> "Request":
         """With the time that is left once so much has been used."""
@@ -89,6 +97,38 @@ class Counting:
     pays_after: int | None = None
     # Of the warm steps alone.
     step_speedup: float | None = None
+    # Where the whole job's gain is worked out: the factors by which the truth may lie below and above it.
+    job_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Where the baseline's time goes. Shares are of the time from its first step on."""
+
+    start_seconds: float
+    shares: dict[str, float]
+    dtype: str
+    padding: float | None
+    findings: list[str]
+    watched_seconds: float
+    # If it was seen to end.
+    job_seconds: float | None
+    operators: dict[str, float]
+    functions: dict[str, float]
+
+    @property
+    def most_gain(self) -> float:
+        """Of a model that took no time: for the whole job if that ended, and otherwise for its steps."""
+        model = self.shares["model"] * self.watched_seconds / (self.job_seconds or self.watched_seconds)
+        return 1 / max(1e-3, 1 - model)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What watching the baseline has shown. Both are None for work that cannot be watched."""
+
+    survey: ModelSurvey | None = None
+    diagnosis: Diagnosis | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +200,7 @@ class Measurement:
     seconds: float = 0.0
     # About the program as a whole, and not about these settings.
     warnings: tuple[StudyWarning, ...] = ()
+    watch: Watch | None = None
 
     @property
     def log_ratio(self) -> float:
@@ -178,6 +219,16 @@ class GroupMeasurer(Protocol):
 
     def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | None]:
         """The requests have one reference, and none is fresh. None for a trial that must be measured on its own."""
+
+
+@runtime_checkable
+class Screener(Protocol):
+    """A measurer that also takes requests to watch and to screen."""
+
+    @property
+    def screened_at_once(self) -> int: ...
+
+    def screen(self, requests: Sequence[Request]) -> Sequence[Measurement]: ...
 
 
 class Measurer(Protocol):

@@ -13,10 +13,11 @@ from tuner._host.cgroups import Cgroups
 from tuner._host.host import Host
 from tuner._host.load import crowding_clock
 from tuner._host.memory import memory_for_trials
-from tuner._measure.interface import Measurement, Request
+from tuner._measure.interface import Measurement, Purpose, Request
 from tuner._measure.job import Job
 from tuner._measure.pairing.loop import Loop
 from tuner._measure.scenarios import scenario_of
+from tuner._measure.watch.screen import ScreenWork
 from tuner._space.layout import place
 
 _THROTTLED = StudyWarning(WarningKind.THROTTLED, "The CPU quota throttled these settings during the measurement.")
@@ -24,6 +25,7 @@ _THROTTLED = StudyWarning(WarningKind.THROTTLED, "The CPU quota throttled these 
 _GROUP_SIZE = 4
 # A trial joins a group if its share of the memory is this many times what the reference suggests that it needs.
 _HEADROOM = 3
+_FORK_HEADROOM = 2
 # These may come from the company that a trial had, such as a lack of memory or a clash over a port.
 _DOUBTFUL_IN_A_GROUP = (Cause.MEMORY, Cause.CRASH, Cause.NO_STEPS, *PASSING)
 # Each instance of a group's launches holds a pipe and a socket, at both ends while it starts.
@@ -39,7 +41,9 @@ class LocalMeasurer:
         scenario = scenario_of(job)
         self._protection, self._secrets = scenario.protection, job.secrets() | secrets_in_environment(os.environ)
         self._protection.check()
-        self._loop = Loop(scenario.work(host, self._memory_room), self._memory_room)
+        work = self._work = scenario.work(host, self._memory_room)
+        self._loop, self._screens = Loop(work, self._memory_room), Loop(ScreenWork(job, work.held), self._memory_room)
+        self._memory_a_fork = 0
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -56,16 +60,26 @@ class LocalMeasurer:
             return 1
         return max(1, int(min(_GROUP_SIZE, self._memory_room / (_HEADROOM * self._memory_an_instance) - 1)))
 
+    @property
+    def screened_at_once(self) -> int:
+        """Beside them are the watched process and the fork that is their reference."""
+        fitting = self._memory_room / (_FORK_HEADROOM * max(1, self._memory_a_fork)) - 2
+        return max(1, int(min(_GROUP_SIZE, self._host.hardware.budget, fitting)))
+
+    def screen(self, requests: Sequence[Request]) -> list[Measurement]:
+        finished = self._watch()
+        outcomes = zip(requests, self._screens.measure_group(requests), strict=True)
+        return [finished(outcome, len(requests)) if outcome else self.measure(request) for request, outcome in outcomes]
+
     def measure(self, request: Request) -> Measurement:
         finished = self._watch()
         try:
-            measurement = self._loop.measure(request)
+            measurement = self._measured(request)
         except Failed as failed:
             plan = request.reference if failed.failure.in_reference else request.plan
             is_baseline = plan == (request.baseline or request.reference)
             self._protection.explain(failed, is_baseline=is_baseline)
             return finished(failed, 1)
-        self._compiled.add(request.plan.compilation)
         return finished(measurement, 1)
 
     def measure_group(self, requests: Sequence[Request]) -> list[Measurement | None]:
@@ -81,9 +95,23 @@ class LocalMeasurer:
         return measured
 
     def close(self) -> None:
+        self._screens.close()
         self._loop.close()
         self._protection.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+
+    def _measured(self, request: Request) -> Measurement:
+        if request.purpose is Purpose.SCREEN:
+            return self._screens.measure(request)
+        self._screens.close()
+        if request.purpose is Purpose.WATCH:
+            watch = self._work.watch(request)
+            held = self._work.held(request) if request.screens else None
+            self._memory_a_fork = held.run.launch.memory if held else 0
+            return Measurement(watch=watch)
+        measurement = self._loop.measure(request)
+        self._compiled.add(request.plan.compilation)
+        return measurement
 
     def _can_join(self, request: Request, group: int) -> bool:
         """Compiling anew would hold the others up for minutes."""

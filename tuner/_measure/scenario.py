@@ -118,6 +118,12 @@ class Scenario(ABC):
             return [wording.network_allowed(runs), what, f"{self.how_it_is_run()} {files}"]
         return [what, f"{self.how_it_is_run()} {files} {wording.NETWORK_BLOCKED}"]
 
+    def announcement_of_one_run(self) -> str:
+        self.protection.check()
+        files = wording.IN_PLACE if self.job.in_place else wording.files_protected(abilities())
+        network = "" if self.job.allow_network else f" {wording.NETWORK_BLOCKED}"
+        return f"Watching one run, which is stopped within a minute of its first step. {files}{network}"
+
     def survey(self) -> Host:
         software = probe(self.interpreter, import_torch=self.prepares_model, environment=without_tuning(os.environ))
         return Host(socket.gethostname(), detect(), software)
@@ -147,7 +153,7 @@ class LoopScenario(SteppedScenario):
     may_pause_a_step: ClassVar[bool] = True
 
     @abstractmethod
-    def argv(self, plan: LaunchPlan) -> list[str]: ...
+    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]: ...
 
     @abstractmethod
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:

@@ -47,7 +47,7 @@ def costs(result: Result) -> list[list[str]]:
         )
         text = ", and greedy text differs" * (after.same_text is False)
         rows.append(["Accuracy", f"{what} moved {after.error:.2%} from the baseline's{text}", "measured"])
-    elif is_fp32(result.plan.settings) and not result.plan.changes_model:
+    elif (is_fp32(result.plan.settings) or not is_fp32(result.baseline.settings)) and not result.plan.changes_model:
         rows.append(["Accuracy", "no setting lowers the precision; outputs were not compared", "not measured"])
     else:
         rows.append(["Accuracy", "whole outputs could not be compared", "not measured"])

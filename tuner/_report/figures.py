@@ -144,15 +144,21 @@ def _latency(result: Result) -> Figure | None:
 
 def _backends(result: Result) -> Figure | None:
     rows = [row for row in reversed(result.backends) if row.dtype]
+    is_screened = any(row.screened for row in rows)
+    rows = [row for row in rows if row.screened or row.refused or not is_screened]
+    gains = [row.screened if is_screened else row.speedup for row in rows]
     chosen = result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32")
     bars = go.Bar(
         y=[f"{row.backend} {row.dtype}" for row in rows],
-        x=[row.speedup or 0 for row in rows],
-        text=[f"{row.speedup:.2f}x" if row.speedup else "refused" for row in rows],
+        x=[gain or 0 for gain in gains],
+        text=[f"{gain:.2f}x" if gain else "refused" for gain in gains],
+        textposition="outside",
+        cliponaxis=False,
         orientation="h",
         marker_color=[_GREEN if (row.backend, row.dtype) == chosen else _GREY for row in rows],
     )
-    title, height = "The backends tried (measured, each one's best run)", max(240, 130 + 26 * len(rows))
+    how = "screened, the model alone" if is_screened else "measured, each one's best run"
+    title, height = f"The backends tried ({how})", max(240, 130 + 26 * len(rows))
     return _figure(title, "times as fast as the baseline", "", [bars], height=height) if len(rows) > 1 else None
 
 

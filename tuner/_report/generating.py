@@ -13,6 +13,8 @@ def about_the_text(result: Result) -> Iterator[str]:
         how = "changes" if other.sample.same_text is False else "may change"
         named = changes(other.settings, result.baseline.settings)
         yield f"Not exported, since it {how} the greedy text: {gain}, with {named}."
+        if where := other.sample.applied.get("text differs"):
+            yield f"Its text had parted from the baseline's {where}."
         yield "To allow that, name the dtype with --set, or give --tolerance."
 
 
@@ -23,6 +25,8 @@ def _about_the_export(result: Result) -> Iterator[str]:
         yield "Greedy text is identical to the baseline's, for every prompt that was checked."
         return
     yield "Greedy text is NOT identical to the baseline's, although the logits are within the tolerance."
+    if where := result.sample.applied.get("text differs"):
+        yield f"It had parted from the baseline's {where}."
     if (same := result.best_same_text) is None:
         yield "There was no time to confirm the best settings with identical text."
     elif same.pairs:

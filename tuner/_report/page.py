@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tuner._report import wording
+from tuner._report import diagnosis, wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
@@ -29,6 +29,7 @@ def render_page(result: Result, trials: Sequence[Trial], log_of: Callable[[int],
     return templates.get_template("page.html").render(
         result=result,
         wording=wording,
+        diagnosis=diagnosis,
         trials=trials,
         command=deploy_command(result, study_folder(result.study) / "best.env"),
         line=line_to_add(result),

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from tuner._deploy.deployment import deployment_of
 from tuner._measure.interface import Sample
-from tuner._report import wording
+from tuner._report import diagnosis, wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._results.front import pareto_front
 from tuner._results.result import Result, Trial
@@ -47,7 +47,7 @@ def screen(
         yield from (Text(f"{name}: {figure}.") for name, figure, _ in costs(result) if name in ("Accuracy", "Start-up"))
     yield from map(Text, wording.findings(result))
     if backends := wording.backend_rows(result):
-        yield Text("\nThe backends that can run the model, each by its best single trial:")
+        yield Text(f"\nThe backends. {wording.BACKEND_LEGEND}")
         yield table(wording.BACKEND_HEADER, backends)
         yield from (Text(f"  {line}") for line in wording.untried_backends(result))
     if verbose:
@@ -88,6 +88,8 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "env_file": str(env_file),
         "trials": result.trials,
         "warnings": list(map(str, result.warnings)),
+        "diagnosis": result.diagnosis and diagnosis.as_json(result.diagnosis),
+        "untried": result.untried or None,
         "applied": sample.applied,
         "throughput": None if sample.throughput is None else rates,
         "latency": sample.p50 and {"baseline": _latency(baseline), "recommended": _latency(sample)},

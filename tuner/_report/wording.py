@@ -15,7 +15,10 @@ from tuner._space.values import changes, render
 
 Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "now", "was", "gives", "what it is"]
-BACKEND_HEADER = ["backend", "dtype", "speed", "outputs moved", "to prepare", ""]
+BACKEND_HEADER = ["backend", "dtype", "screened", "measured", "outputs moved", "to prepare", ""]
+BACKEND_LEGEND = (
+    "Screened is the model alone, on a sample of its calls. Measured is the best single trial, with its other settings."
+)
 _PLAIN_WORDS = {"thread masks": "CPUs that its threads could use", "isa": "instruction set", "openmp": "OpenMP runtime"}
 
 
@@ -37,6 +40,9 @@ def headline(result: Result) -> str:
         return (
             f"No faster, but other settings are exported, since the baseline has {result.for_limits}. {measured}{busy}"
         )
+    if counting and counting.job_range:
+        steps = f"Its steps were {counting.step_speedup:.2f}x as fast, confirmed on {pairs}."
+        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{busy}"
     return f"Faster: {result.speedup}, confirmed on {pairs}.{busy}"
 
 
@@ -94,6 +100,7 @@ def backend_rows(result: Result) -> Rows:
         [
             row.backend,
             row.dtype or "",
+            f"{row.screened:.2f}x" if row.screened else "",
             f"{row.speedup:.2f}x" if row.speedup else "",
             "" if row.error is None else f"{row.error:.2%}",
             f"{row.first_prepare_seconds:.1f} s" if row.first_prepare_seconds else "",
@@ -128,8 +135,8 @@ def findings(result: Result) -> list[str]:
         lines.append(f"Best in full precision (fp32): {result.best_fp32.speedup}, with {exact}.")
     if result.candidate is not None:
         measured = f" They measured {result.candidate_speedup}." if result.candidate_speedup else ""
-        lines.append(f"The best settings were {changes(result.candidate, baseline)}.{measured}")
-    return lines
+        lines.append(f"The best of the other settings were {changes(result.candidate, baseline)}.{measured}")
+    return lines + [result.untried] * bool(result.untried)
 
 
 def basis(result: Result) -> str:

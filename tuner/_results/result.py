@@ -11,7 +11,7 @@ from tuner._core.statistics import standard_error
 from tuner._core.tolerance import is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.interface import Measurement, Purpose, Sample
+from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
@@ -150,7 +150,7 @@ class Confirmed:
 
 @dataclass(frozen=True)
 class BackendRow:
-    """One backend in one dtype: its best single trial, or why it has none."""
+    """One backend in one dtype: how it did in screening and in its best single trial, or why it did not run."""
 
     backend: str
     dtype: str | None = None
@@ -158,6 +158,8 @@ class BackendRow:
     error: float | None = None
     first_prepare_seconds: float | None = None
     refused: str | None = None
+    # The model's own speed-up on a sample of its calls.
+    screened: float | None = None
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,9 @@ class Result:
     # Settings that failed in the finals by their own fault. They stay out when the study goes on.
     crashed: tuple[Settings, ...] = ()
     finished_at: float | None = None
+    diagnosis: Diagnosis | None = None
+    # What a longer study would go on to, and what that might bring.
+    untried: str = ""
 
     @property
     def scenario(self) -> Scenario:

@@ -71,7 +71,7 @@ def _asked(plan: LaunchPlan) -> Iterator[tuple[str, Value]]:
                 value = setting.parse(plan.env[setting.variable])
             except InputError:
                 continue
-            if value != setting.default:
+            if value != setting.default or setting.name == "dtype":
                 yield setting.name, value
     for kind in plan.preload:
         yield ("openmp", "intel") if kind == "iomp" else ("allocator", kind)

@@ -1,9 +1,11 @@
 """A narrowed space, and the pure steps from a choice of values to effective settings and a launch plan."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tuner._space.catalog import CATALOG
+from tuner._space.catalog.model import backend_in
 from tuner._space.catalog.placement import layout_of
 from tuner._space.layout import Layout, Place, Unfit, place
 from tuner._space.placeholders import placeholders_in
@@ -69,6 +71,10 @@ class Space:
     clears_inherited: bool = True
     left_out: tuple[LeftOut, ...] = ()
     survey: ModelSurvey | None = None
+    # What the baseline's weights are in.
+    own_dtype: str = "fp32"
+    # The model's settings that screening found best. None where nothing was screened.
+    advice: tuple[Settings, ...] | None = None
     _places: dict[Layout, tuple[Place, ...] | str] = field(default_factory=dict, compare=False, init=False)
 
     @cached_property
@@ -103,6 +109,32 @@ class Space:
             for reason in dict.fromkeys(reasons.values()):
                 left_out.append(LeftOut(axis.name, tuple(v for v, why in reasons.items() if why == reason), reason))
         return replace(self, axes=axes, left_out=tuple(left_out), survey=survey)
+
+    def as_loaded(self, survey: ModelSurvey) -> "Space":
+        """For a program whose weights have 16 bits: its baseline is called so, and fp32 is what can be searched."""
+        dtype, axis = survey.dtype, self.axes.get("dtype")
+        is_ours = axis and self.setting("dtype") and "dtype" not in placeholders_in(self.context.command)
+        if not (axis and is_ours and dtype in ("bf16", "fp16") and not survey.autocasts):
+            return self
+        values = axis.values if axis.explicit else (dtype, "fp32")
+        axes = self.axes | {"dtype": replace(axis, values=values, held=False, ruled_out=())}
+        space = replace(self, axes=axes, baseline=self.baseline | {"dtype": dtype}, own_dtype=dtype)
+        backends = self.axes["backend"].values if "backend" in self.axes and not self.axes["backend"].explicit else ()
+        graphs = [name for name in backends[1:] if not backend_in({"backend": name}).prepare_linear]
+        return space.without("backend", dict.fromkeys(graphs, f"it needs a model that is loaded in fp32, not {dtype}"))
+
+    def without(self, name: str, reasons: Mapping[Value, str]) -> "Space":
+        """No trial is spent on these values."""
+        axis = self.axes.get(name)
+        new = {value: why for value, why in reasons.items() if axis and not axis.held and value not in axis.ruled_out}
+        if not (axis and new):
+            return self
+        axes = self.axes | {name: replace(axis, ruled_out=(*axis.ruled_out, *new))}
+        left_out = (LeftOut(name, (value,), why) for value, why in new.items())
+        return replace(self, axes=axes, left_out=(*self.left_out, *left_out))
+
+    def advised(self, advice: Sequence[Settings]) -> "Space":
+        return replace(self, advice=tuple(advice))
 
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""
@@ -204,6 +236,8 @@ class Space:
         }
 
     def _variables(self, setting: Setting, value: Value) -> dict[str, str]:
+        if setting.name == "dtype" and self.own_dtype != setting.default:
+            return {} if value == self.own_dtype else {"TUNE_DTYPE": render(value)}
         if self.context.hooked and setting.program_decides and setting.variable:
             return {} if value is None else {setting.variable: render(value)}
         return setting.variables(value)

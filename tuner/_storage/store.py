@@ -19,6 +19,7 @@ from tuner._core.errors import InputError, TuneError, unknown
 from tuner._core.secrets import without_secrets
 from tuner._host.host import differences
 from tuner._host.sysfs import read
+from tuner._measure.interface import Watch
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._results.columns import columns
@@ -38,6 +39,7 @@ _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed
 _JOB = TypeAdapter(Job)
 _TRIAL = TypeAdapter(Trial)
 _PAIRS = TypeAdapter(list[Pair])
+_WATCH = TypeAdapter(Watch)
 _RESULT = TypeAdapter(Result)
 
 
@@ -130,6 +132,10 @@ class Store:
         # First, since the dashboard lists attributes in the order in which they were set.
         self.point_to_the_note("The result appears there when the study ends.", replaces=False)
         self._migrate()
+        if stored and stored != identity:
+            # Other work was watched and screened.
+            self._set("tune:watch", None)
+            self.save_pairs([])
         self._remove_secrets()
         if self.folder:
             keep_to_owner(self.folder / "logs")
@@ -240,6 +246,13 @@ class Store:
         if "tune:job" not in (records := self._records()):
             raise TuneError(f"study {self.name} lost its records when it was renamed under an earlier tune.")
         return self._read(_JOB, records["tune:job"])
+
+    def watch(self) -> Watch | None:
+        stored = self._records().get("tune:watch")
+        return None if stored is None else self._read(_WATCH, stored)
+
+    def save_watch(self, watch: Watch) -> None:
+        self._set("tune:watch", _WATCH.dump_python(watch, mode="json"))
 
     def pairs(self) -> list[Pair]:
         return self._read(_PAIRS, self._records().get("tune:pairs", []))

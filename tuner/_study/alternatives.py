@@ -12,7 +12,7 @@ from tuner._study.thresholds import FEWEST_PAIRS, LEAST_GAIN
 
 def best_fp32(experiment: Experiment, space: Space, winner: Confirmed, trials: list[Trial]) -> Confirmed | None:
     """For a winner of reduced precision, the alternative."""
-    if is_fp32(winner.settings):
+    if is_fp32(space.changes(winner.settings)):
         return None
     return _best_of(
         [trial for trial in trials[1:] if is_fp32(trial.settings)], "fp32 settings", experiment, space, winner
@@ -37,7 +37,7 @@ def best_other_text(experiment: Experiment, space: Space, result: Result, held_b
     if best is None or best.sample is None or not best.speedup or best.speedup < LEAST_GAIN * result.speedup.estimate:
         return None
     with contextlib.suppress(NotConfirmed):
-        if experiment.has_time_for(FEWEST_PAIRS):
+        if experiment.can_spare_time_for(FEWEST_PAIRS):
             experiment.observer.step("measuring the best settings that may change the text")
             found = compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
             return found if found.speedup.estimate > result.speedup.estimate else None
@@ -54,7 +54,7 @@ def _best_of(
         return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
     experiment.observer.step(f"measuring the best {what}")
     with contextlib.suppress(NotConfirmed):
-        if experiment.has_time_for(FEWEST_PAIRS):
+        if experiment.can_spare_time_for(FEWEST_PAIRS):
             return compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
     return None
 
@@ -67,7 +67,7 @@ def over_recipe(experiment: Experiment, space: Space, winner: Confirmed, trials:
         settings is None
         or winner.sample.curve
         or key_of(settings) not in ran
-        or not experiment.has_time_for(FEWEST_PAIRS)
+        or not experiment.can_spare_time_for(FEWEST_PAIRS)
     ):
         return None
     experiment.observer.step("comparing with ipexrun's recipe")

@@ -1,23 +1,52 @@
 """Sums a study's trials up by backend."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tuner._results.result import BackendRow, Trial
+from tuner._measure.interface import Measurement
+from tuner._results.result import BackendRow, Pair, Trial
 from tuner._space.catalog import CATALOG
 from tuner._space.space import Space
+from tuner._space.values import Settings
 from tuner._worker.facts import ModelSurvey
 
 
-def backend_table(space: Space, trials: Sequence[Trial]) -> tuple[BackendRow, ...]:
+def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair]) -> tuple[BackendRow, ...]:
     if "backend" not in space.axes or not space.setting("backend"):
         return ()
-    if survey := trials[0].sample.survey if trials[0].sample else None:
+    survey = space.survey or (trials[0].sample.survey if trials[0].sample else None)
+    if survey and not space.survey:
         space = space.after(survey)
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
-        groups.setdefault((str(trial.settings["backend"]), str(trial.settings.get("dtype", "fp32"))), []).append(trial)
-    rows = sorted((_row(*key, group) for key, group in groups.items()), key=lambda row: -(row.speedup or 0))
-    return (*rows, *_untried(space, {backend for backend, _ in groups}, survey))
+        groups.setdefault(_model_of(trial.settings), []).append(trial)
+    rows = {key: _row(*key, group) for key, group in groups.items()}
+    for pair in screened:
+        key = _model_of(pair.settings)
+        rows[key] = _with_screening(rows.get(key) or BackendRow(*key), pair.measurement)
+    ranked = sorted(rows.values(), key=lambda row: (-(row.screened or 0), -(row.speedup or 0)))
+    return (*ranked, *_untried(space, {backend for backend, _ in rows}, survey))
+
+
+def _model_of(settings: Settings) -> tuple[str, str]:
+    return str(settings["backend"]), str(settings.get("dtype", "fp32"))
+
+
+def _with_screening(row: BackendRow, screened: Measurement) -> BackendRow:
+    if (sample := screened.sample) is None:
+        return (
+            row
+            if row.speedup
+            else replace(row, refused=row.refused or (screened.failure.detail if screened.failure else None))
+        )
+    return replace(
+        row,
+        screened=math.exp(-screened.log_ratio),
+        error=sample.error if row.error is None else row.error,
+        first_prepare_seconds=row.first_prepare_seconds
+        or (sample.fast_path.first_prepare_seconds if sample.fast_path else None),
+    )
 
 
 def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:

@@ -105,7 +105,7 @@ class Choice:
         worth /= [max(_LEAST_SECONDS, contest.seconds(pair)) for pair in pairs]
         if worth.max() < _WORTH_A_SECOND:
             return False
-        if not self._experiment.has_time_for(1 + RESERVED_LAUNCHES):
+        if not self._experiment.can_spare_time_for(1 + RESERVED_LAUNCHES):
             self.out_of_time = True
             return False
         self._measure(*pairs[int(worth.argmax())])

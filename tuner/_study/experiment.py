@@ -14,7 +14,7 @@ from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import PASSING, Cause, Failure, quoted_end
 from tuner._core.objectives import STEP_OBJECTIVES
 from tuner._core.warnings import StudyWarning
-from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Purpose, Request
+from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Purpose, Request, Screener, Watch
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
@@ -57,6 +57,8 @@ class Experiment:
     observer: Observer = field(default_factory=Observer)
     deadline: float = math.inf
     clock: Callable[[], float] = time.monotonic
+    # When the study would like to end. Nothing that it needs is cut short for that.
+    aim: float = math.inf
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
     baseline: LaunchPlan | None = None
@@ -76,6 +78,18 @@ class Experiment:
     @property
     def time_left(self) -> float:
         return self.deadline - self.clock()
+
+    @property
+    def spare_time(self) -> float:
+        return min(self.deadline, self.aim) - self.clock()
+
+    @property
+    def can_screen(self) -> bool:
+        return isinstance(self.measurer, Screener)
+
+    @property
+    def screened_at_once(self) -> int:
+        return self.measurer.screened_at_once if isinstance(self.measurer, Screener) else 1
 
     @property
     def launch_seconds(self) -> float:
@@ -99,11 +113,42 @@ class Experiment:
         self.crowding.append(0.0)
 
     def has_time_for(self, measurements: int) -> bool:
-        launches = math.ceil(measurements / self.measurer.slots) + self.scenario.closing_launches
-        return self.time_left > launches * self.launch_seconds
+        return self.time_left > self._seconds_for(measurements)
+
+    def can_spare_time_for(self, measurements: int) -> bool:
+        """For what the result can do without."""
+        return self.spare_time > self._seconds_for(measurements)
+
+    def _seconds_for(self, measurements: int) -> float:
+        return (math.ceil(measurements / self.measurer.slots) + self.scenario.closing_launches) * self.launch_seconds
+
+    def watch(self, plan: LaunchPlan, seconds: float, what: str, *, screens: bool = False) -> Watch:
+        """It raises if the run fails."""
+        request = self.request(plan, plan, purpose=Purpose.WATCH, watch_seconds=seconds, screens=screens)
+        measurement = self.measurer.measure(self._in_time(request))
+        self._take_warnings(measurement)
+        self._kept(request, measurement)
+        if failure := measurement.failure:
+            raise self.stopped(what, failure, measurement.log)
+        return measurement.watch or Watch()
+
+    def screen(self, requests: Sequence[Request]) -> Sequence[Measurement]:
+        assert isinstance(self.measurer, Screener)
+        measurements = self.measurer.screen(requests)
+        for request, measurement in zip(requests, measurements, strict=True):
+            self._take_warnings(measurement)
+            self._kept(request, measurement)
+        return measurements
+
+    def stopped(self, what: str, failure: Failure, log: str) -> TuneError:
+        if failure.cause is Cause.TIMEOUT and self.time_left <= 0:
+            failure = replace(failure, detail=f"--timeout ran out before it had been measured: {failure.detail}")
+        return stopped_by(what, failure, log)
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
-        request = Request(plan, reference, late_after=self.limits.p99, baseline=self.baseline, **options)
+        request = Request(
+            plan, reference, late_after=self.limits.p99, baseline=self.baseline, spare_time=self.spare_time, **options
+        )
         if STEP_OBJECTIVES[self.job.objective].is_tail or self.limits.p99 is not None:
             return replace(request, least_steps=_CONFIRMED_LATENCY_STEPS if request.fresh else _LATENCY_STEPS)
         return request
@@ -214,9 +259,8 @@ def _describe(request: Request, measurement: Measurement) -> str:
     return f"{what}: {gain:.3f}x beside a {reference} reference in {measurement.seconds:.1f} s; {seen}"
 
 
-def stopped_by(what: str, failure: Failure, log: str, advice: str = "") -> TuneError:
+def stopped_by(what: str, failure: Failure, log: str) -> TuneError:
     """The error for a failure that leaves nothing to compare with, with the end of the output."""
     lines = quoted_end(log, _OUTPUT_LINES)
-    if failure.cause is Cause.TIMEOUT:
-        advice = "Raise --trial-timeout or --timeout."
+    advice = "Raise --trial-timeout or --timeout." * (failure.cause is Cause.TIMEOUT)
     return TuneError("\n".join(filter(None, [f"{what} failed: {failure.detail}.", *lines, advice])))

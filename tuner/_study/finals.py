@@ -34,7 +34,7 @@ class Finals:
         trials = ledger.trials
         self._held_back = [each for each in trials if is_held_back(experiment.job, space, each.settings, each.sample)]
         self._trials = [replace(each, within_limits=False) if each in self._held_back else each for each in trials]
-        self._began, self._wanted = began, wanted
+        self._began, self._wanted, self._has_gained = began, wanted, False
         self._search_ended = experiment.clock()
 
     def run(self, result: Result) -> Result:
@@ -65,7 +65,7 @@ class Finals:
         result = replace(result, candidate=best, candidate_applied=sample.applied if sample else {})
         if not (choice.may_gain(best) or experiment.limits.broken_by(result.baseline_sample)):
             return replace(result, reason=f"None of the settings that were tried gained {LEAST_GAIN - 1:.0%}.")
-        if choice.out_of_time:
+        if choice.out_of_time and experiment.aim == math.inf:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
         return self._with_winner(result, self._confirm(result, best), choice.effects(best))
@@ -117,7 +117,18 @@ class Finals:
             raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
         if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
-        return measured
+        return self._with_the_error_of_working_out(result, measured)
+
+    def _with_the_error_of_working_out(self, result: Result, measured: Confirmed) -> Confirmed:
+        """More pairs would not narrow it, so it joins the interval only once they have been judged."""
+        counting, speedup, self._has_gained = measured.sample.counting, measured.speedup, is_gain(measured)
+        if not (counting and counting.job_range and self._has_gained):
+            return measured
+        speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
+        if speedup.low < 1:
+            reason = f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing."
+            raise _Stopped(replace(result, candidate_speedup=speedup, reason=reason))
+        return replace(measured, speedup=speedup)
 
     def _unconfirmed(self, result: Result, reason: NotConfirmed) -> Result:
         if reason.measurement is None:
@@ -166,7 +177,7 @@ class Finals:
         effects = tuple(
             replace(e, gain=whole, reason="") if is_alone or not (e.gain or e.reason) else e for e in effects
         )
-        for_limits = None if is_gain(winner) else experiment.limits.broken_by(winner.reference)
+        for_limits = None if self._has_gained else experiment.limits.broken_by(winner.reference)
         if for_limits:
             effects = tuple(replace(each, gain=None, reason="needed to run within the limits") for each in effects)
         fp32 = best_fp32(experiment, space, winner, self._trials)

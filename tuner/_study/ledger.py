@@ -30,7 +30,7 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self._store, self._lock = store, threading.Lock()
-        self.trials, self._pairs = store.trials(), store.pairs()
+        self.trials, self._pairs, self.watch = store.trials(), store.pairs(), store.watch()
         self._timed_trials, self._seconds = 0, dict[str, float]()
         # Once a result is final, any later claim needs pairs of its own.
         stored = store.result()
@@ -68,7 +68,12 @@ class Ledger:
 
     def add(self, request: Request, measurement: Measurement) -> None:
         """A failure that says nothing about the settings is not kept, so that a resume tries them again."""
-        if request.purpose is Purpose.TRIAL or (measurement.failure and measurement.failure.is_passing):
+        if measurement.watch:
+            self.watch = measurement.watch
+            self._store.save_watch(self.watch)
+        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or (
+            measurement.failure and measurement.failure.is_passing
+        ):
             return
         sides, kept = (request.plan.settings, request.reference.settings), replace(measurement, log="")
         pair = Pair(*sides, request.purpose, request.sliced, request.whole, kept, len(self.trials))

@@ -1,7 +1,9 @@
 """Is told how a study goes."""
 
 import logging
+import math
 
+from tuner._measure.interface import Diagnosis, Measurement
 from tuner._results.result import Trial
 from tuner._space.values import Settings, changes
 
@@ -23,6 +25,15 @@ class Observer:
 
     def step(self, description: str) -> None:
         self.notice(description)
+
+    def diagnosis(self, diagnosis: Diagnosis) -> None:
+        for finding in diagnosis.findings:
+            self.notice(finding)
+
+    def screened(self, name: str, measurement: Measurement) -> None:
+        failure = measurement.failure
+        outcome = failure.detail if failure else f"the model alone is {math.exp(-measurement.log_ratio):.2f}x as fast"
+        self.notice(f"  screened {name}: {outcome}")
 
     def notice(self, text: str) -> None:
         _log.info("%s", text)

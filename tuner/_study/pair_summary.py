@@ -59,7 +59,13 @@ def _typical(samples: list[Sample], everything: list[Sample]) -> Sample:
     def mean(values: list[float | None]) -> float | None:
         return statistics.geometric_mean(filter(None, values)) if any(values) else None
 
-    step_speedups = [sample.counting.step_speedup for sample in samples if sample.counting]
+    countings = [sample.counting for sample in samples if sample.counting]
+    counting = countings[-1] if countings else None
+    if counting:
+        ranges = [each.job_range for each in countings if each.job_range]
+        low, high = (mean([each[end] for each in ranges]) for end in (0, 1))
+        step_speedup = mean([each.step_speedup for each in countings])
+        counting = replace(counting, step_speedup=step_speedup, job_range=(low, high) if low and high else None)
     return replace(
         max(everything, key=lambda sample: (len(sample.operators), len(sample.timeline))),
         cost=statistics.geometric_mean(sample.cost for sample in samples),
@@ -67,7 +73,7 @@ def _typical(samples: list[Sample], everything: list[Sample]) -> Sample:
         first_token=mean([sample.first_token for sample in samples]),
         p50=mean([sample.p50 for sample in samples]),
         p99=mean([sample.p99 for sample in samples]),
-        counting=samples[-1].counting and replace(samples[-1].counting, step_speedup=mean(step_speedups)),
+        counting=counting,
         memory=max(sample.memory for sample in everything),
         warnings=tuple(dict.fromkeys(warning for sample in everything for warning in sample.warnings)),
     )

@@ -1,5 +1,6 @@
 """A whole study: the search, then the finals, then what is stored."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +9,7 @@ from optuna.samplers import BaseSampler
 
 from tuner._core.warnings import WarningKind
 from tuner._host.host import Host
+from tuner._measure.interface import Purpose
 from tuner._results.result import Result
 from tuner._space.space import Space, key_of
 from tuner._space.values import changes
@@ -17,6 +19,7 @@ from tuner._study.backend_table import backend_table
 from tuner._study.experiment import Experiment
 from tuner._study.finals import Finals
 from tuner._study.ledger import Ledger
+from tuner._study.opening import left_untried, watch_and_screen
 from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.choice import sampler_for
 from tuner._study.search import Search
@@ -38,6 +41,12 @@ def run_study(
     began, most = experiment.clock(), total or DEFAULT_TRIALS
     experiment.baseline = space.baseline_plan
     ledger = experiment.ledger = Ledger(store)
+    stored = store.result()
+    space = watch_and_screen(experiment, space, ledger, is_open_ended=total is None)
+    screened = experiment.clock()
+    if stored and stored.is_final and experiment.aim < math.inf:
+        # The study has had the time that it aims at.
+        most = len(ledger.trials)
     search = Search(
         experiment,
         space,
@@ -48,8 +57,11 @@ def run_study(
         stops_by_itself=total is None,
     )
     search.run()
-    wanted = search.wanted if search.out_of_time else len(search.trials)
-    trials, stored = search.trials, store.result()
+    trials = search.trials
+    # Screening has answered most questions, so a search that has tried its advice may end with the time.
+    has_enough = total is None and space.advice is not None and len(trials) >= search.first_guesses
+    is_cut_short = search.out_of_time and not has_enough
+    wanted = search.wanted if is_cut_short else len(trials)
     counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
     # Confirming the same trials again and again would in the end find a gain by chance.
     if stored and stored.trials == counts and stored.is_final:
@@ -58,13 +70,22 @@ def run_study(
     assert trials[0].sample is not None
     searched, baseline = experiment.clock(), space.baseline_plan
     result = Result(store.name, experiment.job, host, experiment.limits, baseline, baseline, trials[0].sample, counts)
-    result = replace(result, backends=backend_table(space, trials), crashed=stored.crashed if stored else ())
-    if search.out_of_time:
+    result = replace(
+        result,
+        backends=backend_table(space, trials, ledger.pairs(Purpose.SCREEN)),
+        crashed=stored.crashed if stored else (),
+        diagnosis=ledger.watch.diagnosis if ledger.watch else None,
+    )
+    result = replace(result, untried=left_untried(space, trials, result.diagnosis, is_cut_short=search.out_of_time))
+    if is_cut_short:
         result = result.warned(
             WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {wanted} trials."
         )
     result = Finals(experiment, space, store, ledger, began, wanted).run(result)
-    seconds = Counter({"search": searched - began, "finals": experiment.clock() - searched}) + experiment.phases
+    seconds = (
+        Counter({"screening": screened - began, "search": searched - screened, "finals": experiment.clock() - searched})
+        + experiment.phases
+    )
     result = replace(result, seconds=dict(seconds), finished_at=time.time(), host_busy=experiment.host_was_busy)
     if stored and _still_stands(stored, result):
         result = _standing(stored, result)

@@ -8,10 +8,10 @@ from tuner._space.values import Settings
 
 
 def is_held_back(job: Job, space: Space, settings: Settings, sample: Sample | None) -> bool:
-    """A lower precision that writes the same for a few prompts does not for all, so it is held back either way."""
+    """Another precision that writes the same for a few prompts does not for all, so it is held back either way."""
     if sample is None or sample.same_text is None or job.tolerance is not None:
         return False
-    lowered = [name for name, value in space.changes(settings).items() if not is_fp32({name: value})]
-    if lowered:
-        return not all(space.axes[name].explicit for name in lowered)
-    return is_fp32(settings) and not sample.same_text
+    changed = [name for name, value in space.changes(settings).items() if name == "dtype" or not is_fp32({name: value})]
+    if changed:
+        return not all(space.axes[name].explicit for name in changed)
+    return (is_fp32(settings) or space.own_dtype != "fp32") and not sample.same_text

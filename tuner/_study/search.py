@@ -20,7 +20,7 @@ from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._storage.winners import Winners
 from tuner._study.budget import finals_seconds, seconds_alone, seconds_left, trials_until_settled
-from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
@@ -66,9 +66,11 @@ class Search:
         self._running: dict[Future[Measurement], _Asked] = {}
         # Asked for, and to be measured together in this thread, so that a signal interrupts them.
         self._group: list[_Asked] = []
-        self._allowance = experiment.time_left
+        self._allowance = experiment.spare_time
         self.trials = ledger.trials
         self.out_of_time = False
+        # The baseline, the best screened settings, and the usual allocator alone.
+        self.first_guesses = 2 + len(space.advice or ())
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
 
@@ -82,7 +84,7 @@ class Search:
     @cached_property
     def _steady(self) -> SteadyReference | None:
         launch = self._experiment.launch_seconds
-        in_time = (1 - _FINALS_SHARE) * self._experiment.time_left / launch if launch else math.inf
+        in_time = (1 - _FINALS_SHARE) * self._experiment.spare_time / launch if launch else math.inf
         return steady_reference(self._experiment, self._space, min(self.wanted - len(self.trials), in_time))
 
     def run(self) -> None:
@@ -108,7 +110,7 @@ class Search:
 
     def _narrow(self) -> None:
         """The baseline's trial shows which settings cannot matter to the model."""
-        if self.trials and (sample := self.trials[0].sample) and sample.survey:
+        if self.trials and (sample := self.trials[0].sample) and sample.survey and not self._space.survey:
             narrowed = self._space.after(sample.survey)
             for out in narrowed.left_out[len(self._space.left_out) :]:
                 self._experiment.observer.detail(str(out))
@@ -122,7 +124,7 @@ class Search:
         if not self.trials:
             return None if self._running or self._group else _Asked(store.add_trial(), self._space.baseline)
         while self._has_room() and (store.has_enqueued() or self._wants_more()):
-            if self._spare_time() < experiment.launch_seconds * (1 + len(self._group)):
+            if not self._has_time_for_one_more():
                 self.out_of_time = not self._group
                 return None
             if self._wants_more() and (earlier := self._earlier_winner()):
@@ -138,11 +140,17 @@ class Search:
                 experiment.observer.notice(f"Enqueued trial {trial.number} cannot run: {reason}")
         return None
 
+    def _has_time_for_one_more(self) -> bool:
+        experiment = self._experiment
+        is_needed = experiment.aim < math.inf and len(self._started()) < self.first_guesses
+        return is_needed or self._spare_time() >= experiment.launch_seconds * (1 + len(self._group))
+
     def _has_room(self) -> bool:
         if not self._group:
             return len(self._running) < self._experiment.measurer.slots
-        # Until one trial has run, nothing says how much of --timeout the finals need.
-        may_grow = len(self.trials) > 1 and len(self._group) < self._experiment.group_size
+        # Until one trial has run or been screened, nothing says how much of --timeout the finals need.
+        is_known = len(self.trials) > 1 or self._space.advice is not None
+        may_grow = is_known and len(self._group) < self._experiment.group_size
         waits = self._compiles_anew(self._group[-1].settings)
         return may_grow and not waits and self._store.call(lambda: self._sampler.can_choose_now(self._store.study))
 
@@ -162,6 +170,7 @@ class Search:
         started = self._started()
         # For a program it holds only the host's settings, so a short study gains more from the usual advice.
         place = min(_RECIPE_AFTER, self._total - 1) if self._space.context.hooked else 0
+        place = place if self._space.advice is None else min(self.first_guesses, self._total - 1)
         return key_of(self._recipe or {}) not in map(key_of, started) and len(started) >= place
 
     def _started(self) -> list[Settings]:
@@ -191,13 +200,13 @@ class Search:
     def _spare_time(self) -> float:
         experiment = self._experiment
         if not any(trial.sample for trial in self.trials[1:]):
-            return experiment.time_left
+            return experiment.spare_time
         launch = experiment.launch_seconds
         seconds = (
             finals_seconds(self._space, self.trials, len(self.trials), launch)
             + experiment.scenario.closing_launches * launch
         )
-        return experiment.time_left - min(seconds, _FINALS_SHARE * self._allowance)
+        return experiment.spare_time - min(seconds, _FINALS_SHARE * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings
@@ -229,7 +238,7 @@ class Search:
             cutoff = _CLEARLY_WORSE * math.exp(best) if best < math.inf else None
             by_fewer_cores = self._space.cores(self._space.baseline) / self._space.cores(settings)
             request = replace(request, cutoff=cutoff, expected=max(1, by_fewer_cores))
-            if self._allowance < math.inf:
+            if self._experiment.deadline < math.inf:
                 request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
             request = steady.asked_of(request) if steady else request
         return request
@@ -247,15 +256,14 @@ class Search:
     def _finish(self, asked: _Asked, measurement: Measurement, *, is_late: bool = False) -> None:
         experiment, number = self._experiment, asked.trial.number
         sample, failure = measurement.sample, measurement.failure
-        if failure and failure.cause is Cause.TIMEOUT and self.trials and (is_late or self._spare_time() <= 0):
+        has_run_out = is_late or (experiment.deadline < math.inf and self._spare_time() <= 0)
+        if failure and failure.cause is Cause.TIMEOUT and self.trials and has_run_out:
             # The study's clock ran out, which says nothing about these settings.
             self._store.interrupt_trial(number)
             return
         if failure and (failure.in_reference or not self.trials):
             self._store.write_log(str(number), measurement.log)
-            if failure.cause is Cause.TIMEOUT and experiment.time_left <= 0:
-                failure = replace(failure, detail=f"--timeout ran out before it had been measured: {failure.detail}")
-            raise stopped_by("the baseline", failure, measurement.log)
+            raise experiment.stopped("the baseline", failure, measurement.log)
         is_held = is_held_back(experiment.job, self._space, asked.settings, sample)
         trial = Trial(
             number,
@@ -276,6 +284,8 @@ class Search:
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
         best = math.exp(-min([0, *(each.score for each in self.trials[1:])]))
         left = seconds_left(self._space, self.trials, self.wanted, experiment.group_size) / experiment.measurer.slots
+        finals = seconds_left(self._space, self.trials, len(self.trials), 1) / experiment.measurer.slots
+        left = min(left, max(finals, experiment.spare_time))
         experiment.observer.trial(trial, best, self.wanted, max(0, min(left, experiment.time_left)))
         if trial.is_baseline:
             self._narrow()

@@ -1,5 +1,7 @@
 """The thresholds that several phases share. Differences are logarithms of ratios, so 0.01 is about 1%."""
 
+import math
+
 # Without --trials, a search that keeps finding gains ends here.
 DEFAULT_TRIALS = 50
 # A smaller gain is not worth a change to production, however sure it is.
@@ -36,3 +38,8 @@ def share_in_group(group: int) -> float:
 
 def expected_launches(trials: int) -> int:
     return trials + min(_FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))
+
+
+def aimed_seconds(cores: int) -> float:
+    """Five minutes on two cores, and as much again for each doubling, since there are more layouts to try."""
+    return 300 * max(1.0, math.log2(cores))

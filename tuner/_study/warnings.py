@@ -13,7 +13,11 @@ _Found = Iterator[tuple[WarningKind, str]]
 
 def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> list[StudyWarning]:
     found = [*_about_the_space(result, space), *_about_trials(trials), *_about_limits(result)]
-    found += [*_about_the_winner(result), *_about_exact_settings(result, space, trials), *_about_the_host(result)]
+    found += [
+        *_about_the_winner(result, space),
+        *_about_exact_settings(result, space, trials),
+        *_about_the_host(result),
+    ]
     return [StudyWarning(*each) for each in dict.fromkeys(found)]
 
 
@@ -26,7 +30,7 @@ def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial])
     """Where there was no time to confirm them."""
     faster = sorted((trial for trial in trials[1:] if trial.score < 0), key=lambda trial: trial.score)
     wanted = {}
-    if result.winner and not is_fp32(result.winner.settings) and not result.best_fp32:
+    if result.winner and not is_fp32(space.changes(result.winner.settings)) and not result.best_fp32:
         wanted["fp32 trial"] = [trial for trial in faster if is_fp32(trial.settings)]
     if result.sample.same_text is False and not result.best_same_text:
         wanted["trial with identical text"] = [trial for trial in faster if trial.sample and trial.sample.same_text]
@@ -69,7 +73,7 @@ def _about_limits(result: Result) -> _Found:
         )
 
 
-def _about_the_winner(result: Result) -> _Found:
+def _about_the_winner(result: Result, space: Space) -> _Found:
     winner, scenario = result.winner, result.scenario
     if winner is None:
         return
@@ -89,7 +93,7 @@ def _about_the_winner(result: Result) -> _Found:
             WarningKind.DATA_PARALLEL,
             "The instances are data-parallel ranks: your script must use DistributedDataParallel and split the batch.",
         )
-    if not is_fp32(winner.settings):
+    if not is_fp32(space.changes(winner.settings)):
         if not (result.plan.hooked or winner.sample.error is not None):
             yield (
                 WarningKind.REDUCED_PRECISION,

@@ -69,6 +69,24 @@ class ModelSurvey(Message):
     loader_workers: list[int] | None = None
     # Of its time, how much it waits for them.
     loading_share: float | None = None
+    # What it computes in, by its weights or its autocast.
+    dtype: str = "fp32"
+    generates: bool = False
+
+
+@dataclass(frozen=True)
+class Watched(Message):
+    """How a program has spent its time since its first call of a model."""
+
+    began_at: float
+    # In models, waiting for data, and otherwise.
+    seconds: dict[str, float]
+    # The Python functions that took most of that other time.
+    functions: dict[str, float]
+    # Pairs of a time and the resident bytes then.
+    memory: list[tuple[float, int]]
+    padding: float | None
+    wastes_gradients: bool
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 import torch
 from torch.utils import _pytree as pytree
@@ -23,13 +23,13 @@ from tuner._worker.facts import Answers, WorkFacts
 from tuner._worker.fast_path.observe import Observation
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import CALL, CHANNEL, Brief, GaveUp, Prove, Report, WorkloadSpec
+from tuner._worker.protocol import CALL, CHANNEL, Brief, Fork, GaveUp, Prove, Report, WorkloadSpec
 from tuner._worker.reporter import Reporter, Step
 from tuner._worker.survey import survey
 
 
 class Loop:
-    has_optimizer, first_call_at = False, 0.0
+    has_optimizer, first_call_at, seconds_ahead = False, 0.0, 0.0
 
     def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
         self._workload, self._model = workload, workload.model
@@ -56,6 +56,13 @@ class Loop:
                 self._fail(Cause.ACCURACY, str(wrong))
         if self._ranks > 1:
             self._join_ranks(os.path.join(os.path.dirname(os.environ[CHANNEL]), "rendezvous"))
+        self._sample = None
+        if spec.keeps_sample:
+            from tuner._worker.hook.events import Events
+            from tuner._worker.watch.call_sample import CallSample
+
+            self._sample = CallSample(self._reporter.aside)
+            Events([self._sample])
         self.setup_seconds = time.monotonic() - began
 
     def run(self) -> None:
@@ -88,6 +95,9 @@ class Loop:
             found = survey(workload.model, self._optimizer, Call.of(workload.inputs), workload.call)
         rank = int(os.environ.get("TUNE_INSTANCE", 0))
         return Report(evidence.collect(self._facts(), step_trace, fast_path, found), Answers(), rank)
+
+    def hold(self) -> Callable[[Fork], None] | None:
+        return self._sample.close() if self._sample else None
 
     def _fail(self, cause: Cause, detail: str) -> NoReturn:
         self._reporter.give_up(GaveUp(cause.value, detail))

@@ -20,6 +20,14 @@ LAUNCH = "TUNE_LAUNCH"
 # Tells the hook that a supervisor holds some of the program's system calls.
 CALLS_HELD = "TUNE_CALLS_HELD"
 LOADER_WORKERS = "TUNE_LOADER_WORKERS"
+MODEL_VARIABLES = (
+    "TUNE_DTYPE",
+    "TUNE_BACKEND",
+    "TUNE_CHANNELS_LAST",
+    "TUNE_FUSED_OPTIMIZER",
+    "TUNE_FLUSH_DENORMAL",
+    "TUNE_STATIC_CACHE",
+)
 _SWITCH = ("false", "true")
 
 
@@ -31,6 +39,8 @@ class ModelOptions:
     fused_optimizer: bool = False
     flush_denormal: bool = False
     static_cache: bool = False
+    # fp32 was asked for by name, so linear layers whose weights have 16 bits compute in it too.
+    widens: bool = False
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str] = os.environ) -> ModelOptions:
@@ -47,8 +57,13 @@ class ModelOptions:
             fused_optimizer=choice("TUNE_FUSED_OPTIMIZER", _SWITCH) == "true",
             flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
             static_cache=choice("TUNE_STATIC_CACHE", _SWITCH) == "true",
+            widens=variables.get("TUNE_DTYPE", "").lower() == "fp32",
         )
 
     @property
     def changes_calls(self) -> bool:
         return (self.dtype, self.backend, self.channels_last) != ("fp32", "eager", False)
+
+    @property
+    def needs_guard(self) -> bool:
+        return self.changes_calls or self.flush_denormal or self.widens

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tuner._core.messages import Message
-from tuner._worker.facts import Answers, Evidence
+from tuner._worker.facts import Answers, Evidence, Watched
 
 # The variable that names an instance's socket, and the one that holds a hooked program's `Brief`.
 CHANNEL, TRIAL = "TUNE_CHANNEL", "TUNE_TRIAL"
@@ -38,6 +38,7 @@ class WorkloadSpec(Message):
     # The error with which an earlier trial passed the gate on the same numerics, so that it need not run again.
     passed_with: float | None = None
     generation: GenerationSpec | None = None
+    keeps_sample: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Brief(Message):
     samples_per_step: int | None = None
     # A server is timed from outside, so once it has given its proof, reports would only slow it down.
     ends_with_proof: bool = False
+    # Split the time, keep a sample of the calls, and wait for orders before exiting.
+    watches: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,31 @@ class Prove(Message):
 @dataclass(frozen=True)
 class Profile(Message):
     """Order: profile a few steps."""
+
+
+@dataclass(frozen=True)
+class Hold(Message):
+    """Order: report, and then wait for `Fork` orders. Any other lets the process go on."""
+
+
+@dataclass(frozen=True)
+class Held(Message):
+    pid: int
+    has_sample: bool
+
+
+@dataclass(frozen=True)
+class Fork(Message):
+    """Order: start a fork that replays the sample under these variables. It makes a connection of its own."""
+
+    number: int
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Forked(Message):
+    number: int
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -129,6 +157,8 @@ class Progress(Message):
     # CPU seconds of the stepping thread since its last order.
     computed: float
     process_group: int
+    # The job is known to go on for this long.
+    seconds_ahead: float
 
 
 @dataclass(frozen=True)
@@ -138,6 +168,7 @@ class Report(Message):
     evidence: Evidence
     answers: Answers
     rank: int
+    watched: Watched | None = None
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ import multiprocessing
 import os
 import select
 import socket
+import sys
 import threading
 import time
 from collections.abc import Generator, Iterator
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Callable, NamedTuple, NoReturn, Protocol
 
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
-from tuner._worker.protocol import CHANNEL, Brief, GaveUp, Go, Lap, Progress, Prove, Report, Tally
+from tuner._worker.protocol import CHANNEL, Brief, Fork, GaveUp, Go, Held, Hold, Lap, Progress, Prove, Report, Tally
 
 # The first steps are reported one by one, since the warm-up is told from them.
 _SINGLE_STEPS = 16
@@ -44,12 +45,18 @@ class Subject(Protocol):
     def setup_seconds(self) -> float: ...
 
     @property
+    def seconds_ahead(self) -> float: ...
+
+    @property
     def problem(self) -> GaveUp | None: ...
 
     def observing(self) -> contextlib.AbstractContextManager[bool]:
         """Profiles the fast path within, if that is still to be done. It yields whether it does."""
 
     def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report: ...
+
+    def hold(self) -> Callable[[Fork], None] | None:
+        """Ends the watching. It returns what starts a fork, if there is a sample to replay."""
 
 
 class _Count:
@@ -64,21 +71,27 @@ class _Count:
 
 
 class Reporter:
-    def __init__(self, brief: Brief, subject: Subject) -> None:
+    def __init__(self, brief: Brief, subject: Subject, *, is_fork: bool = False) -> None:
+        """A fork that replays a sample steps on one thread, whatever process it came from."""
+        self._is_fork = is_fork
         self._brief, self._subject = brief, subject
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self._received = b""
         self._counts: dict[str, _Count] = {}
         self._laps: list[Lap] = []
-        self._is_child = multiprocessing.parent_process() is not None
-        self._is_concurrent = self._is_child or "TORCHELASTIC_RUN_ID" in os.environ
+        self._is_child = multiprocessing.parent_process() is not None and not is_fork
+        self._is_concurrent = self._is_child or ("TORCHELASTIC_RUN_ID" in os.environ and not is_fork)
         self._steps, self._allowed, self._lap_steps, self._lap_samples = 0, 0, 0, 0
         self._lap_began = self._step_began = self._sent_at = self._overhead = self._setup_seconds = 0.0
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
         self._has_ended = False
         self._order, self._computed = Go(0), 0.0
+
+    def clock(self) -> float:
+        """It stands still during bookkeeping."""
+        return time.monotonic() - self._overhead
 
     @property
     def is_profiling(self) -> bool:
@@ -99,14 +112,14 @@ class Reporter:
 
     def begin(self) -> None:
         """Waits before the first call, so that the two sides do not prepare their models on the same CPUs at once."""
-        if self._is_paced and threading.current_thread() is threading.main_thread():
+        if self._is_paced and self._is_main_thread():
             with self._lock, self.aside():
                 self._talk()
 
     def step(self, step: Step) -> None:
         if self._brief.samples_per_step:
             step = step._replace(samples=self._brief.samples_per_step)
-        is_main = threading.current_thread() is threading.main_thread()
+        is_main = self._is_main_thread()
         with self._lock:
             now = time.monotonic()
             if self._has_ended:
@@ -137,10 +150,13 @@ class Reporter:
                         self._task.close()
                     report = self._subject.report()
                 self._send_progress(is_waiting=False)
-                self._send(report)
+                self.send(report)
+                # Another process's exit is not the job's end, and after an exception there is nothing to screen.
+                if self._brief.watches and os.getpid() == os.getpgrp() and not hasattr(sys, "last_value"):
+                    self._hold()
 
     def give_up(self, problem: GaveUp) -> NoReturn:
-        self._send(problem)
+        self.send(problem)
         while True:
             self._next_order(wait=True)
 
@@ -149,6 +165,16 @@ class Reporter:
         self._lock, self._has_ended = threading.RLock(), True
         if self._socket:
             self._socket.close()
+
+    def _is_main_thread(self) -> bool:
+        return self._is_fork or threading.current_thread() is threading.main_thread()
+
+    def _hold(self) -> None:
+        start_fork = self._subject.hold()
+        self.send(self._subject.report(Prove(trace_step=False, survey_model=True)))
+        self.send(Held(os.getpid(), start_fork is not None))
+        while isinstance(order := self._next_order(wait=True), Fork) and start_fork:
+            start_fork(order)
 
     @property
     def _is_paced(self) -> bool:
@@ -170,7 +196,7 @@ class Reporter:
             is_waiting = self._is_paced and not self._task
             self._send_progress(is_waiting=is_waiting)
             if self._is_child and self._steps in _EARLY_REPORTS:
-                self._send(self._subject.report())
+                self.send(self._subject.report())
             order = self._next_order(wait=is_waiting)
             if isinstance(order, Go):
                 self._allowed, self._order, self._computed = self._steps + order.steps, order, time.thread_time()
@@ -178,7 +204,9 @@ class Reporter:
                     self._task = self._observe()
                     self._advance(None)
                 return
-            if order is None:
+            if isinstance(order, Hold):
+                self._hold()
+            if order is None or isinstance(order, Hold):
                 return
             self._task = self._prove(order) if isinstance(order, Prove) else self._profile()
             self._advance(None)
@@ -202,23 +230,34 @@ class Reporter:
                     yield
             finally:
                 step_trace = trace.stop() if trace else None
-        self._send(self._subject.report(order, step_trace))
+        self.send(self._subject.report(order, step_trace))
         self._has_ended = self._brief.ends_with_proof
 
     def _profile(self) -> Generator[None, int, None]:
-        self._send((yield from evidence.profile_steps()))
+        self.send((yield from evidence.profile_steps()))
 
     def _send_progress(self, *, is_waiting: bool) -> None:
         subject, laps, self._laps = self._subject, self._laps, []
         computed = time.thread_time() - self._computed
         if problem := subject.problem:
-            self._send(problem)
+            self.send(problem)
         tallies = {kind: Tally(**vars(count)) for kind, count in self._counts.items()}
         facts = subject.trains, subject.has_optimizer, self._is_concurrent, is_waiting, self._has_ended
-        self._send(Progress(laps, tallies, *facts, subject.first_call_at, self._overhead, computed, os.getpgrp()))
+        self.send(
+            Progress(
+                laps,
+                tallies,
+                *facts,
+                subject.first_call_at,
+                self._overhead,
+                computed,
+                os.getpgrp(),
+                subject.seconds_ahead,
+            )
+        )
         self._sent_at = time.monotonic()
 
-    def _send(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         if self._socket is None:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.settimeout(None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import math
 from functools import partial
 from typing import Any, Callable
 
@@ -24,6 +26,23 @@ def has_denormals(value: Any) -> bool:
 
 def has_convolutions(model: Module) -> bool:
     return any(weight.dim() in (4, 5) for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}.get(dtype, "fp32")
+
+
+def weights_by_dtype(model: Module) -> collections.Counter[str]:
+    """How many numbers it multiplies by in each. A quantised layer keeps its weights out of its parameters."""
+    counts: collections.Counter[str] = collections.Counter()
+    for layer in model.modules():
+        if "quantized" in type(layer).__module__ and hasattr(layer, "in_features"):
+            counts["int8"] += math.prod(vars(layer)[name] for name in ("in_features", "out_features"))
+        elif not isinstance(layer, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+            for weight in layer.parameters(recurse=False):
+                if not torch.nn.parameter.is_lazy(weight) and weight.dim() > 1:
+                    counts[dtype_name(weight.dtype)] += weight.numel()
+    return counts
 
 
 def state_of(model: Module) -> list[Any]:

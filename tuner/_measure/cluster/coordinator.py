@@ -5,8 +5,8 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +50,10 @@ class ClusterMeasurer:
     def slots(self) -> int:
         return max(1, len(self._members))
 
+    @property
+    def screened_at_once(self) -> int:
+        return self.slots
+
     def admit_workers(self) -> Host:
         """The kind of host that most workers are. Workers that come later join if they are the same."""
         deadline = time.monotonic() + _WORKER_SECONDS
@@ -80,6 +84,11 @@ class ClusterMeasurer:
             if not self._closed.is_set():
                 self._notify(f"Worker {worker} was lost. Its trial is tried elsewhere.")
         return Measurement(failure=Failure(Cause.LOST, f"{_MOST_ATTEMPTS} workers were lost while running it"))
+
+    def screen(self, requests: Sequence[Request]) -> list[Measurement]:
+        """Each worker watches a run of its own before it screens."""
+        with ThreadPoolExecutor(self.slots) as pool:
+            return list(pool.map(self.measure, requests))
 
     def close(self) -> None:
         if not self._closed.is_set():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tuner._core.failures import Failed
-from tuner._measure.interface import Measurement, Request
+from tuner._measure.interface import Measurement, Request, Watch
 from tuner._measure.pairing.stopping_rule import Round
 from tuner._space.plan import LaunchPlan
 
@@ -75,6 +75,14 @@ class Work(ABC, Generic[R]):
 
     # Whether several trials can take their turns beside one reference.
     has_groups: ClassVar[bool] = False
+
+    def watch(self, request: Request) -> Watch:
+        """Watches one run of the baseline, where that can tell anything."""
+        return Watch()
+
+    def held(self, request: Request) -> Any:
+        """That run, while it holds a sample of its calls. Any other request ends it."""
+        return None
 
     def begin(self, request: Request) -> None:
         """Runs whatever must be known of the baseline before this request."""

@@ -139,10 +139,13 @@ class Launch:
             for key, _ in ready:
                 key.data(key.fd)
 
+    def find_processes(self) -> None:
+        self.processes = descendants(self._supervisor.pid)
+
     def look(self) -> None:
         """Find the launch's processes and their memory. It reads all of /proc, so it is done seldom."""
         now = time.monotonic()
-        self.processes = descendants(self._supervisor.pid)
+        self.find_processes()
         self.memory = max(self.memory, peak_memory(self.processes))
         self.on_look()
         self._look_at = now + max(

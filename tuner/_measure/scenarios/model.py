@@ -81,8 +81,9 @@ class ModelScenario(LoopScenario):
             takes_batch_size=takes_batch,
         )
 
-    def argv(self, plan: LaunchPlan) -> list[str]:
-        return [*module_command(self.job.python, "tuner._worker.trial"), self.spec(plan).encode().decode()]
+    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]:
+        spec = replace(self.spec(plan), keeps_sample=keeps_sample)
+        return [*module_command(self.job.python, "tuner._worker.trial"), spec.encode().decode()]
 
     def spec(self, plan: LaunchPlan) -> WorkloadSpec:
         job, passed = self.job, self.passed_with(plan)

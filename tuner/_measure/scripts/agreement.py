@@ -33,8 +33,13 @@ def have_same_inputs(got: Answers, want: Answers) -> bool:
     return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want))
 
 
+def first_other_tokens(got: Answers, want: Answers) -> int | None:
+    """The number of the first recorded call that was given other tokens."""
+    return next((theirs.number for ours, theirs in _pairs(got, want) if ours.tokens != theirs.tokens), None)
+
+
 def have_same_tokens(got: Answers, want: Answers) -> bool:
-    return all(ours.tokens == theirs.tokens for ours, theirs in _pairs(got, want))
+    return first_other_tokens(got, want) is None
 
 
 def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:

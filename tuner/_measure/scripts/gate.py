@@ -58,6 +58,10 @@ class Gate:
             return False
         return True if trial.report.evidence.work.generation and not trial.trains else None
 
+    def first_other_token(self, trial: ProgramRun, reference: ProgramRun) -> str:
+        assert trial.report and reference.report
+        return f"by call {agreement.first_other_tokens(trial.report.answers, reference.report.answers)} of the model"
+
     def _why_incomparable(self, plan: LaunchPlan, reference: LaunchPlan) -> str | None:
         if not self._repeats:
             return "the program does not repeat its answers from one seed"
@@ -66,9 +70,9 @@ class Gate:
         return None
 
     def _tolerance(self, plans: tuple[LaunchPlan, ...]) -> Tolerance:
-        """Training magnifies any rounding, and a program's own autocast is as rough as ours."""
+        """Training magnifies any rounding, and a program's own lower precision is as rough as ours."""
         look = self._look
-        is_rough = look.trains or bool(look.survey and look.survey.autocasts)
+        is_rough = look.trains or bool(look.survey and (look.survey.autocasts or look.survey.dtype in ("bf16", "fp16")))
         return Tolerance(self._asked, is_rough or any(is_lossy(plan.env) for plan in plans))
 
 

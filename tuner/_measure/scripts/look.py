@@ -1,9 +1,8 @@
 """Watches the baseline run freely, to learn what its steps are and how long the whole job takes."""
 
 import contextlib
-import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tuner._core.errors import InputError
 from tuner._core.failures import Cause
@@ -14,7 +13,7 @@ from tuner._measure.steps.run import Setup
 from tuner._space.placeholders import fill, placeholders_in
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import Answers, ModelSurvey
-from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Brief, Prove
+from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Brief, Hold, Prove
 
 # Three to warm up, and enough after them to take turns over.
 FEWEST_STEPS = 8
@@ -22,8 +21,13 @@ FEWEST_STEPS = 8
 _LEAST_SECONDS = 0.5
 # A program may evaluate before it trains. One that has an optimizer is given this long to use it.
 _TRAINING_WAIT = 30.0
-# After this long, a program that is still in its first calls of `generate` or `encode` is counted by their parts.
-_UNIT_WAIT = 60.0
+# A call of `generate`, `encode` or a pipeline that takes longer than this is counted by the model's calls within it.
+_LONG_CALL = 1.0
+# After this long, two steps are enough.
+_LONGEST_WAIT = 45.0
+# A watch of this length shows the split of the time.
+_TELLING_SECONDS = 10.0
+_OUTLASTS = 1.3
 # So that the first answers have all been recorded, and a second worker has been seen.
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 30.0
@@ -44,6 +48,8 @@ class Look:
     start_seconds: float
     step_seconds: float
     length: Length | None
+    # For how long it was seen to run, where its length is not known.
+    longer_than: float
     survey: ModelSurvey | None
     answers: Answers | None
 
@@ -59,31 +65,51 @@ def stated_samples(job: Job, plan: LaunchPlan) -> int | None:
     return int(text) if text else None
 
 
-def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
-    job = setup.job
-    with contextlib.closing(
-        ProgramRun(setup, plan, Brief(None, False, stated_samples(job, plan)), deadline, keeps=True)
-    ) as run:
-        run.wait(lambda: _has_seen_enough(run, job))
-        if not run.report:
-            run.order(Prove(trace_step=False, survey_model=True))
-            run.wait(lambda: run.report is not None, time.monotonic() + _REPORT_SECONDS)
-        if all(process.progress.is_exiting for process in run.processes.values()):
-            run.wait(lambda: False, time.monotonic() + _REPORT_SECONDS)
-        kind = _kind(run, job)
-        tallies, length = run.tallies(kind), _length(run, kind)
-        if not tallies:
-            raise run.launch.failed(Cause.INPUT, f"it ended without a step of the kind {kind!r}; change --count-by")
-        if run.trains and job.target == "infer":
-            raise run.launch.failed(Cause.INPUT, "it trains, since its weights change. Leave out --target infer")
-    setup.scenario.protection.prune_kept(min(process.progress.first_call_at for process in run.processes.values()))
+def start_look(setup: Setup, plan: LaunchPlan, deadline: float, *, watches: bool) -> ProgramRun:
+    return ProgramRun(
+        setup, plan, Brief(None, False, stated_samples(setup.job, plan), watches=watches), deadline, keeps=True
+    )
+
+
+def end_look(setup: Setup, run: ProgramRun) -> None:
+    """Closes it, and keeps for later runs only the files that it made before its first call."""
+    run.close()
+    if first_calls := [process.progress.first_call_at for process in run.processes.values()]:
+        setup.scenario.protection.prune_kept(min(first_calls))
+
+
+def look_at(setup: Setup, plan: LaunchPlan, deadline: float, seconds: float = 0.0) -> Look:
+    run = start_look(setup, plan, deadline, watches=False)
+    with contextlib.closing(run):
+        look = look_within(run, setup.job, seconds, Prove(trace_step=False, survey_model=True))
+    end_look(setup, run)
+    return look
+
+
+def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | Hold) -> Look:
+    """It lets the run go on for `seconds` after its first step, or for longer if too few steps have been seen."""
+    run.wait(lambda: run.is_held or (_has_seen_enough(run, job) and _has_watched_for(run, seconds)))
+    watched, holds = run.age, isinstance(last_order, Hold)
+    if not (run.is_held or run.has_ended or (run.report and not holds)):
+        run.order(last_order)
+        run.wait(lambda: run.is_held if holds else run.report is not None, time.monotonic() + _REPORT_SECONDS)
+    is_exiting = all(process.progress.is_exiting for process in run.processes.values())
+    if is_exiting:
+        run.wait(lambda: run.is_held, time.monotonic() + _REPORT_SECONDS)
+    kind = _kind(run, job)
+    tallies = run.tallies(kind)
+    if not tallies:
+        raise run.launch.failed(Cause.INPUT, f"it ended without a step of the kind {kind!r}; change --count-by")
+    if run.trains and job.target == "infer":
+        raise run.launch.failed(Cause.INPUT, "it trains, since its weights change. Leave out --target infer")
+    length = _length(run, kind) if run.has_ended or (is_exiting and run.is_held) else None
     knows_samples = all(tally.samples is not None for tally in tallies)
     first, last, steps = min(t.first_at for t in tallies), max(t.last_at for t in tallies), run.steps(kind)
     whole_runs = _why_whole_runs(job, knows_samples, steps if length else None, last - first)
     if whole_runs and job.objective != "throughput":
         raise run.launch.failed(Cause.INPUT, f"a latency needs steps to time, but {whole_runs}")
     return Look(
-        plan,
+        run.plan,
         kind,
         tallies[0].what,
         tallies[0].batch if knows_samples else None,
@@ -93,22 +119,14 @@ def look_at(setup: Setup, plan: LaunchPlan, deadline: float) -> Look:
         first - run.launch.started_at,
         (last - first) / max(1, steps - 1),
         length,
+        0.0 if length else watched,
         run.report.evidence.survey if run.report else None,
         run.report.answers if run.report else None,
     )
 
 
-def length_within(setup: Setup, look: Look, brief: Brief, seconds: float) -> Length | None:
-    """None if the job takes longer."""
-    with contextlib.closing(ProgramRun(setup, look.plan, replace(brief, paced=False), math.inf)) as run:
-        run.wait(lambda: False, time.monotonic() + seconds)
-        return _length(run, look.kind)
-
-
-def _length(run: ProgramRun, kind: str) -> Length | None:
+def _length(run: ProgramRun, kind: str) -> Length:
     tallies = run.tallies(kind)
-    if not run.has_ended or not tallies:
-        return None
     stepping = max(tally.last_at for tally in tallies) - min(tally.first_at for tally in tallies)
     return Length(run.seconds, stepping, run.steps(kind) // run.replicas)
 
@@ -120,8 +138,18 @@ def _kind(run: ProgramRun, job: Job) -> str:
         return OPTIMIZER
     if run.trains or not run.steps(FORWARD):
         return BACKWARD
-    is_slow = not run.has_ended and run.steps(CALL) < FEWEST_STEPS and _watched_for(run) > _UNIT_WAIT
-    return FORWARD if is_slow else CALL
+    calls, inner = run.steps(CALL), run.tallies(FORWARD)
+    seconds = max(each.last_at for each in inner) - min(each.first_at for each in inner)
+    # A latency is that of the whole call, for as long as there are enough of those to time.
+    longest = _LONG_CALL if job.objective == "throughput" else _LONGEST_WAIT / FEWEST_STEPS
+    is_long = seconds > longest * max(1, calls) and run.steps(FORWARD) >= max(FEWEST_STEPS, 2 * calls)
+    return FORWARD if is_long else CALL
+
+
+def _has_watched_for(run: ProgramRun, seconds: float) -> bool:
+    """A job that is known to outlast the watch need not be waited for."""
+    watched, ahead = _watched_for(run), max(process.progress.seconds_ahead for process in run.processes.values())
+    return watched >= seconds or (watched >= _TELLING_SECONDS and watched + ahead > _OUTLASTS * seconds)
 
 
 def _watched_for(run: ProgramRun) -> float:
@@ -129,14 +157,15 @@ def _watched_for(run: ProgramRun) -> float:
 
 
 def _has_seen_enough(run: ProgramRun, job: Job) -> bool:
-    if not run.processes or job.count_by == WHOLE_RUN:
+    if not any(map(run.steps, KINDS)) or job.count_by == WHOLE_RUN:
         return False
     kind = _kind(run, job)
     may_train = job.target == "train" or any(process.progress.has_optimizer for process in run.processes.values())
     if kind != OPTIMIZER and not job.count_by and may_train and _watched_for(run) < _TRAINING_WAIT:
         return False
     tallies = run.tallies(kind)
-    return run.steps(kind) >= FEWEST_STEPS and time.monotonic() > min(t.first_at for t in tallies) + _LOOK_SECONDS
+    has_enough = run.steps(kind) >= (FEWEST_STEPS if _watched_for(run) < _LONGEST_WAIT else 2)
+    return has_enough and time.monotonic() > min(t.first_at for t in tallies) + _LOOK_SECONDS
 
 
 def _why_whole_runs(job: Job, knows_samples: bool, steps: int | None, seconds: float) -> str | None:

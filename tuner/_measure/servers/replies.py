@@ -61,6 +61,8 @@ class ExpectedReplies:
         self._expected: dict[int, _Fields] = {}
         # Fields in which the baseline differs from itself, such as ids and times.
         self.varying: set[str] = set()
+        # Whether the baseline itself computes in 16 bits.
+        self.are_rough = False
         # The plan whose next launch still teaches which fields vary between processes.
         self.teacher: LaunchPlan | None = None
 

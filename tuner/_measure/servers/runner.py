@@ -55,14 +55,19 @@ class ServerRunner(Runner):
     def renew(self, requests: Sequence[Request]) -> None:
         self.server.deadline, self.was_kept, self._has_drifted = _limit_of(requests[0]), True, True
 
-    def warm(self) -> None:
+    def start(self) -> None:
+        """Waits for it, and warms it up."""
         server, backend = self.server, self.server.plan.backend
         seconds = self._start_seconds or (_COMPILE_SECONDS if backend.compiles or backend.captures else _START_SECONDS)
+        server.deadline = min(self._limit, time.monotonic() + seconds)
+        server.await_answer()
+        server.warm_up()
+        server.deadline = self._limit
+
+    def warm(self) -> None:
+        server = self.server
         with self._awake():
-            server.deadline = min(self._limit, time.monotonic() + seconds)
-            server.await_answer()
-            server.warm_up()
-            server.deadline = self._limit
+            self.start()
             proof, applied, warnings = server.prove()
             self.evidence = Sample(
                 1.0,
@@ -110,7 +115,7 @@ class ServerRunner(Runner):
 
     def _compare(self) -> None:
         server, plan = self.server, self.server.plan
-        tolerance = Tolerance(self._tolerance, is_lossy(plan.env | plan.placeholders))
+        tolerance = Tolerance(self._tolerance, self._expected.are_rough or is_lossy(plan.env | plan.placeholders))
         replies, server.replies = server.replies, []
         try:
             error = self._expected.error_of(replies, tolerance)

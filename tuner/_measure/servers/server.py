@@ -20,7 +20,7 @@ from tuner._measure.steps.proving import proofs_of, warnings_from
 from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
-from tuner._worker.protocol import FORWARD, Brief, Prove
+from tuner._worker.protocol import FORWARD, Brief, Hold, Prove
 
 _POLL_SECONDS = 0.1
 # How long a server that listens may answer with an error while it loads its model: with 503, and with any other.
@@ -32,6 +32,8 @@ _MOST_WARM_PASSES = 6
 # The warm-up is over when a pass is no longer this much quicker than the one before.
 _SETTLED = 1.25
 _PROOF_ROUNDS = 30
+_HOLDING_ROUNDS = 10
+_HOLDING_SECONDS = 0.5
 _LOADED = "under load"
 # A warm server that is silent for this long has hung.
 _SILENT_SECONDS = 120.0
@@ -41,14 +43,16 @@ _SPINNING_SHARE = 0.2
 
 
 class Server:
-    def __init__(self, setup: Setup, plan: LaunchPlan, bodies: Sequence[Body], *, is_first: bool = False) -> None:
+    def __init__(
+        self, setup: Setup, plan: LaunchPlan, bodies: Sequence[Body], *, is_first: bool = False, watches: bool = False
+    ) -> None:
         url = str(setup.job.serve)
         self.plan, self._bodies, self._port = plan, bodies, port_for(url)
         if listeners_on(self._port):
             detail = f"port {self._port} is already taken, and tune loads only a server that it has started itself"
             raise Failed(Cause.INPUT, f"{detail}.\nStop that program, or write {{port}} in --serve and in the command")
         with_port = replace(plan, placeholders=plan.placeholders | {"port": str(self._port)})
-        brief = Brief(None if is_first else FORWARD, ends_with_proof=True)
+        brief = Brief(None if is_first else FORWARD, ends_with_proof=not watches, watches=watches)
         self.run = ProgramRun(setup, with_port, brief, float("inf"), keeps=is_first)
         self.launch, self.instances = self.run.launch, len(self.run.launch.instances)
         # The end of the start-up's time, and later of the measurement's.
@@ -104,6 +108,19 @@ class Server:
             raise self.launch.failed(Cause.MISMATCH, "it showed no model that the settings were applied to")
         applied = proofs[0][1].summary() if proofs else self._outside.checked()
         return proofs[0][1] if proofs else None, applied, warnings_from(self.launch, self.plan, proofs)
+
+    def keep_busy(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        self.in_turn(itertools.takewhile(lambda _: time.monotonic() < until, itertools.count()), self.instances)
+
+    def hold(self) -> None:
+        """It hears of the order in a call of its model, and that request is never answered."""
+        self.run.order(Hold())
+        for _ in range(_HOLDING_ROUNDS if self.run.processes else 0):
+            self._wait(_POLL_SECONDS)
+            self._client.in_turn([0], 1, _HOLDING_SECONDS)
+            if self.run.wait(lambda: self.run.is_held, time.monotonic() + _POLL_SECONDS):
+                break
 
     def in_turn(self, bodies: Iterable[int], callers: int) -> Window:
         # Preparing a model can hold a request up for minutes, which the start-up's deadline bounds.

@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from tuner._core.messages import Message, decode
@@ -17,8 +17,8 @@ _LONGEST_FOLDER = 70
 
 
 class Channels:
-    def __init__(self, count: int, on_message: Callable[[int, int, Message], None]) -> None:
-        """`on_message` is given the numbers of the instance and of the connection, and the message."""
+    def __init__(self, count: int, on_message: Callable[[int, int, Message | None], None]) -> None:
+        """`on_message` gets the numbers of the instance and the connection, and the message or, at its end, None."""
         self.folder = tempfile.mkdtemp("", "tune-", "/tmp" if len(tempfile.gettempdir()) > _LONGEST_FOLDER else None)
         self.variables = [{CHANNEL: os.path.join(self.folder, str(index))} for index in range(count)]
         self._on_message = on_message
@@ -34,12 +34,12 @@ class Channels:
         for instance, listener in enumerate(self._listeners):
             launch.watch(listener.fileno(), partial(self._accept, launch, instance))
 
-    def send(self, order: Message) -> None:
+    def send(self, order: Message, numbers: Iterable[int]) -> None:
         line = order.encode()
-        for connection in self._connections:
+        for number in numbers:
             # Its exit tells why.
             with contextlib.suppress(ConnectionError):
-                connection.sendall(line)
+                self._connections[number].sendall(line)
 
     def close(self) -> None:
         for each in (*self._listeners, *self._connections):
@@ -59,6 +59,7 @@ class Channels:
             data = b""
         if not data:
             launch.unwatch(descriptor)
+            self._on_message(instance, index, None)
         *lines, self._buffers[index] = (self._buffers[index] + data).split(b"\n")
         for line in lines:
             self._on_message(instance, index, decode(line))

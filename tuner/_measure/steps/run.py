@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tuner._core.failures import Cause
+from tuner._core.failures import Cause, Failure
 from tuner._core.messages import Message
 from tuner._host.host import Host
 from tuner._measure.job import Job
@@ -16,7 +16,7 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.steps.channels import Channels
 from tuner._space.layout import place
 from tuner._space.plan import LaunchPlan
-from tuner._worker.protocol import GaveUp, Lap, Profiled, Progress, Report, Tally
+from tuner._worker.protocol import Forked, GaveUp, Held, Lap, Profiled, Progress, Report, Tally
 
 # How often a condition that depends on the clock is looked at.
 _TICK_SECONDS = 0.1
@@ -35,13 +35,39 @@ class Setup:
         return self.scenario.job
 
 
-@dataclass
+@dataclass(eq=False)
 class Process:
     instance: int
     progress: Progress
     laps: list[Lap] = field(default_factory=list)
     report: Report | None = None
     is_waiting: bool = False
+    held: Held | None = None
+
+
+@dataclass(eq=False)
+class ForkState:
+    """A fork of a held process. What happens to it does not touch the run."""
+
+    pid: int | None = None
+    laps: list[Lap] = field(default_factory=list)
+    report: Report | None = None
+    operators: dict[str, float] | None = None
+    failure: Failure | None = None
+    is_waiting: bool = False
+
+    def take(self, message: Message | None) -> None:
+        if isinstance(message, Progress):
+            self.is_waiting = message.is_waiting
+            self.laps += message.laps
+        elif isinstance(message, Report):
+            self.report = message
+        elif isinstance(message, Profiled):
+            self.operators = message.operators
+        elif isinstance(message, GaveUp):
+            self.failure = Failure(Cause(message.cause), message.detail)
+        elif message is None:
+            self.failure, self.is_waiting = self.failure or Failure(Cause.CRASH, "it crashed"), False
 
 
 class Run:
@@ -57,6 +83,8 @@ class Run:
         self.plan, self.deadline = plan, deadline
         self.processes: dict[int, Process] = {}
         self.operators: dict[str, float] | None = None
+        self.forks: list[ForkState] = []
+        self._forks: dict[int, ForkState] = {}
         channels = self._channels = Channels(len(place(plan.layout, setup.host.hardware)), self._on_message)
         extra = [{**own, **variables} for own in channels.variables]
         self.launch = Launch(setup.scenario, setup.host, plan, argv, extra, channels=[channels.folder], keeps=keeps)
@@ -85,6 +113,10 @@ class Run:
         """Of the first rank of the first instance."""
         found = [(each.instance, each.report.rank, each.report) for each in self.processes.values() if each.report]
         return min(found, key=lambda entry: entry[:2])[2] if found else None
+
+    @property
+    def is_held(self) -> bool:
+        return any(process.held for process in self.processes.values())
 
     def tallies(self, kind: str) -> list[Tally]:
         return [each.progress.tallies[kind] for each in self.processes.values() if kind in each.progress.tallies]
@@ -124,7 +156,11 @@ class Run:
     def send(self, order: Message) -> None:
         for process in self.processes.values():
             process.is_waiting = False
-        self._channels.send(order)
+        self._channels.send(order, self.processes)
+
+    def send_to(self, one: Process | ForkState, order: Message) -> None:
+        one.is_waiting = False
+        self._channels.send(order, [number for number, each in (self.processes | self._forks).items() if each is one])
 
     def order(self, order: Message) -> None:
         self.send(order)
@@ -142,10 +178,17 @@ class Run:
     def _check_end(self) -> None:
         """Raises if the program should not have ended yet."""
 
-    def _on_message(self, instance: int, connection: int, message: Message) -> None:
-        if isinstance(message, GaveUp):
+    def _on_message(self, instance: int, connection: int, message: Message | None) -> None:
+        if isinstance(message, Forked):
+            self._forks[connection] = self.forks[message.number]
+            self._forks[connection].pid = message.pid
+        elif connection in self._forks:
+            self._forks[connection].take(message)
+        elif isinstance(message, GaveUp):
             raise self.launch.failed(Cause(message.cause), message.detail)
-        if isinstance(message, Progress):
+        elif isinstance(message, Held):
+            self.processes[connection].held = message
+        elif isinstance(message, Progress):
             process = self.processes.setdefault(connection, Process(instance, message))
             process.progress, process.is_waiting = message, message.is_waiting
             process.laps += message.laps

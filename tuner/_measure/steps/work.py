@@ -1,21 +1,27 @@
 """Built-in workloads and factories: how their turns are cut, and the samples that those give."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner._host.host import Host
-from tuner._measure.interface import Measurement, Request, Sample
+from tuner._measure.interface import Measurement, Request, Sample, Watch
 from tuner._measure.pairing.runner import Role, Work
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Round
 from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.patience import Patience
-from tuner._measure.steps.run import Setup
+from tuner._measure.steps.run import Run, Setup
 from tuner._measure.steps.runner import Pace, StepRunner
+from tuner._measure.watch.held import HeldRun
+from tuner._worker.protocol import Go, Hold
 
 # A long step is stopped this often. Signalling many processes takes a while, so they get longer slices.
 _SLICE_SECONDS = 0.05
 _SLICE_SECONDS_A_PROCESS = 0.01
+# The sample of calls is drawn from at least so many steps and seconds.
+_SAMPLED_STEPS = 2
+_SAMPLED_SECONDS = 0.5
 
 
 class StepWork(Work[StepRunner]):
@@ -24,6 +30,34 @@ class StepWork(Work[StepRunner]):
     def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._host, self._setup = scenario, host, Setup(scenario, host, memory_room)
         self._patience = Patience(scenario)
+        self._watched: Run | None = None
+        self._held: HeldRun | None = None
+
+    def watch(self, request: Request) -> Watch:
+        scenario, plan = self._scenario, request.reference
+        argv, deadline = scenario.argv(plan, keeps_sample=True), self._patience.deadline([request])
+        run = self._watched = Run(self._setup, plan, argv, scenario.variables, deadline)
+        run.wait(run.is_waiting)
+        for steps, seconds in ((1, 0), (_SAMPLED_STEPS, _SAMPLED_SECONDS)):
+            run.order(Go(steps, until=time.monotonic() + seconds))
+            run.wait(run.is_waiting)
+        run.order(Hold())
+        run.wait(lambda: run.is_held)
+        self._held = HeldRun.of(run)
+        return Watch(run.report.evidence.survey if run.report else None)
+
+    def held(self, request: Request) -> HeldRun | None:
+        if self._watched is None:
+            self.watch(request)
+        return self._held
+
+    def begin(self, request: Request) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._watched:
+            self._watched.close()
+        self._watched = self._held = None
 
     @property
     def has_run(self) -> bool:

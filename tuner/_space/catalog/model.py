@@ -13,6 +13,7 @@ from tuner._worker.facts import ModelSurvey
 
 _APPLY = "tuner.apply"
 _NOT_OURS = "without --steps, nothing applies it to the command's model"
+_NO_CACHE = "its graphs cannot hold the cache of keys and values"
 _NEVER_APPLIED = "a model that was never changed"
 
 
@@ -38,6 +39,8 @@ def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
         return _no_model(survey)
     if BACKENDS[str(value)].is_outclassed:
         return "other backends were faster on every model that was measured; name it to try it"
+    if survey.generates and BACKENDS[str(value)].captures:
+        return _NO_CACHE
     frozen = when(survey.is_frozen is False, "it needs inference in eval mode, under torch.no_grad()")
     return frozen or _dtype_pointless(value, survey)
 
@@ -101,7 +104,7 @@ def _backend_obstacle(value: Value, context: Context) -> str | None:
 
 def _backend_futile(value: Value, context: Context) -> str | None:
     needs_graph = context.generates and BACKENDS[str(value)].captures
-    return _not_ours(value, context) or when(needs_graph, "its graphs cannot hold the cache of keys and values")
+    return _not_ours(value, context) or when(needs_graph, _NO_CACHE)
 
 
 def _batch_obstacle(value: Value, context: Context) -> str | None:

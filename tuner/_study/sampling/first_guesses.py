@@ -16,6 +16,7 @@ _EXACT: _Wanted = {
     "flush_denormal": (True,),
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
+_OF_THE_MODEL: _Wanted = dict.fromkeys(("channels_last", "fused_optimizer", "flush_denormal", "static_cache"), (True,))
 _LOSSY: _Wanted = {"dtype": ("bf16",)}
 _UNPACKED: _Wanted = {"backend": ("eager",)}
 _LOCAL_MEMORY: _Wanted = {"numa_bind": (True,)}
@@ -37,8 +38,23 @@ def _listed(space: Space, name: str) -> list[Value]:
     return [value for axis in space.searched if axis.name == name and space.setting(name) for value in axis.values]
 
 
+def for_the_model(space: Space, backend: Value, dtype: Value) -> Settings | None:
+    """The start with this backend and dtype, and with the model's other settings that usually pay."""
+    named = {name: value for name, value in (("backend", backend), ("dtype", dtype)) if value is not None}
+    return space.try_resolve(space.start | _choice(space, _OF_THE_MODEL) | named)
+
+
+def _with_an_allocator(space: Space, settings: Settings) -> Settings | None:
+    wanted = ("glibc_tuned",) if backend_in(settings).needs_system_malloc else _EXACT["allocator"]
+    return space.try_resolve(settings | _choice(space, {"allocator": wanted}))
+
+
 def _usual(space: Space, leader: Settings) -> Iterator[Settings | None]:
-    """With bf16 and without, since the best fp32 settings are always reported."""
+    """What screening found best, or else with bf16 and without, since the best fp32 settings are always reported."""
+    if space.advice is not None:
+        of_the_model = (space.changes(each) for each in (*space.advice, space.start))
+        yield from (_with_an_allocator(space, leader | each) for each in of_the_model)
+        return
     is_unpackable = lacks_bf16(space.context.hardware.isa_levels) and _choice(space, _LOSSY)
     for wanted in (_EXACT | _LOSSY | (_UNPACKED if is_unpackable else {}), _EXACT):
         choice = _choice(space, wanted)

@@ -13,6 +13,7 @@ from torch.nn import Module
 from tuner._backends.support import denormals
 from tuner._backends.support.calls import Call
 from tuner._backends.support.exporting import end_converter
+from tuner._backends.support.layers import REDUCED
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.graph_guard import GraphGuard, obstacle_in_modes
 from tuner._worker.fast_path.linear_guard import LinearGuard, layers_worth_packing
@@ -67,5 +68,7 @@ class Guard(StandIn):
 
 def _needs_no_graph(model: Module, context: Context) -> bool:
     """A lower precision must be audited on the whole, and another memory format must not reach the model's Python."""
+    if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_packing(model)):
+        return True
     has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
     return bool(context.backend.prepare_linear) and not context.tolerance.is_lossy and not has_convolutions

@@ -35,7 +35,7 @@ def install(
         denormals.flush()
     if optimizer is not None:
         speed_up_update(optimizer, context)
-    if options.changes_calls or options.flush_denormal:
+    if options.needs_guard:
         guard = Guard(model, context, calibration=calls)
         if example is not None and optimizer is None and not model.training:
             with torch.no_grad():

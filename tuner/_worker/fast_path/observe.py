@@ -17,6 +17,7 @@ from tuner._worker.fast_path.context import CONTEXTS
 
 _INT8_LAYER = re.compile(r"quantized::(linear|conv)")
 _FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")
+_LINEAR = re.compile(r"aten::(addmm|mm)$|mkldnn::_linear_pointwise")
 _NAMES = {dtype: name for name, dtype in REDUCED.items()}
 
 
@@ -52,6 +53,10 @@ class Observation:
         layers += ["int8" for operator in observed.operators if _INT8_LAYER.match(operator.name)]
         layers += ["float" for operator in observed.operators if _FLOAT_LAYER.match(operator.name)]
         dtypes = {*layers, *(dtype for operator in observed.operators for dtype in operator.dtypes)}
+        if contexts[0].options.widens and runners:
+            # Only its linear layers compute in fp32, so only those can show it.
+            linear = [each.dtypes for each in observed.operators if _LINEAR.match(each.name)]
+            dtypes = set() if frozenset() in linear else dtypes
         seconds = sum(context.prepare_seconds for context in contexts)
         prepared = sorted(part for context in contexts for part in context.prepared)
         first_seconds = seconds

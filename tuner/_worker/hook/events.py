@@ -49,12 +49,20 @@ class _ThreadState(threading.local):
 
 THREAD = _ThreadState()
 _is_compiling = torch.compiler.is_compiling
+_ALL: list[Events] = []
+
+
+def silence() -> None:
+    """From now on, no listener hears anything."""
+    for events in _ALL:
+        events._listeners = ()
 
 
 class Events:
     def __init__(self, listeners: Sequence[Listener]) -> None:
         """The listeners nest: the first to hear of a beginning is the last to hear of the end."""
         self._listeners = listeners
+        _ALL.append(self)
         self._is_model: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
         self._hidden_from_dynamo = False
         self._patch_calls()

@@ -89,5 +89,5 @@ class ModelSettings(Listener):
         if isinstance(model, (*_PARALLEL, torch.jit.ScriptModule)):
             if context.options.changes_calls:
                 context.fall_back(type(model).__name__, "the program has already turned it into a graph")
-        elif multiplies_by_weights(model) and (context.options.changes_calls or context.options.flush_denormal):
+        elif multiplies_by_weights(model) and context.options.needs_guard:
             Guard(model, context, host=host)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from contextlib import AbstractContextManager
 from typing import Any, Callable
 
@@ -17,7 +18,7 @@ from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.events import THREAD, Listener
 from tuner._worker.hook.loading_time import LoadingTime
 from tuner._worker.hook.models import without_wrappers
-from tuner._worker.survey import has_convolutions, has_denormals, state_of
+from tuner._worker.survey import dtype_name, has_convolutions, has_denormals, state_of, weights_by_dtype
 
 # The outputs of every layer are searched for denormal numbers in this many calls.
 _SEARCHED_CALLS = 2
@@ -27,16 +28,20 @@ class Surveyor(Listener):
     def __init__(self, recorder: Recorder, aside: Callable[[], AbstractContextManager[None]]) -> None:
         self._recorder, self._aside = recorder, aside
         self._calls, self._loading = 0, LoadingTime()
-        self._has_denormals = self._has_model = self._has_convolutions = self._runs_frozen = self._autocasts = False
+        self._weights: collections.Counter[str] = collections.Counter()
+        self._autocast_dtype: str | None = None
+        self._has_denormals = self._has_model = self._has_convolutions = self._runs_frozen = False
 
     def before_call(self, model: Any, call: Call) -> None:
         self._calls += 1
-        self._autocasts = self._autocasts or torch.is_autocast_enabled("cpu")
+        if torch.is_autocast_enabled("cpu"):
+            self._autocast_dtype = dtype_name(torch.get_autocast_dtype("cpu"))
         if isinstance(model, Module):
             self._runs_frozen = self._runs_frozen or not (torch.is_grad_enabled() or model.training)
             if model not in self._recorder.models:
                 self._has_model = self._has_model or multiplies_by_weights(without_wrappers(model)[1])
                 self._has_convolutions = self._has_convolutions or has_convolutions(model)
+                self._weights.update(weights_by_dtype(model))
                 self._search(None, (), state_of(model))
         if self._calls <= _SEARCHED_CALLS:
             earlier = THREAD.on_part
@@ -59,9 +64,11 @@ class Surveyor(Listener):
             can_fuse_optimizer=any(type(optimizer) in FUSABLE for optimizer in recorder.optimizers),
             can_guard=self._has_model,
             is_frozen=self._runs_frozen and not recorder.trains,
-            autocasts=self._autocasts,
+            autocasts=self._autocast_dtype is not None,
             loader_workers=sorted(workers),
             loading_share=self._loading.share(),
+            dtype=self._autocast_dtype or max(self._weights, key=self._weights.__getitem__, default="fp32"),
+            generates=recorder.generates,
         )
 
     def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:

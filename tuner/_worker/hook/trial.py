@@ -20,12 +20,12 @@ from tuner._core.failures import Cause
 from tuner._worker import evidence
 from tuner._worker.facts import Generated, WorkFacts
 from tuner._worker.fast_path.context import CONTEXTS
-from tuner._worker.hook import loaders
+from tuner._worker.hook import loaders, typical_order
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.counter import Counter
 from tuner._worker.hook.events import Listener
 from tuner._worker.options import ModelOptions
-from tuner._worker.protocol import Brief, GaveUp, Prove, Report
+from tuner._worker.protocol import Brief, Fork, GaveUp, Prove, Report
 from tuner._worker.reporter import Reporter
 
 
@@ -37,7 +37,7 @@ class Trial(Listener):
         self._reporter: Reporter | None = None
         self._lock = threading.Lock()
         self._recorder, self._counter = Recorder(self._aside), Counter(brief.kind, lambda step: self._own().step(step))
-        self._witness = self._surveyor = None
+        self._witness = self._surveyor = self._watcher = None
         if ModelOptions.from_environment() != ModelOptions():
             from tuner._worker.hook.witness import Witness
 
@@ -47,7 +47,14 @@ class Trial(Listener):
 
             self._surveyor = Surveyor(self._recorder, self._aside)
         # The counter may hold the program at a step's end, so it must hear of that last.
-        self.listeners = [each for each in (self, self._counter, self._surveyor, self._recorder, self._witness) if each]
+        listeners = self, self._counter, self._surveyor, self._recorder, self._witness
+        self.listeners: list[Listener] = [each for each in listeners if each]
+        if brief.watches:
+            from tuner._worker.watch.watcher import Watcher
+
+            self._watcher = Watcher(self._aside, lambda: self._own().clock())
+            self.listeners += self._watcher.listeners
+        typical_order.patch()
         self._seed()
         _before(torch.optim.Optimizer, "__init__", self._on_optimizer)
         _before(torch, "set_num_threads", self._on_set_num_threads)
@@ -61,6 +68,10 @@ class Trial(Listener):
     @property
     def setup_seconds(self) -> float:
         return sum(context.setup_seconds for context in CONTEXTS)
+
+    @property
+    def seconds_ahead(self) -> float:
+        return self._watcher.split.seconds_ahead if self._watcher else 0.0
 
     @property
     def problem(self) -> GaveUp | None:
@@ -82,7 +93,15 @@ class Trial(Listener):
         facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
-        return Report(evidence.collect(facts, step_trace, fast_path, survey), self._recorder.answers, self._rank)
+        watched = self._watcher.so_far() if self._watcher else None
+        found = evidence.collect(facts, step_trace, fast_path, survey)
+        return Report(found, self._recorder.answers, self._rank, watched)
+
+    def hold(self) -> Callable[[Fork], None] | None:
+        if self._watcher is None:
+            return None
+        self._watcher.split.stop()
+        return self._watcher.sample.close()
 
     def _seed(self) -> None:
         """So that a trial can be compared with the baseline. A program that seeds itself does so later, and wins."""
@@ -118,6 +137,8 @@ class Trial(Listener):
 
     def _end(self) -> None:
         if self._reporter:
+            if self._watcher:
+                self._watcher.split.stop()
             self._counter.finish()
             self._reporter.end()
 

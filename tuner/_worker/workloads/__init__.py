@@ -24,7 +24,7 @@ def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
     options = ModelOptions.from_environment()
     is_ours = not (spec.file or spec.generation or spec.kind == "hf")
-    with deferring_compiler() if is_ours and not options.changes_calls else nullcontext():
+    with deferring_compiler() if is_ours and not (options.changes_calls or spec.keeps_sample) else nullcontext():
         if spec.file:
             factory = _import_factory(spec.file, spec.name)
         else:

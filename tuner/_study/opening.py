@@ -1,0 +1,69 @@
+"""What comes before the first trial: one watched run of the baseline, and screening on a sample of its calls."""
+
+import math
+from collections.abc import Sequence
+
+from tuner._measure.interface import Diagnosis
+from tuner._results.result import Trial
+from tuner._space.space import Space
+from tuner._study.experiment import Experiment
+from tuner._study.ledger import Ledger
+from tuner._study.screening import COMPILING_IS_LEFT, Ranking, can_be_screened, screen
+from tuner._study.thresholds import aimed_seconds
+
+# A program is watched for this long after its first step, or for this share of the study's time.
+_WATCH_SECONDS = 45.0
+_WATCH_SHARE = 0.15
+# A study with this much more time than it would aim at also tries compiling.
+_LONGER_SECONDS = 300.0
+_NAMED = 4
+_NO_BOUND = 10
+
+
+def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is_open_ended: bool) -> Space:
+    """The space as those leave it. A resumed study reads both from its ledger.
+
+    Without --trials and --timeout, a study that has screened its models aims at a few minutes.
+    """
+    aim = experiment.clock() + aimed_seconds(len(space.context.hardware.cores))
+    screens = experiment.can_screen and can_be_screened(space)
+    if screens and is_open_ended and experiment.deadline == math.inf:
+        experiment.aim = aim
+    is_program = bool(space.context.command and space.context.hooked)
+    is_new = not ledger.trials and experiment.can_screen and (screens or is_program)
+    if is_new:
+        experiment.observer.step("watching one run of the baseline")
+        seconds = min(_WATCH_SECONDS, _WATCH_SHARE * experiment.spare_time)
+        # A program's dtype is not known yet, and may give it something to screen.
+        experiment.watch(space.baseline_plan, seconds, "the baseline", screens=screens or "dtype" in space.axes)
+    if ledger.watch and (survey := ledger.watch.survey):
+        if ledger.watch.diagnosis and is_new:
+            experiment.observer.diagnosis(ledger.watch.diagnosis)
+        known, space = len(space.left_out), space.after(survey).as_loaded(survey)
+        for left_out in space.left_out[known:]:
+            experiment.observer.detail(str(left_out))
+        if is_new and can_be_screened(space):
+            screen(experiment, space, ledger)
+    ranking = Ranking(space, ledger)
+    if not ranking.pairs:
+        experiment.aim = math.inf
+    return ranking.narrowed(is_short=is_open_ended and min(experiment.aim, experiment.deadline) < aim + _LONGER_SECONDS)
+
+
+def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | None, *, is_cut_short: bool) -> str:
+    """What a longer study would go on to, and what that might bring."""
+    compiling = [str(value) for out in space.left_out if out.reason == COMPILING_IS_LEFT for value in out.values]
+    names = [
+        axis.name
+        for axis in space.searched
+        if is_cut_short and len({str(trial.settings.get(axis.name)) for trial in trials}) == 1
+    ]
+    parts = [f"backend {name}" for name in compiling]
+    parts += names[:_NAMED] + [f"{len(names) - _NAMED} more settings"] * (len(names) > _NAMED)
+    if not parts:
+        return ""
+    bound = ""
+    if diagnosis and diagnosis.most_gain < _NO_BOUND:
+        what = "job" if diagnosis.job_seconds else "steps"
+        bound = f" No faster model can make the baseline's {what} more than {diagnosis.most_gain:.1f}x as fast."
+    return f"Left untried: {', '.join(parts)}.{bound} The same command with --timeout 30m goes on to them."

@@ -1,0 +1,151 @@
+"""Ranks every backend and dtype on a sample of the baseline's calls, so that only the best cost a start."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tuner._measure.interface import Diagnosis, Purpose, Request
+from tuner._results.result import Pair, is_fp32
+from tuner._space.catalog.model import backend_in
+from tuner._space.space import Space, key_of
+from tuner._space.values import Settings, Value
+from tuner._study.experiment import Experiment
+from tuner._study.ledger import Ledger
+from tuner._study.sampling.candidates import distinct
+from tuner._study.sampling.first_guesses import for_the_model
+
+# Of the study's time, screening may take this share. It starts nothing new in the last part of that.
+_SHARE = 0.3
+_LAST_SECONDS = 15.0
+# Compiling is screened only with this many seconds to spend, and for a job that can make up for them.
+_COMPILING_SECONDS = 180.0
+# No setting of the host's makes up for a model that is this much slower than the best.
+_FAR_BEHIND = 1.25
+# A candidate that is surely this much behind the best gets no more turns.
+_CLEARLY_WORSE = 1.1
+# So many of the best get a trial before anything else does.
+_ADVISED = 2
+COMPILING_IS_LEFT = "it takes minutes to prepare, and is left for a longer study"
+
+
+def can_be_screened(space: Space) -> bool:
+    is_ours = not space.context.command or space.context.hooked
+    return (
+        is_ours
+        and not space.baseline_plan.changes_model
+        and len(list(_first_candidates(space))) > (space.own_dtype == "fp32")
+    )
+
+
+def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
+    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win."""
+    ends = experiment.clock() + _SHARE * experiment.spare_time
+    skipped: list[Settings] = []
+    while (left := ends - experiment.clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
+        ranking = Ranking(space, ledger)
+        done = {key_of(each) for each in (*skipped, *(pair.settings for pair in ranking.pairs))}
+        wanted = distinct(_first_candidates(space), done) or distinct(ranking.combinations(), done)
+        may_compile = left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS
+        wanted = [each for each in wanted if may_compile or not backend_in(each).compiles]
+        if not (batch := wanted[: experiment.screened_at_once]):
+            return
+        experiment.observer.step(f"screening {', '.join(map(name_of, batch))} on a sample of its calls")
+        cutoff, limit = _CLEARLY_WORSE * ranking.best_ratio, None if left == math.inf else left
+        request = Request(space.baseline_plan, space.baseline_plan, Purpose.SCREEN, cutoff=cutoff, time_limit=limit)
+        requests = [replace(request, plan=space.plan(each)) for each in batch]
+        for settings, measurement in zip(batch, experiment.screen(requests), strict=True):
+            experiment.observer.screened(name_of(settings), measurement)
+            if measurement.failure and measurement.failure.in_reference:
+                return
+        skipped += batch
+
+
+def name_of(settings: Settings) -> str:
+    return f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}"
+
+
+class Ranking:
+    """What the screened pairs say of each backend and dtype."""
+
+    def __init__(self, space: Space, ledger: Ledger) -> None:
+        self._space, self.pairs = space, ledger.pairs(Purpose.SCREEN)
+        self.job_seconds = _model_seconds(ledger.watch.diagnosis if ledger.watch else None)
+        self._ran = sorted((pair for pair in self.pairs if pair.measurement.sample), key=self._cost)
+
+    @property
+    def best_ratio(self) -> float:
+        return math.exp(min([0.0, *(pair.measurement.log_ratio for pair in self._ran if is_fp32(pair.settings))]))
+
+    def combinations(self) -> Iterator[Settings | None]:
+        """Each backend that may still win, in each dtype that may."""
+        space = self._space
+        dtypes = [each for each in _values(space, "dtype") if not self._reason_against("dtype", each)]
+        backends = [backend_in(pair.settings).name for pair in self._ran] + _values(space, "backend")
+        for backend in (each for each in backends if not self._reason_against("backend", each)):
+            yield from (for_the_model(space, backend, dtype) for dtype in dtypes)
+
+    def narrowed(self, *, is_short: bool) -> Space:
+        """The space without the values that have lost, and with the best ones as its advice."""
+        space = self._space
+        if not self.pairs:
+            return space
+        for name in ("backend", "dtype"):
+            reasons = {value: why for value in _values(space, name) if (why := self._reason_against(name, value))}
+            space = space.without(name, reasons)
+        if is_short:
+            screened = {backend_in(pair.settings).name for pair in self.pairs}
+            left = (each for each in _values(space, "backend") if each not in screened)
+            compiling = [each for each in left if backend_in({"backend": each}).compiles]
+            space = space.without("backend", dict.fromkeys(compiling, COMPILING_IS_LEFT))
+        gaining = [pair.settings for pair in self._ran if self._cost(pair) < 1]
+        # The best fp32 settings are always reported.
+        return space.advised(distinct([*gaining[:_ADVISED], next(filter(is_fp32, gaining), None)]))
+
+    def _cost(self, pair: Pair) -> float:
+        """Of the model's part of the job, as a multiple of the baseline's. A job that ends pays for the preparing."""
+        sample = pair.measurement.sample
+        preparing = sample.fast_path.first_prepare_seconds if sample and sample.fast_path else 0.0
+        return math.exp(pair.measurement.log_ratio) + preparing / self.job_seconds
+
+    def _reason_against(self, name: str, value: Value) -> str | None:
+        """None for the baseline's value, for one that the user named, and for one that was not screened."""
+        own = [pair for pair in self.pairs if pair.settings.get(name) == value]
+        if not own or value == self._space.baseline.get(name) or self._space.axes[name].explicit:
+            return None
+        best = min(own, key=self._cost)
+        if failure := best.measurement.failure:
+            return f"in screening, {failure.detail}"
+        # fp32 competes only with fp32.
+        rivals = [pair for pair in self._ran if is_fp32(pair.settings) or not any(is_fp32(p.settings) for p in own)]
+        leading = min([1.0, *map(self._cost, rivals)])
+        # A lower precision that gains nothing in itself gains nothing on any backend.
+        is_behind = self._cost(best) > _FAR_BEHIND * (1 if name == "dtype" else leading)
+        return "it was far behind in screening, with its preparation counted" if is_behind else None
+
+
+def _first_candidates(space: Space) -> Iterator[Settings]:
+    """Those that are likely to win, and quick to prepare, go first."""
+
+    def place(name: Value) -> tuple[bool, ...]:
+        backend = backend_in({"backend": name})
+        return backend.compiles, not backend.prepare_linear, backend.needs_ipex, not backend.own_runtime
+
+    backends, own = sorted(_values(space, "backend"), key=place), space.start.get("dtype")
+    plain = space.start.get("backend")
+    found = [for_the_model(space, backend, own) for backend in backends]
+    found[2:2] = [for_the_model(space, plain, dtype) for dtype in _values(space, "dtype") if dtype != own]
+    return (each for each in distinct(found) if space.plan(each).changes_model)
+
+
+def _values(space: Space, name: str) -> list[Value]:
+    axis = space.axes.get(name)
+    if axis is None or not space.setting(name) or axis.held:
+        return [space.start.get(name)]
+    return [value for value in axis.values if value not in axis.ruled_out]
+
+
+def _model_seconds(diagnosis: Diagnosis | None) -> float:
+    """Of the whole job, where it was seen to end."""
+    if diagnosis is None or diagnosis.job_seconds is None:
+        return math.inf
+    return max(1e-3, diagnosis.watched_seconds * diagnosis.shares["model"])

@@ -1,0 +1,1 @@
+"""Watches the baseline run, and replays a sample of its calls under other settings."""

@@ -1,0 +1,30 @@
+"""All that listens while the baseline of a program is watched."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Callable
+
+from tuner._worker.facts import Watched
+from tuner._worker.watch.call_sample import CallSample
+from tuner._worker.watch.habits import Habits
+from tuner._worker.watch.time_split import TimeSplit
+
+
+class Watcher:
+    def __init__(self, aside: Callable[[], AbstractContextManager[None]], clock: Callable[[], float]) -> None:
+        self.sample, self._habits = CallSample(aside), Habits(aside)
+        self.split = TimeSplit(clock, lambda: self.sample.size)
+        self.listeners = [self._habits, self.sample, self.split]
+
+    def so_far(self) -> Watched:
+        split, habits = self.split, self._habits
+        split.catch_up()
+        return Watched(
+            split.began_at or 0.0,
+            split.seconds,
+            split.functions(),
+            split.memory,
+            habits.padding,
+            habits.wastes_gradients,
+        )
