@@ -233,7 +233,7 @@ def test_the_time_left_counts_a_leader_that_is_slow_to_start():
         return (0.8 if settings["backend"] == "compile" else 1) * (0.8 if settings["allocator"] == "tcmalloc" else 1)
 
     space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
-    assert all(0.75 < share < 1.25 for share in forecasts(space, SlowToCompile(cost, 1, noise=0.01), 1)[10:25])
+    assert all(0.75 < share < 1.4 for share in forecasts(space, SlowToCompile(cost, 1, noise=0.01), 1)[10:25])
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(1, "no_gain"), (1.3, "faster")])

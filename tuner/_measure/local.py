@@ -107,7 +107,7 @@ class LocalMeasurer:
         if request.purpose is Purpose.WATCH:
             watch = self._work.watch(request)
             held = self._work.held(request) if request.screens else None
-            self._memory_a_fork = held.run.launch.memory if held else 0
+            self._memory_a_fork = held.memory if held else 0
             return Measurement(watch=watch)
         measurement = self._loop.measure(request)
         self._compiled.add(request.plan.compilation)

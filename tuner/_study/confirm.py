@@ -86,7 +86,10 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
 
     add(1, profile=True)
     add(FEWEST_CONFIRMING_PAIRS)
-    if _is_plain(measured := so_far()):
+    measured = so_far()
+    # A study that has had its time adds pairs only where the answer is still open.
+    is_due = experiment.aim < math.inf and not experiment.can_spare_time_for(PAIRS - len(done))
+    if _is_plain(measured) or (is_due and not measured.set_aside and is_decided(measured) and not _is_open(measured)):
         return measured
     add(PAIRS)
     latest = len(done)

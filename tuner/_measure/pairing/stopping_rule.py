@@ -19,6 +19,8 @@ _MOST_ROUNDS = 20
 # After this many seconds of steps, the rounds are long enough that fewer will do.
 _ENOUGH_SECONDS = 5.0
 _LEAST_SLOW_ROUNDS = 4
+# After this many, two will.
+_LONG_SECONDS = 6.0
 # Rounds that were cut into slices, and agree, are enough sooner.
 _LEAST_SLICED_ROUNDS = 3
 _ENOUGH_SLICED_SECONDS = 2.5
@@ -95,5 +97,6 @@ class Rounds:
         if agree and self.finely_sliced and len(self) >= _LEAST_SLICED_ROUNDS and self.seconds > _ENOUGH_SLICED_SECONDS:
             return True
         if self.seconds > _ENOUGH_SECONDS:
-            return len(self) >= _LEAST_SLOW_ROUNDS or (agree and self.finely_sliced)
+            is_long = self.seconds > _LONG_SECONDS
+            return len(self) >= _LEAST_SLOW_ROUNDS or is_long or (agree and self.finely_sliced)
         return len(self) >= _MOST_ROUNDS or (agree and len(self) >= _LEAST_ROUNDS)

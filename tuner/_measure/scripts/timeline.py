@@ -9,6 +9,8 @@ from tuner._worker.protocol import Lap
 
 # After the first step, this many must follow without any preparing. The second is the first with a fused update.
 _CLEAN_STEPS = 2
+# One is enough if it takes this long, since all that a first use sets up is then done within it.
+_LONG_STEP = 0.5
 # Preparing that goes on past this many steps is part of the program's speed.
 _MOST_WARM_STEPS = 10
 _INSTANT = 1e-9
@@ -19,7 +21,8 @@ def warm_laps(laps: Sequence[Lap], extra_steps: int) -> int | None:
     steps = clean = 0
     for count, lap in enumerate(laps[1:], 2):
         steps, clean = steps + lap.steps, 0 if lap.prepared else clean + lap.steps
-        if clean >= _CLEAN_STEPS + extra_steps or steps >= _MOST_WARM_STEPS + extra_steps:
+        needed = 1 if lap.latency > _LONG_STEP else _CLEAN_STEPS
+        if clean >= needed + extra_steps or steps >= _MOST_WARM_STEPS + extra_steps:
             return count
     return None
 

@@ -19,6 +19,7 @@ class HeldRun:
         run.deadline = float("inf")
         run.launch.look()
         run.pause()
+        self.memory = run.launch.memory
 
     @classmethod
     def of(cls, run: Run) -> "HeldRun | None":

@@ -12,6 +12,8 @@ from typing import Any
 
 # Steps of the golden ratio spread any run of picks evenly.
 _GOLDEN = 0.6180339887498949
+# The variable that is about to take the order. Where a later version has none, its order stays as it is.
+_ORDER = "length_sorted_idx"
 
 
 def in_an_even_mix(order: Any, batch: int) -> Any:
@@ -34,10 +36,8 @@ def patch() -> None:
         order, caller = original(values, *args, **kwargs), sys._getframe(1)
         if type(values) is not list or not caller.f_globals.get("__name__", "").startswith("sentence_transformers."):
             return order
-        code = caller.f_code
-        sorts_inputs = code.co_name in ("encode", "predict") and "length_sorted_idx" in code.co_varnames
         batch = caller.f_locals.get("batch_size")
-        is_first_sort = sorts_inputs and "length_sorted_idx" not in caller.f_locals
+        is_first_sort = _ORDER in caller.f_code.co_varnames and _ORDER not in caller.f_locals
         return in_an_even_mix(order, batch) if is_first_sort and isinstance(batch, int) and len(order) else order
 
     numpy.argsort = argsort

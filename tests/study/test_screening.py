@@ -1,0 +1,106 @@
+"""What a study makes of screening. All simulated."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.machines import AVX2, EVERYTHING, machine
+from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate
+from tuner._core.failures import Cause, Failure
+from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample, Watch
+from tuner._report.wording import findings
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.spec import built_in_space, with_overrides
+from tuner._worker.facts import ModelSurvey
+
+pytestmark = pytest.mark.quick
+SKYLAKE = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
+SURVEY = ModelSurvey(False, False, False, is_frozen=True, loader_workers=[])
+GAINS = {"packed": 1.1, "openvino": 1.8, "onnxruntime": 0.7, "compile": 2.0}
+
+
+def cost(settings):
+    return (4 if settings["dtype"] == "bf16" else 1) / GAINS.get(settings["backend"], 1)
+
+
+class SlowToStart(Machine):
+    def run(self, settings):
+        self.now += 10
+        return super().run(settings)
+
+
+class Screens(SimulatedSteps):
+    screened_at_once = 2
+
+    def __init__(self, true_cost=cost, survey=SURVEY):
+        super().__init__(SlowToStart(true_cost, noise=0.01))
+        self.survey, self.screened = survey, []
+
+    def measure(self, request):
+        if request.purpose is not Purpose.WATCH:
+            return super().measure(request)
+        self.machine.now += 30
+        shares = {"model": 0.8, "data": 0, "other": 0.2}
+        return Measurement(
+            watch=Watch(self.survey, Diagnosis(5, shares, self.survey.dtype, None, [], 25, None, {}, {}))
+        )
+
+    def screen(self, requests):
+        self.machine.now += 10
+        self.screened += [request.plan.settings for request in requests]
+        return list(map(self._screened, requests))
+
+    def _screened(self, request):
+        if request.plan.settings["backend"] == "ipex":
+            return Measurement(failure=Failure(Cause.ACCURACY, "its outputs moved"))
+        return Measurement(*(Sample(self.machine.cost(plan.settings)) for plan in (request.plan, request.reference)))
+
+
+def study(measurer, *assignments, **options):
+    software = replace(
+        EVERYTHING, versions=dict.fromkeys(("openvino", "nncf", "onnx", "onnxruntime", "onnxscript"), "1")
+    )
+    spec = with_overrides(built_in_space("script"), assignments)
+    space = narrow(spec, Context(SKYLAKE, software, ("python", "x.py"), hooked=True), {})
+    return simulate(space, measurer, None, job=STEPS_JOB, **options)
+
+
+def test_a_default_study_confirms_the_best_screened_backend_in_five_minutes_and_says_what_it_left():
+    measurer = Screens()
+    result, store = study(measurer)
+    assert (result.verdict, result.plan.settings["backend"]) == ("faster", "openvino") and measurer.machine.now < 330
+    assert store.trials()[1].settings["backend"] == "openvino" and not result.warnings
+    assert not [each for each in store.trials() if each.settings["backend"] in ("ipex", "onnxruntime", "compile")]
+    assert [each["dtype"] for each in measurer.screened].count("bf16") == 1
+    assert {row.backend: row.screened for row in result.backends}["openvino"] == pytest.approx(1.8)
+    assert "Left untried: backend compile" in findings(result)[-1] and "5.0x" in result.untried
+
+
+def test_the_same_command_measures_nothing_and_a_longer_timeout_goes_on_to_compiling():
+    measurer = Screens()
+    _, store = study(measurer)
+    spent = measurer.machine.now
+    study(measurer, store=store)
+    assert measurer.machine.now == spent
+    assert study(measurer, store=store, timeout=spent + 1800)[0].plan.settings["backend"] == "compile"
+
+
+def test_a_screened_figure_is_never_the_claim():
+    class Flattering(Screens):
+        def _screened(self, request):
+            return Measurement(Sample(0.5), Sample(1))
+
+    assert study(Flattering(lambda settings: 1))[0].verdict == "no_gain"
+
+
+def test_a_backend_that_the_user_names_gets_its_trial_whatever_screening_says():
+    _, store = study(Screens(), "backend=eager,packed,onnxruntime", timeout=math.inf)
+    assert "onnxruntime" in [trial.settings["backend"] for trial in store.trials()]
+
+
+def test_a_model_that_is_loaded_in_bf16_is_called_so_and_fp32_is_searched():
+    result, _ = study(Screens(survey=replace(SURVEY, dtype="bf16")))
+    assert (result.baseline.settings["dtype"], result.baseline.env) == ("bf16", {})
+    assert result.plan.env["TUNE_DTYPE"] == "fp32" and result.plan.backend.name in ("eager", "packed")
