@@ -14,7 +14,7 @@ from tuner._space.spec import SpaceSpec, with_overrides
 
 
 def program(code, *arguments, **fields):
-    text = f"import os, sys, time, torch\nfrom torch import nn\n{code}"
+    text = f"import gc; gc.disable(); import os, sys, time, torch; gc.freeze(); gc.enable()\nfrom torch import nn\n{code}"
     command = (sys.executable, write("program.py", text), *arguments)
     return Job("steps", sys.executable, os.getcwd(), command=command, **fields)
 

@@ -172,6 +172,8 @@ class Space:
             return None
         if any(choice.get(axis.name) in axis.ruled_out for axis in self.searched if axis.ruled_out):
             return None
+        if self.own_dtype == settings.get("dtype") != "fp32" and backend_in(settings).name != "eager":
+            return None
         unpinnable = "pinned" in self.axes and True not in self.axes["pinned"].values
         return None if unpinnable and settings.get("pinned") else settings
 

@@ -76,13 +76,14 @@ class Ranking:
     def best_ratio(self) -> float:
         return math.exp(min([0.0, *(pair.measurement.log_ratio for pair in self._ran if is_fp32(pair.settings))]))
 
-    def combinations(self) -> Iterator[Settings | None]:
+    def combinations(self) -> Iterator[Settings]:
         """Each backend that may still win, in each dtype that may."""
         space = self._space
         dtypes = [each for each in _values(space, "dtype") if not self._reason_against("dtype", each)]
         backends = [backend_in(pair.settings).name for pair in self._ran] + _values(space, "backend")
         for backend in (each for each in backends if not self._reason_against("backend", each)):
-            yield from (for_the_model(space, backend, dtype) for dtype in dtypes)
+            found = filter(None, (for_the_model(space, backend, dtype) for dtype in dtypes))
+            yield from (each for each in found if space.plan(each).changes_model)
 
     def narrowed(self, *, is_short: bool) -> Space:
         """The space without the values that have lost, and with the best ones as its advice."""
@@ -130,7 +131,9 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
         backend = backend_in({"backend": name})
         return backend.compiles, not backend.prepare_linear, backend.needs_ipex, not backend.own_runtime
 
-    backends, own = sorted(_values(space, "backend"), key=place), space.start.get("dtype")
+    backends = sorted(_values(space, "backend"), key=place)
+    # Only eager can leave a model in its own 16 bits.
+    own = space.start.get("dtype") if space.own_dtype == "fp32" else "fp32"
     plain = space.start.get("backend")
     found = [for_the_model(space, backend, own) for backend in backends]
     found[2:2] = [for_the_model(space, plain, dtype) for dtype in _values(space, "dtype") if dtype != own]

@@ -26,6 +26,7 @@ from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.space_sampler import SpaceSampler
+from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS
 from tuner._study.steady_reference import SteadyReference, steady_reference
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
@@ -284,8 +285,7 @@ class Search:
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
         best = math.exp(-min([0, *(each.score for each in self.trials[1:])]))
         left = seconds_left(self._space, self.trials, self.wanted, experiment.group_size) / experiment.measurer.slots
-        finals = seconds_left(self._space, self.trials, len(self.trials), 1) / experiment.measurer.slots
-        left = min(left, max(finals, experiment.spare_time))
+        left = min(left, max(FEWEST_CONFIRMING_PAIRS * experiment.launch_seconds, experiment.spare_time))
         experiment.observer.trial(trial, best, self.wanted, max(0, min(left, experiment.time_left)))
         if trial.is_baseline:
             self._narrow()

@@ -133,7 +133,7 @@ def _about_memory(readings: list[tuple[float, int]]) -> _Findings:
     # The least of each quarter, since a step's own tensors come and go.
     size = len(readings) // 4
     floors = [min(used for _, used in readings[index * size : (index + 1) * size]) for index in range(4)]
-    if all(later - earlier > max(_GROWN_BYTES, _GROWTH * earlier) for earlier, later in pairwise(floors)):
+    if all(later - earlier > max(_GROWN_BYTES, _GROWTH * abs(earlier)) for earlier, later in pairwise(floors)):
         rate = (floors[-1] - floors[0]) / (readings[3 * size][0] - readings[0][0])
         step = "Look for tensors that the program keeps, such as a loss without .item() or outputs without .detach()."
         yield 0.25, f"Its memory grows by about {60 * rate / (1 << 20):,.0f} MB a minute. {step}"

@@ -6,6 +6,7 @@ import signal
 import time
 from signal import Signals
 
+from tuner._host.memory import peak_memory
 from tuner._measure.steps.run import ForkState, Process, Run
 from tuner._worker.protocol import Fork, Go
 
@@ -19,7 +20,7 @@ class HeldRun:
         run.deadline = float("inf")
         run.launch.look()
         run.pause()
-        self.memory = run.launch.memory
+        self.memory = peak_memory([source.held.pid] if source.held else [])
 
     @classmethod
     def of(cls, run: Run) -> "HeldRun | None":

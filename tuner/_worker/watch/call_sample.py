@@ -19,8 +19,10 @@ from tuner._worker.hook.events import Listener
 from tuner._worker.hook.models import without_wrappers
 from tuner._worker.protocol import Fork
 
-_MOST_CALLS = 24
-_MOST_BYTES = 512 << 20
+# It holds as many calls as fit in these bytes, within these bounds. A single call may be this large.
+_BYTES = 96 << 20
+_FEWEST_CALLS, _MOST_CALLS = 3, 24
+_LARGEST_CALL = 256 << 20
 
 
 @dataclass
@@ -39,7 +41,7 @@ class CallSample(Listener):
         self._aside, self._random, self._thread = aside, random.Random(0), threading.local()
         self.calls: list[Recorded] = []
         self.optimizers: list[Optimizer] = []
-        self.is_closed = self.has_backward = False
+        self.is_closed = self.has_backward = self._is_full = False
         self._seen = self._with_gradients = self._updates = 0
 
     @property
@@ -64,13 +66,14 @@ class CallSample(Listener):
             return
         self._seen += 1
         self._with_gradients += torch.is_grad_enabled()
-        place = len(self.calls) if len(self.calls) < _MOST_CALLS else self._random.randrange(self._seen)
-        if place >= _MOST_CALLS:
+        self._is_full |= len(self.calls) >= _MOST_CALLS or (len(self.calls) >= _FEWEST_CALLS and self.size > _BYTES)
+        place = self._random.randrange(self._seen) if self._is_full else len(self.calls)
+        if self._is_full and place >= len(self.calls):
             return
         # Whatever the program passes may refuse to be copied.
         with self._aside(), contextlib.suppress(Exception):
             size = sum(tensor.nbytes for tensor in tensors_in(call))
-            if self.size + size <= _MOST_BYTES:
+            if size <= _LARGEST_CALL:
                 autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
                 needs_gradients = torch.is_grad_enabled()
                 with torch.inference_mode(False):

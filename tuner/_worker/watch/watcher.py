@@ -10,11 +10,14 @@ from tuner._worker.watch.call_sample import CallSample
 from tuner._worker.watch.habits import Habits
 from tuner._worker.watch.time_split import TimeSplit
 
+# The copies in the sample also keep the heap from shrinking around them.
+_WITH_HOLES = 3
+
 
 class Watcher:
     def __init__(self, aside: Callable[[], AbstractContextManager[None]], clock: Callable[[], float]) -> None:
         self.sample, self._habits = CallSample(aside), Habits(aside)
-        self.split = TimeSplit(clock, lambda: self.sample.size)
+        self.split = TimeSplit(clock, lambda: _WITH_HOLES * self.sample.size)
         self.listeners = [self._habits, self.sample, self.split]
 
     def so_far(self) -> Watched:
