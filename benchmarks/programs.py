@@ -28,7 +28,6 @@ from tests.helpers import REPOSITORY, TUNE, environment
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries
 
-TRIALS = 14
 ROUNDS = 2
 # A program that never ends is timed between these two of its printed figures.
 STRETCH = 3, 11
@@ -45,7 +44,6 @@ class Program:
     # The edits of each copy that is tuned by hand.
     by_hand: tuple[dict[str, str], ...]
     ends: bool = True
-    timeout: str = "5m"
 
 
 IMAGENET = {
@@ -84,9 +82,7 @@ PROGRAMS = {
         r"loss +(\S+)",
         ({r"(\nlr = args.lr)": rf"\n{BF16}\1"},),
     ),
-    "trainer": Program(
-        "trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},), timeout="7m"
-    ),
+    "trainer": Program("trainer.py", "", r"'loss': '?([\d.]+)", ({"use_cpu=True": "use_cpu=True, bf16=True"},)),
     "lightning": Program(
         "fit.py",
         "",
@@ -170,11 +166,12 @@ def benchmark(name, examples, root):
     command = [*python, Path(program.source).name, *arguments]
     # This fills the download caches, and leaves checkpoints for the trials to harm.
     timed(program, command, folder, {})
-    before = digests(folder.parent)
+    before, began = digests(folder.parent), time.monotonic()
     with (root / f"{name}.log").open("w") as log:
-        study = [*TUNE, "--steps", "--json", "--trials", str(TRIALS), "--timeout", program.timeout, "--", *command]
+        study = [*TUNE, "--steps", "--json", "--", *command]
         result = json.loads(subprocess.check_output(study, cwd=folder, env=environment(), stderr=log))
         json.dump(result, log, indent=1)
+    study_seconds = time.monotonic() - began
     is_untouched = digests(folder.parent) == before
     expert = {"LD_PRELOAD": find_libraries(Path(sys.prefix))["tcmalloc"]}
     ways = {"untuned": (command, {}), "deployed": ([*TUNE, "run", result["env_file"], "--", *command], {})}
@@ -189,7 +186,7 @@ def benchmark(name, examples, root):
     plain, deployed = seconds.pop("untuned"), seconds.pop("deployed")
     claim, changes = result["speedup"]["estimate"], {name: result["settings"].get(name) for name in result["effects"]}
     print(
-        f"{name}: untuned {plain:.1f} s; claimed {claim:.2f}x, deployed {plain / deployed:.2f}x "
+        f"{name}: study {study_seconds:.0f} s; untuned {plain:.1f} s; claimed {claim:.2f}x, deployed {plain / deployed:.2f}x "
         f"({plain / deployed / claim - 1:+.0%}); {min(seconds.values()) / deployed:.2f}x of by hand; "
         f"{agreement(runs['deployed'][0][1], runs['untuned'][0][1])}; "
         f"files {'untouched' if is_untouched else 'CHANGED'}; {changes}",

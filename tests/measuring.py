@@ -14,7 +14,9 @@ from tuner._space.spec import SpaceSpec, with_overrides
 
 
 def program(code, *arguments, **fields):
-    text = f"import gc; gc.disable(); import os, sys, time, torch; gc.freeze(); gc.enable()\nfrom torch import nn\n{code}"
+    # The import makes many objects and no garbage.
+    imports = "import gc; gc.disable(); import os, sys, time, torch; gc.freeze(); gc.enable()"
+    text = f"{imports}\nfrom torch import nn\n{code}"
     command = (sys.executable, write("program.py", text), *arguments)
     return Job("steps", sys.executable, os.getcwd(), command=command, **fields)
 

@@ -98,6 +98,16 @@ def test_a_thread_count_that_the_baseline_was_seen_to_have_goes_whatever_it_read
     assert (THREADS in result.plan.settings) == stays
 
 
+def test_changes_that_only_ever_ran_together_are_given_no_gain_of_their_own():
+    class Slow(Machine):
+        def run(self, settings):
+            self.now += 10_000
+            return super().run(settings)
+
+    gains = gains_left({"allocator": "tcmalloc"}, Slow(cost_with(dtype=1.5), noise=0.001))
+    assert gains.get("allocator") is None
+
+
 def test_a_clear_loser_is_never_confirmed():
     measurer = SimulatedMeasurer(Machine(lambda s: 1.5 if s["A"] or s["B"] else 1))
     result, store = simulate(TWO, measurer, 4)

@@ -176,7 +176,9 @@ class Choice:
             reason = "needed to run, or to keep to the limits"
         elif space.changes(simpler):
             found = self._contest.model.differences([simpler], settings)
-            if found.mean[0] > max(_LEAST_PRICE, math.sqrt(found.variance[0])):
+            if not self._contest.model.tells_apart(simpler, settings):
+                reason = "part of the whole gain"
+            elif found.mean[0] > max(_LEAST_PRICE, math.sqrt(found.variance[0])):
                 gain = math.exp(found.mean[0])
             elif space.cores(settings) < space.cores(simpler):
                 reason = "as fast on fewer cores"

@@ -22,8 +22,7 @@ def forecast(job: Job, space: Space, trials: int | None, timeout: float | None) 
     """The seconds, where they can be told, and a sentence."""
     count, context = measurements(space, trials), space.context
     if trials is None and timeout is None and can_be_screened(space):
-        # A server's confirmation takes as long again.
-        seconds = aimed_seconds(len(context.hardware.cores)) + aimed_seconds(1) * context.serves
+        seconds = aimed_seconds(context)
         return seconds, f"It should take about {_in_words(seconds)}, and longer if the work is slow to start."
     if context.command and not context.hooked:
         limit = f", within {_in_words(timeout)}" if timeout else ""

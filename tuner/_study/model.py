@@ -96,6 +96,13 @@ class Model:
         """With `is_open`, no setting is presumed to do nothing."""
         return (self._open_fit if is_open else self._fit).of(*self._sums([(each, reference) for each in others]))
 
+    def tells_apart(self, one: Settings, other: Settings) -> bool:
+        """Whether the observations themselves give their difference. Two changes that always ran together they do not."""
+        variances = np.append(np.where(self._is_own, 0.0, 1.0), np.zeros(self._lucks))
+        fit = _Regression(self._rows, self._ratios, self._fit.errors, 0 * variances, variances)
+        sums, _ = self._sums([(one, other)])
+        return bool(fit.of(sums, np.zeros(1)).variance[0] < SURPRISE**2)
+
     def shares_told(self, pairs: Sequence[Sides], others: Sequence[Settings], reference: Settings) -> Array:
         """For each pair, in the rows: the share of the doubt about each difference that measuring it removes."""
         asked, questions = self._sums(pairs), self._sums([(each, reference) for each in others])

@@ -25,7 +25,7 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
 
     Without --trials and --timeout, a study that has screened its models aims at a few minutes.
     """
-    aim = experiment.clock() + aimed_seconds(len(space.context.hardware.cores))
+    aim = experiment.clock() + aimed_seconds(space.context)
     screens = experiment.can_screen and can_be_screened(space)
     if screens and is_open_ended and experiment.deadline == math.inf:
         experiment.aim = aim
@@ -66,4 +66,4 @@ def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | N
     if diagnosis and diagnosis.most_gain < _NO_BOUND:
         what = "job" if diagnosis.job_seconds else "steps"
         bound = f" No faster model can make the baseline's {what} more than {diagnosis.most_gain:.1f}x as fast."
-    return f"Left untried: {', '.join(parts)}.{bound} The same command with --timeout 30m goes on to them."
+    return f"Left untried: {', '.join(parts)}.{bound} The same command goes on to them with a longer --timeout."

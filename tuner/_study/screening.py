@@ -121,7 +121,8 @@ class Ranking:
         leading = min([1.0, *map(self._cost, rivals)])
         # A lower precision that gains nothing in itself gains nothing on any backend.
         is_behind = self._cost(best) > _FAR_BEHIND * (1 if name == "dtype" else leading)
-        return "it was far behind in screening, with its preparation counted" if is_behind else None
+        counted = ", with its preparation counted" * (self.job_seconds < math.inf)
+        return f"it was far behind in screening{counted}" if is_behind else None
 
 
 def _first_candidates(space: Space) -> Iterator[Settings]:

@@ -25,9 +25,10 @@ from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
+from tuner._study.sampling.first_guesses import needed_trials
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS
 from tuner._study.steady_reference import SteadyReference, steady_reference
+from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.06
@@ -70,8 +71,7 @@ class Search:
         self._allowance = experiment.spare_time
         self.trials = ledger.trials
         self.out_of_time = False
-        # The baseline, the best screened settings, and the usual allocator alone.
-        self.first_guesses = 2 + len(space.advice or ())
+        self.first_guesses = needed_trials(space)
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
 

@@ -2,6 +2,8 @@
 
 import math
 
+from tuner._space.setting import Context
+
 # Without --trials, a search that keeps finding gains ends here.
 DEFAULT_TRIALS = 50
 # A smaller gain is not worth a change to production, however sure it is.
@@ -40,6 +42,6 @@ def expected_launches(trials: int) -> int:
     return trials + min(_FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))
 
 
-def aimed_seconds(cores: int) -> float:
-    """Five minutes on two cores, and as much again for each doubling, since there are more layouts to try."""
-    return 300 * max(1.0, math.log2(cores))
+def aimed_seconds(context: Context) -> float:
+    """Five minutes on two cores. More cores have more layouts to try, and a server's rate must be held."""
+    return 300 * (max(1.0, math.log2(len(context.hardware.cores))) + context.serves)

@@ -1,6 +1,7 @@
 """Watches the baseline run freely, to learn what its steps are and how long the whole job takes."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 
@@ -88,7 +89,10 @@ def look_at(setup: Setup, plan: LaunchPlan, deadline: float, seconds: float = 0.
 
 def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | Hold) -> Look:
     """It lets the run go on for `seconds` after its first step, or for longer if too few steps have been seen."""
-    run.wait(lambda: run.is_held or (_has_seen_enough(run, job) and _has_watched_for(run, seconds)))
+    run.wait(lambda: run.is_held or _has_seen_enough(run, job))
+    # A limit on one launch is for those that are measured.
+    run.deadline = math.inf
+    run.wait(lambda: run.is_held or _has_watched_for(run, seconds))
     watched, holds = run.age, isinstance(last_order, Hold)
     if not (run.is_held or run.has_ended or (run.report and not holds)):
         run.order(last_order)

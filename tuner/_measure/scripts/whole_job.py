@@ -17,7 +17,9 @@ def job_costs(
     steps took longer than the timed ones explain, as with evaluations and checkpoints, half of the rest gains.
     """
     # The machine's speed has changed since the job's length was taken, so only the steps' ratio is used.
-    stepping, ratio = length.stepping_seconds, costs[0] / costs[1]
+    ratio = costs[0] / costs[1]
+    # The time from the first step's end to the last one's lacks one step.
+    stepping = min(length.seconds, length.stepping_seconds * length.steps / max(1, length.steps - 1))
     fixed = length.seconds - stepping if with_start_up else 0.0
     unlike = max(0.0, 1 - costs[1] * samples / stepping) if with_start_up else 0.0
 

@@ -1,5 +1,6 @@
 """Measures a program: looks at it once, chooses how its pairs are timed, and counts what preparing costs its job."""
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -59,8 +60,11 @@ class ScriptWork(Work[Any]):
         self._too_slow: set[str] = set()
 
     def watch(self, request: Request) -> Watch:
-        self._watching = Watching(self._setup, request.reference, deadline_for(self._scenario, request, None))
-        watch = self._watching.watch(request.watch_seconds)
+        watching = Watching(self._setup, request.reference, deadline_for(self._scenario, request, None))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(watching.close)
+            watch, self._watching = watching.watch(request.watch_seconds), watching
+            on_failure.pop_all()
         if not request.screens:
             self._end_watching()
         return watch

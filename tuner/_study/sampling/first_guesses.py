@@ -92,4 +92,9 @@ def _host(space: Space, leader: Settings) -> Iterator[Settings | None]:
     yield space.try_resolve(leader | _choice(space, _HOST))
 
 
+def needed_trials(space: Space) -> int:
+    """After screening: the baseline, the best screened settings, the usual allocator alone, and the layouts."""
+    return 2 + len(space.advice or ()) + len(list(filter(None, _layouts(space, space.start))))
+
+
 GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (_usual, _layouts, _backends, _host)
