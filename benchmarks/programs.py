@@ -186,7 +186,8 @@ def benchmark(name, examples, root):
     plain, deployed = seconds.pop("untuned"), seconds.pop("deployed")
     claim, changes = result["speedup"]["estimate"], {name: result["settings"].get(name) for name in result["effects"]}
     print(
-        f"{name}: study {study_seconds:.0f} s; untuned {plain:.1f} s; claimed {claim:.2f}x, deployed {plain / deployed:.2f}x "
+        f"{name}: study {study_seconds:.0f} s; untuned {plain:.1f} s; "
+        f"claimed {claim:.2f}x, deployed {plain / deployed:.2f}x "
         f"({plain / deployed / claim - 1:+.0%}); {min(seconds.values()) / deployed:.2f}x of by hand; "
         f"{agreement(runs['deployed'][0][1], runs['untuned'][0][1])}; "
         f"files {'untouched' if is_untouched else 'CHANGED'}; {changes}",

@@ -1,5 +1,6 @@
 """`tune diagnose`, on programs whose time is planted. They sleep, so their split is known."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -7,6 +8,10 @@ import pytest
 
 from tests.helpers import tune, tune_json, write
 from tests.measuring import program
+from tuner._measure.interface import Purpose, Request
+from tuner._measure.local import LocalMeasurer
+from tuner._measure.scenarios import scenario_of
+from tuner._space.plan import LaunchPlan
 from tuner._worker.hook.typical_order import in_an_even_mix
 
 PLANTED = """
@@ -68,6 +73,32 @@ def test_each_fault_is_named_with_its_next_step():
     assert found["padding"] == 0.375 and "aten::addmm" in found["operators"]
     for words in ("38% of the tokens are padding", "torch.no_grad()", "denormal", "OMP_NUM_THREADS", "memory grows"):
         assert words in said
+
+
+def test_the_split_is_that_of_the_process_that_does_the_work():
+    code = """import multiprocessing
+class Napping(nn.Linear):
+    def forward(self, x):
+        time.sleep(0.02)
+model = Napping(4, 4)
+def work(_):
+    model(torch.ones(2, 4))
+with torch.no_grad():
+    work(0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(work, range(100))
+"""
+    found = diagnosis(code)
+    assert found["shares"]["model"] > 0.8 and found["watched_seconds"] > 1.2
+
+
+def test_a_program_that_has_stopped_stepping_is_still_diagnosed():
+    job = program(
+        "model = nn.Linear(4, 4)\nfor _ in range(20): model(torch.ones(2, 4)); time.sleep(0.03)\ntime.sleep(600)"
+    )
+    with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
+        watch = measurer.measure(Request(LaunchPlan(), LaunchPlan(), Purpose.WATCH, screens=True)).watch
+    assert watch.diagnosis.dtype == "fp32" and not watch.has_sample
 
 
 def test_a_program_is_diagnosed_as_a_trial_runs_and_its_failure_is_reported():

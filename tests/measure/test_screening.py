@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import lines_of, tune, tune_json, write
+from tests.helpers import lines_of, needs_ipex, tune, tune_json, write
 from tests.measuring import program
 from tuner._core.failures import Cause
 from tuner._measure.interface import Purpose, Request
@@ -87,6 +87,13 @@ with torch.no_grad():
     assert wrong.failure.cause is Cause.ACCURACY and "its outputs" in wrong.failure.detail
 
 
+@needs_ipex
+def test_a_backend_can_still_be_imported_for_a_program_that_is_at_its_exit():
+    code = "model = nn.Linear(64, 64).eval()\nwith torch.no_grad():\n    [model(torch.ones(8, 64)) for _ in range(20)]"
+    (ipex,) = screened(program(code), {"TUNE_BACKEND": "ipex"})
+    assert ipex.sample.fast_path.backend == "ipex"
+
+
 def test_training_steps_are_screened_with_their_update():
     (fused,) = screened(program(TRAINS, in_place=True), {"TUNE_FUSED_OPTIMIZER": "true"})
     assert fused.sample.fast_path.fused_optimizer and fused.sample.cost > 0.03
@@ -111,7 +118,7 @@ print(bool(guard and guard._context.uses), float((y - exact).norm() / exact.norm
 def test_a_real_gain_goes_from_its_diagnosis_through_faster_to_tune_run():
     command = program(f"import copy{IN_16_BITS}").command
     write("space.toml", "[settings]\ndtype = ['bf16', 'fp32']")
-    result = tune_json("--steps", "--space", "space.toml", "--timeout", "100s", "--", *command, "1000000")
+    result = tune_json("--steps", "--space", "space.toml", "--timeout", "80s", "--", *command, "1000000")
     assert (result["verdict"], result["diagnosis"]["dtype"], result["env"]["TUNE_DTYPE"]) == ("faster", "bf16", "fp32")
     assert result["applied"]["dtype"] == "fp32" and not result["warnings"]
     was_used, error = tune("run", result["env_file"], "--", *command, "3").stdout.split()

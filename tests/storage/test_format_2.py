@@ -50,7 +50,7 @@ def test_a_study_that_was_cut_off_keeps_its_trials_and_its_pairs(name):
 def cases():
     for name in WORK:
         for stage in ("search", "finals", "finished"):
-            is_quick = stage == "finished" or (name, stage) == ("model", "finals")
+            is_quick = (name, stage) in (("model", "finals"), ("script", "finished"))
             yield pytest.param(name, stage, marks=[] if is_quick else [pytest.mark.slow])
 
 

@@ -129,6 +129,7 @@ class Watch:
 
     survey: ModelSurvey | None = None
     diagnosis: Diagnosis | None = None
+    has_sample: bool = True
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class LocalMeasurer:
             watch = self._work.watch(request)
             held = self._work.held(request) if request.screens else None
             self._memory_a_fork = held.memory if held else 0
-            return Measurement(watch=watch)
+            return Measurement(watch=replace(watch, has_sample=held is not None))
         measurement = self._loop.measure(request)
         self._compiled.add(request.plan.compilation)
         return measurement

@@ -17,7 +17,7 @@ Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "now", "was", "gives", "what it is"]
 BACKEND_HEADER = ["backend", "dtype", "screened", "measured", "outputs moved", "to prepare", ""]
 BACKEND_LEGEND = (
-    "Screened is the model alone, on a sample of its calls. Measured is the best single trial, with its other settings."
+    "Screened is the model alone with its usual switches, on a sample of its calls. Measured is the best trial."
 )
 _PLAIN_WORDS = {"thread masks": "CPUs that its threads could use", "isa": "instruction set", "openmp": "OpenMP runtime"}
 

@@ -97,7 +97,7 @@ class Model:
         return (self._open_fit if is_open else self._fit).of(*self._sums([(each, reference) for each in others]))
 
     def tells_apart(self, one: Settings, other: Settings) -> bool:
-        """Whether the observations themselves give their difference. Two changes that always ran together they do not."""
+        """Whether the observations give their difference. They do not where two changes always ran together."""
         variances = np.append(np.where(self._is_own, 0.0, 1.0), np.zeros(self._lucks))
         fit = _Regression(self._rows, self._ratios, self._fit.errors, 0 * variances, variances)
         sums, _ = self._sums([(one, other)])

@@ -17,6 +17,10 @@ _WATCH_SHARE = 0.15
 # A study with this much more time than it would aim at also tries compiling.
 _LONGER_SECONDS = 300.0
 _NAMED = 4
+_NO_SAMPLE = (
+    "Nothing is screened, since the process that runs the model had ended or stopped calling it. "
+    "Each backend gets a trial instead, which takes longer."
+)
 _NO_BOUND = 10
 
 
@@ -42,8 +46,10 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
         known, space = len(space.left_out), space.after(survey).as_loaded(survey)
         for left_out in space.left_out[known:]:
             experiment.observer.detail(str(left_out))
-        if is_new and can_be_screened(space):
+        if is_new and can_be_screened(space) and ledger.watch.has_sample:
             screen(experiment, space, ledger)
+        elif is_new and can_be_screened(space):
+            experiment.observer.notice(_NO_SAMPLE)
     ranking = Ranking(space, ledger)
     if not ranking.pairs:
         experiment.aim = math.inf

@@ -12,7 +12,7 @@ from tuner._space.values import Settings, Value
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.sampling.candidates import distinct
-from tuner._study.sampling.first_guesses import for_the_model
+from tuner._study.sampling.first_guesses import MODEL_SWITCHES, for_the_model
 
 # Of the study's time, screening may take this share. It starts nothing new in the last part of that.
 _SHARE = 0.3
@@ -49,7 +49,9 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
         wanted = [each for each in wanted if may_compile or not backend_in(each).compiles]
         if not (batch := wanted[: experiment.screened_at_once]):
             return
-        experiment.observer.step(f"screening {', '.join(map(name_of, batch))} on a sample of its calls")
+        experiment.observer.step(
+            f"screening {' and '.join(backend_in(each).name for each in batch)} on a sample of its calls"
+        )
         cutoff, limit = _CLEARLY_WORSE * ranking.best_ratio, None if left == math.inf else left
         request = Request(space.baseline_plan, space.baseline_plan, Purpose.SCREEN, cutoff=cutoff, time_limit=limit)
         requests = [replace(request, plan=space.plan(each)) for each in batch]
@@ -61,7 +63,8 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
 
 
 def name_of(settings: Settings) -> str:
-    return f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}"
+    extras = " and ".join(name for name in MODEL_SWITCHES if settings.get(name))
+    return f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}" + f" with {extras}" * bool(extras)
 
 
 class Ranking:
@@ -98,7 +101,7 @@ class Ranking:
             left = (each for each in _values(space, "backend") if each not in screened)
             compiling = [each for each in left if backend_in({"backend": each}).compiles]
             space = space.without("backend", dict.fromkeys(compiling, COMPILING_IS_LEFT))
-        gaining = [pair.settings for pair in self._ran if self._cost(pair) < 1]
+        gaining = [_as_it_ran(pair) for pair in self._ran if self._cost(pair) < 1]
         # The best fp32 settings are always reported.
         return space.advised(distinct([*gaining[:_ADVISED], next(filter(is_fp32, gaining), None)]))
 
@@ -123,6 +126,13 @@ class Ranking:
         is_behind = self._cost(best) > _FAR_BEHIND * (1 if name == "dtype" else leading)
         counted = ", with its preparation counted" * (self.job_seconds < math.inf)
         return f"it was far behind in screening{counted}" if is_behind else None
+
+
+def _as_it_ran(pair: Pair) -> Settings:
+    """Without the switches that were seen to have no effect on this model."""
+    fast_path = pair.measurement.sample and pair.measurement.sample.fast_path
+    unused = [name for name in MODEL_SWITCHES if fast_path and pair.settings.get(name) and not getattr(fast_path, name)]
+    return pair.settings | dict.fromkeys(unused, False)
 
 
 def _first_candidates(space: Space) -> Iterator[Settings]:

@@ -96,6 +96,9 @@ class Loop:
         rank = int(os.environ.get("TUNE_INSTANCE", 0))
         return Report(evidence.collect(self._facts(), step_trace, fast_path, found), Answers(), rank)
 
+    def watched(self) -> None:
+        """Its time is all the model's."""
+
     def hold(self) -> Callable[[Fork], None] | None:
         return self._sample.close() if self._sample else None
 

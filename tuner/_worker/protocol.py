@@ -159,6 +159,8 @@ class Progress(Message):
     process_group: int
     # The job is known to go on for this long.
     seconds_ahead: float
+    # About once a second, while it is watched.
+    watched: Watched | None
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,6 @@ class Report(Message):
     evidence: Evidence
     answers: Answers
     rank: int
-    watched: Watched | None = None
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,14 @@ from typing import Callable, NamedTuple, NoReturn, Protocol
 
 from tuner._core.messages import Message, decode
 from tuner._worker import evidence
+from tuner._worker.facts import Watched
 from tuner._worker.protocol import CHANNEL, Brief, Fork, GaveUp, Go, Held, Hold, Lap, Progress, Prove, Report, Tally
 
 # The first steps are reported one by one, since the warm-up is told from them.
 _SINGLE_STEPS = 16
 _SEND_SECONDS = 0.05
-# A pool ends its workers without notice, so they report unasked after these steps.
+_WATCHED_SECONDS = 0.5
+# A pool ends its workers without notice, and a watched program may stop stepping, so they report after these steps.
 _EARLY_REPORTS = (1, 4)
 
 
@@ -55,6 +57,8 @@ class Subject(Protocol):
 
     def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report: ...
 
+    def watched(self) -> Watched | None: ...
+
     def hold(self) -> Callable[[Fork], None] | None:
         """Ends the watching. It returns what starts a fork, if there is a sample to replay."""
 
@@ -87,7 +91,7 @@ class Reporter:
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
         self._has_ended = False
-        self._order, self._computed = Go(0), 0.0
+        self._order, self._computed, self._watched_at = Go(0), 0.0, 0.0
 
     def clock(self) -> float:
         """It stands still during bookkeeping."""
@@ -135,7 +139,12 @@ class Reporter:
                 self._time(step.samples or 1, now, now - began if self._steps > 1 else 0.0, ends_lap=must_wait)
             if self._task:
                 self._advance(step.samples or 1)
-            if must_wait or self._is_child or (not self._is_paced and now > self._sent_at + _SEND_SECONDS):
+            if (
+                must_wait
+                or self._is_child
+                or self._is_report_due
+                or (not self._is_paced and now > self._sent_at + _SEND_SECONDS)
+            ):
                 with self.aside():
                     self._talk()
 
@@ -166,15 +175,23 @@ class Reporter:
         if self._socket:
             self._socket.close()
 
+    @property
+    def _is_report_due(self) -> bool:
+        return (self._is_child or self._brief.watches) and self._steps in _EARLY_REPORTS
+
     def _is_main_thread(self) -> bool:
         return self._is_fork or threading.current_thread() is threading.main_thread()
 
     def _hold(self) -> None:
         start_fork = self._subject.hold()
+        self._watched_at = 0.0
+        self._send_progress(is_waiting=False)
         self.send(self._subject.report(Prove(trace_step=False, survey_model=True)))
         self.send(Held(os.getpid(), start_fork is not None))
-        while isinstance(order := self._next_order(wait=True), Fork) and start_fork:
-            start_fork(order)
+        # An order to hold may still be unread if the program has come to its exit by itself.
+        while isinstance(order := self._next_order(wait=True), (Fork, Hold)):
+            if isinstance(order, Fork) and start_fork:
+                start_fork(order)
 
     @property
     def _is_paced(self) -> bool:
@@ -195,7 +212,7 @@ class Reporter:
         while True:
             is_waiting = self._is_paced and not self._task
             self._send_progress(is_waiting=is_waiting)
-            if self._is_child and self._steps in _EARLY_REPORTS:
+            if self._is_report_due:
                 self.send(self._subject.report())
             order = self._next_order(wait=is_waiting)
             if isinstance(order, Go):
@@ -243,6 +260,9 @@ class Reporter:
             self.send(problem)
         tallies = {kind: Tally(**vars(count)) for kind, count in self._counts.items()}
         facts = subject.trains, subject.has_optimizer, self._is_concurrent, is_waiting, self._has_ended
+        watched = None
+        if self._has_ended or self._is_report_due or time.monotonic() > self._watched_at + _WATCHED_SECONDS:
+            watched, self._watched_at = subject.watched(), time.monotonic()
         self.send(
             Progress(
                 laps,
@@ -253,6 +273,7 @@ class Reporter:
                 computed,
                 os.getpgrp(),
                 subject.seconds_ahead,
+                watched,
             )
         )
         self._sent_at = time.monotonic()

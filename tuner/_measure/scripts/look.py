@@ -14,7 +14,7 @@ from tuner._measure.steps.run import Setup
 from tuner._space.placeholders import fill, placeholders_in
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import Answers, ModelSurvey
-from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Brief, Hold, Prove
+from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER, Brief, Hold, Prove, Tally
 
 # Three to warm up, and enough after them to take turns over.
 FEWEST_STEPS = 8
@@ -32,6 +32,8 @@ _OUTLASTS = 1.3
 # So that the first answers have all been recorded, and a second worker has been seen.
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 30.0
+_LEAST_PATIENCE = 5.0
+_STEPS_OF_PATIENCE = 3
 WHOLE_RUN = "run"
 
 
@@ -96,7 +98,9 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
     watched, holds = run.age, isinstance(last_order, Hold)
     if not (run.is_held or run.has_ended or (run.report and not holds)):
         run.order(last_order)
-        run.wait(lambda: run.is_held if holds else run.report is not None, time.monotonic() + _REPORT_SECONDS)
+        # It hears of the order at its next step, which may never come.
+        patience = _LEAST_PATIENCE + _STEPS_OF_PATIENCE * _step_seconds(run.tallies(_kind(run, job)))
+        run.wait(lambda: run.is_held if holds else run.report is not None, time.monotonic() + patience)
     is_exiting = all(process.progress.is_exiting for process in run.processes.values())
     if is_exiting:
         run.wait(lambda: run.is_held, time.monotonic() + _REPORT_SECONDS)
@@ -127,6 +131,10 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
         run.report.evidence.survey if run.report else None,
         run.report.answers if run.report else None,
     )
+
+
+def _step_seconds(tallies: list[Tally]) -> float:
+    return max(((each.last_at - each.first_at) / max(1, each.steps - 1) for each in tallies), default=0.0)
 
 
 def _length(run: ProgramRun, kind: str) -> Length:

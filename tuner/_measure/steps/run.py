@@ -16,8 +16,10 @@ from tuner._measure.scenario import Scenario
 from tuner._measure.steps.channels import Channels
 from tuner._space.layout import place
 from tuner._space.plan import LaunchPlan
+from tuner._worker.facts import Watched
 from tuner._worker.protocol import Forked, GaveUp, Held, Lap, Profiled, Progress, Report, Tally
 
+_FAIR_PART = 0.2
 # How often a condition that depends on the clock is looked at.
 _TICK_SECONDS = 0.1
 
@@ -43,6 +45,11 @@ class Process:
     report: Report | None = None
     is_waiting: bool = False
     held: Held | None = None
+    watched: Watched | None = None
+
+    @property
+    def model_seconds(self) -> float:
+        return self.watched.seconds["model"] if self.watched else 0.0
 
 
 @dataclass(eq=False)
@@ -118,6 +125,11 @@ class Run:
     def is_held(self) -> bool:
         return any(process.held for process in self.processes.values())
 
+    def working(self) -> list[Process]:
+        """Those that did a fair part of the models' work, the busiest first. A parent may only have warmed one up."""
+        ordered = sorted(self.processes.values(), key=lambda process: -process.model_seconds)
+        return [each for each in ordered if each.model_seconds >= _FAIR_PART * ordered[0].model_seconds]
+
     def tallies(self, kind: str) -> list[Tally]:
         return [each.progress.tallies[kind] for each in self.processes.values() if kind in each.progress.tallies]
 
@@ -192,6 +204,7 @@ class Run:
             process = self.processes.setdefault(connection, Process(instance, message))
             process.progress, process.is_waiting = message, message.is_waiting
             process.laps += message.laps
+            process.watched = message.watched or process.watched
         elif isinstance(message, Report):
             self.processes[connection].report = message
         elif isinstance(message, Profiled):

@@ -51,15 +51,16 @@ class Examination:
 def _diagnosis(
     run: Run, hardware: Hardware, operators: dict[str, float], job_seconds: float | None, *, is_throttled: bool
 ) -> Diagnosis | None:
-    reports = [each.report for each in run.processes.values() if each.report and each.report.watched]
-    if not reports or not (watched := reports[0].watched) or not (survey := reports[0].evidence.survey):
+    working = run.working()
+    report, watched = (working[0].report, working[0].watched) if working else (None, None)
+    if not (report and watched and (survey := report.evidence.survey)):
         return None
     seconds = sum(watched.seconds.values())
     if not seconds:
         return None
     shares = {part: own / seconds for part, own in watched.seconds.items()}
     seen, start = _Seen(watched, survey, shares, run.trains), watched.began_at - run.launch.started_at
-    threads = reports[0].evidence.threads * len(run.processes)
+    threads = report.evidence.threads * len(working)
     findings = [
         *_about_the_model(seen, hardware),
         *_about_the_cpus(threads, hardware, is_throttled=is_throttled),

@@ -25,7 +25,7 @@ class HeldRun:
     @classmethod
     def of(cls, run: Run) -> "HeldRun | None":
         """None unless one of its processes waits with a sample."""
-        held = [process for process in run.processes.values() if process.held and process.held.has_sample]
+        held = [process for process in run.working() if process.held and process.held.has_sample]
         return cls(run, held[0]) if held and run.launch.is_open and not run.has_ended else None
 
     def fork(self, variables: dict[str, str]) -> ForkState:

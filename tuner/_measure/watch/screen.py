@@ -27,6 +27,7 @@ _PROFILING_SECONDS = 15.0
 # Warm-up is over when a pass is no longer this much quicker than the last.
 _SETTLED = 1.15
 _MOST_WARM_PASSES = 4
+_RANKED = ("TUNE_BACKEND", "TUNE_DTYPE")
 
 
 class ForkRunner(Runner):
@@ -78,7 +79,8 @@ class ForkRunner(Runner):
         self._ask(Prove(trace_step=False, survey_model=False))
         assert self._fork.report is not None
         self.proof = Proof(**vars(self._fork.report.evidence))
-        of_the_model = LaunchPlan(env=_variables_of(self._plan))
+        # The other settings come along where they can, and must not count against the backend where they cannot.
+        of_the_model = LaunchPlan(env={name: text for name, text in self._plan.env.items() if name in _RANKED})
         for mismatch in mismatches(of_the_model, self._held.run.launch.instances[0], self.proof, memory_bound=False):
             raise Failed(Cause.MISMATCH, mismatch)
 
@@ -101,6 +103,8 @@ class ForkRunner(Runner):
         in_time = self._held.run.wait(lambda: fork.is_waiting or fork.failure is not None, until)
         if fork.failure:
             raise Failed(fork.failure.cause, fork.failure.detail)
+        if self._held.run.has_ended:
+            raise Failed(Cause.START, "the watched run has ended")
         if not (in_time and fork.is_waiting):
             raise Failed(Cause.TIMEOUT, "the time for screening ran out")
         self._held.signal(fork.pid, signal.SIGSTOP)

@@ -16,7 +16,8 @@ _EXACT: _Wanted = {
     "flush_denormal": (True,),
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
-_OF_THE_MODEL: _Wanted = dict.fromkeys(("channels_last", "fused_optimizer", "flush_denormal", "static_cache"), (True,))
+MODEL_SWITCHES = ("channels_last", "fused_optimizer", "flush_denormal", "static_cache")
+_OF_THE_MODEL: _Wanted = dict.fromkeys(MODEL_SWITCHES, (True,))
 _LOSSY: _Wanted = {"dtype": ("bf16",)}
 _UNPACKED: _Wanted = {"backend": ("eager",)}
 _LOCAL_MEMORY: _Wanted = {"numa_bind": (True,)}

@@ -18,7 +18,7 @@ import torch
 from tuner._backends.support.calls import Call
 from tuner._core.failures import Cause
 from tuner._worker import evidence
-from tuner._worker.facts import Generated, WorkFacts
+from tuner._worker.facts import Generated, Watched, WorkFacts
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.hook import loaders, typical_order
 from tuner._worker.hook.answers import Recorder
@@ -93,9 +93,11 @@ class Trial(Listener):
         facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
-        watched = self._watcher.so_far() if self._watcher else None
         found = evidence.collect(facts, step_trace, fast_path, survey)
-        return Report(found, self._recorder.answers, self._rank, watched)
+        return Report(found, self._recorder.answers, self._rank)
+
+    def watched(self) -> Watched | None:
+        return self._watcher.so_far() if self._watcher else None
 
     def hold(self) -> Callable[[Fork], None] | None:
         if self._watcher is None:

@@ -109,6 +109,9 @@ class _Replay:
         facts = WorkFacts(self._sample.has_backward, accuracy_error=self._error)
         return Report(evidence.collect(facts, step_trace, self._observation.fast_path()), Answers(), 0)
 
+    def watched(self) -> None:
+        """Only the process that it came from is."""
+
     def hold(self) -> None:
         """A fork is never held."""
 

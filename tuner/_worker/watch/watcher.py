@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from contextlib import AbstractContextManager
 from typing import Callable
 
@@ -16,6 +17,9 @@ _WITH_HOLES = 3
 
 class Watcher:
     def __init__(self, aside: Callable[[], AbstractContextManager[None]], clock: Callable[[], float]) -> None:
+        # Backends import these, which cannot be done any more once the program is exiting.
+        for name in ("concurrent.futures.process", "concurrent.futures.thread"):
+            importlib.import_module(name)
         self.sample, self._habits = CallSample(aside), Habits(aside)
         self.split = TimeSplit(clock, lambda: _WITH_HOLES * self.sample.size)
         self.listeners = [self._habits, self.sample, self.split]
