@@ -13,10 +13,11 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from benchmarks import large_machine
-from benchmarks.false_gains import BASELINE, KNOBS
 from benchmarks.samplers import DEFAULT
 from tests.simulation import JOB, STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 
+KNOBS = {"A": ["a", "b", "c", "d"], "B": [1, 2, 4, 8, 16], "C": ["a", "b", "c"], "D": ["a", "b"], "E": [0, 1, 10, 100]}
+BASELINE = {name: values[0] for name, values in KNOBS.items()}
 BAD = {"drift": 0.1, "stalls": 0.05, "cold": 2}
 
 

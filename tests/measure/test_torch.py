@@ -18,7 +18,7 @@ from tuner._measure.scenarios.model import with_workload
 LEVELS = detect().isa_levels
 HAS_BF16 = "AVX512_CORE" in LEVELS
 # On a noisy machine an open confirmation goes on for minutes, and no test here needs its verdict.
-BRIEFLY = ("--timeout", "90s")
+BRIEFLY = ("--timeout", "50s")
 
 
 def workload(name, target="infer", **fields):

@@ -17,7 +17,7 @@ from tuner._study.model import Sides
 from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
-# What a changed setting must gain to stay is the noise of one measurement, within these bounds.
+# What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
 _LEAST_PRICE, _MOST_PRICE = 0.01, 0.018
 # A comparison is made while it is expected to improve the choice by this much for each of its seconds.
 _WORTH_A_SECOND = 0.00003
@@ -64,9 +64,8 @@ class Choice:
         return tuple(sorted(effects, key=lambda effect: -(effect.gain or 0)))
 
     def _price(self, settings: Settings) -> float:
-        return min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), _MOST_PRICE) * self._variants.changes_in(
-            settings
-        )
+        each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), _MOST_PRICE)
+        return each * self._variants.changes_in(settings)
 
     def _incumbent(self) -> Settings | None:
         return next(iter(self._contest.ranked(self._contest.measured.values(), self._price)), None)
@@ -168,7 +167,7 @@ class Choice:
     def _effect(self, settings: Settings, name: str) -> Effect:
         space, gain, reason = self._space, None, ""
         simpler = self._variants.put_backs(settings).get(name)
-        if not self._variants.may_put_back(name):
+        if name in space.axes and not self._variants.may_put_back(name):
             reason = "as in every trial" if name == INHERITED else "set by you"
         elif simpler is None:
             reason = "comes with the layout"

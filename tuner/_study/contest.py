@@ -78,19 +78,24 @@ class Contest:
         unproved = np.maximum(0, -(found.mean + prices)) * has_not_run
         # It matters which is the best only if that gains enough to be exported.
         chances = self.chances_to_gain([incumbent, *rivals])
-        matters = np.maximum(chances[0], chances[1:])
+        # The best of many looks better than it is, which the square makes up for.
+        matters = np.maximum(chances[0], chances[1:]) ** 2
         by_noise = _expected_lead(np.abs(doubts.mean + prices), doubts.variance)
-        rest_on_one = np.array(
-            [self._rests_on_one_figure(incumbent, *each) for each in zip(rivals, found.mean, strict=True)]
+        may_have_stalled = np.array(
+            [self._may_have_stalled(incumbent, *each) for each in zip(rivals, found.mean, strict=True)]
         )
-        return by_noise * matters, unproved * matters + _ON_ONE_FIGURE * rest_on_one
+        on_one_figure = np.maximum(may_have_stalled, matters * self._rests_on_one_figure(incumbent))
+        return by_noise * matters, unproved * matters + _ON_ONE_FIGURE * on_one_figure
 
-    def _rests_on_one_figure(self, incumbent: Settings, rival: Settings, behind: float) -> bool:
-        """Whether one of the two is where it is by one figure, or by a majority of one where figures disagree."""
-        leads = [self._runs[key] - self._stalls[key] for key in (key_of(incumbent), key_of(rival))]
+    def _rests_on_one_figure(self, settings: Settings) -> bool:
+        """Or on a majority of one, where their figures disagree."""
+        key = key_of(settings)
+        return key in self.measured and self._runs[key] - self._stalls[key] <= 1
+
+    def _may_have_stalled(self, incumbent: Settings, rival: Settings, behind: float) -> bool:
         has_own_value = not self._space.changes(rival).items() <= incumbent.items()
-        may_have_stalled = self._stalls[key_of(rival)] or (behind > SURPRISE and has_own_value)
-        return leads[0] <= 1 or bool(may_have_stalled and leads[1] <= 1 and key_of(rival) in self.measured)
+        is_suspect = self._stalls[key_of(rival)] > 0 or (behind > SURPRISE and has_own_value)
+        return is_suspect and self._rests_on_one_figure(rival)
 
     def seconds(self, pair: Sides) -> float:
         return self._ledger.pair_seconds() * sum(map(self._ledger.relative_seconds, pair)) / 2

@@ -30,7 +30,9 @@ _AGREE_BY_CHANCE = 8
 # The spread of an effect where it is not presumed to be nothing.
 _OPEN_SPREAD = 0.03
 _LEAST_PRECISION = 1 / _SPREADS[-1] ** 2
-_SMALL_FOR_EACH_LARGE = 3
+_SMALL_FOR_EACH_LARGE = 5
+# A stall of settings that ran only once looks like a large own part, so this share of those proves nothing.
+_STALLED_SHARE = 0.05
 _FITS = 10
 # About so many trials in a row have one reference.
 _NEIGHBOURS = 4
@@ -146,7 +148,8 @@ class Model:
             precisions, pulls = (precisions + new_precisions) / 2, (pulls + new_pulls) / 2
             counts = _SHARES_FROM * _SHARES + [chances[~self._is_own].sum(0), chances[self._is_own].sum(0)]
             # Small own parts hide in the noise. Where large ones are seen, there are small ones too.
-            counts[1, 1] = max(counts[1, 1], _SMALL_FOR_EACH_LARGE * chances[self._is_own, 2].sum())
+            large = chances[self._is_own, 2].sum() - _STALLED_SHARE * self._is_own.sum()
+            counts[1, 1] = max(counts[1, 1], _SMALL_FOR_EACH_LARGE * large)
             shares = counts / counts.sum(1, keepdims=True)
             of_search = _noise_in(fit, self._is_trial & (stalls == 0), _NOISE)
             noises = np.array([_noise_in(fit, ~self._is_trial & (stalls == 0), of_search), of_search])

@@ -28,7 +28,7 @@ class Variants:
         """For each changed setting that can go, the settings without it and without those that depend on it."""
         if (key := key_of(settings)) not in self._put_backs:
             space, found = self._space, {}
-            for name in filter(self.may_put_back, space.changes(settings)):
+            for name in filter(self.may_put_back, [each for each in space.changes(settings) if each in space.axes]):
                 simpler = space.vary(settings, name, space.baseline.get(name))
                 is_back = simpler and (name == THREADS or simpler.get(name) == space.baseline.get(name))
                 if simpler and is_back and simpler != settings:

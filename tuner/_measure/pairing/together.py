@@ -43,20 +43,21 @@ class Together:
 
     def _looked_at_again(self, request: Request, first: Measurement) -> Outcome:
         first_runs, ratio = self._first_runs, math.exp(first.log_ratio)
-        reference_was_cold = first_runs.doubts(request.reference, 1)
+        doubts_reference = first_runs.doubts(request.reference, 1)
         if request.plan == request.reference:
             # The copy started later, and so is the reference's second run.
             first_runs.second_counts(request.plan, 1 / ratio)
-            reference_was_cold = first.log_ratio < -SURPRISE
+            # If it was the copy that stalled, that may have hidden a cold reference.
+            doubts_reference = abs(first.log_ratio) > SURPRISE
         is_doubtful = first_runs.doubts(request.plan, ratio / (request.expected or math.inf))
-        if not (is_doubtful or reference_was_cold):
+        if not (is_doubtful or doubts_reference):
             return first
-        if reference_was_cold:
+        if doubts_reference:
             self.close()
         (again,) = self._once([request])
         if not isinstance(again, Measurement):
             return first if again is None or again.failure.is_passing else again
-        if reference_was_cold or first_runs.second_counts(request.plan, ratio / math.exp(again.log_ratio)):
+        if doubts_reference or first_runs.second_counts(request.plan, ratio / math.exp(again.log_ratio)):
             return again
         return first
 
