@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Purpose
 from tuner._results.result import Effect
 from tuner._space.space import INHERITED, Space, key_of
@@ -107,7 +108,11 @@ class Choice:
         if not self._experiment.can_spare_time_for(1 + RESERVED_LAUNCHES):
             self.out_of_time = True
             return False
-        self._measure(*pairs[int(worth.argmax())])
+        one, other = pairs[int(worth.argmax())]
+        expected = contest.model.differences([one], other).mean[0]
+        # Such a figure may be a stall, which only a repeat can show.
+        if SURPRISE < abs(self._measure(one, other) - expected) < math.inf:
+            self._measure(one, other)
         return True
 
     def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
@@ -126,18 +131,21 @@ class Choice:
             if one and other and one != other and self._contest.may_win(one) and self._contest.may_win(other):
                 yield one, other
 
-    def _measure(self, settings: Settings, reference: Settings) -> None:
+    def _measure(self, settings: Settings, reference: Settings) -> float:
+        """The log ratio, which is infinite for a failure."""
         experiment, space = self._experiment, self._space
         experiment.observer.step(f"comparing the best settings, which differ in {changes(settings, reference)}")
         # The sides take turns at going first, so that a trend cancels.
         plans, is_even = (space.plan(settings), space.plan(reference)), self._comparisons % 2 == 0
         request = experiment.request(*plans, purpose=Purpose.CHOICE, fresh=True, reference_first=is_even)
-        failure = experiment.measure(request).failure
+        measurement = experiment.measure(request)
+        failure = measurement.failure
         self._comparisons += 1
         self._contest.read()
         self._has_failed |= bool(failure)
         if failure and not failure.in_reference and experiment.time_left > 0:
             self._contest.leave_out(settings)
+        return measurement.log_ratio
 
     def _on_fewest_cores(self, best: Settings) -> Settings:
         """Bisects for the start of the plateau."""

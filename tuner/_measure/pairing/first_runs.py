@@ -20,9 +20,14 @@ class FirstRuns:
     def are_untested(self) -> bool:
         return not self._repeated
 
+    @property
+    def most_repeats(self) -> int:
+        """Where first runs are cold as a rule, one cannot stand in for a second that stalled."""
+        return 2 if 2 * self._cold >= self._repeated > 0 else 1
+
     def expects_cold(self, plan: LaunchPlan) -> bool:
         """Whether it has not run, and at least half of the first runs that were repeated had been slow."""
-        return repr(plan) not in self._factors and 2 * self._cold >= self._repeated > 0
+        return repr(plan) not in self._factors and self.most_repeats > 1
 
     def doubts(self, plan: LaunchPlan, slowdown: float) -> bool:
         """Notes a run that was so many times as slow as expected. One run must not condemn a value that is new."""

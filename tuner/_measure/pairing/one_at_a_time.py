@@ -84,8 +84,11 @@ class OneAtATime:
         slowdown = first.cost / after.cost / (request.expected or math.inf) if after and not is_reference else 1
         if not (first_runs.doubts(plan, slowdown) or may_be_cold):
             return first
-        again = self._run(plan, request, is_reference, after)
-        return again if first_runs.second_counts(plan, first.cost / again.cost) else first
+        for _ in range(first_runs.most_repeats):
+            again = self._run(plan, request, is_reference, after)
+            if first_runs.second_counts(plan, first.cost / again.cost):
+                return again
+        return first
 
     def _run(self, plan: LaunchPlan, request: Request, is_reference: bool, after: Runner | None) -> Runner:
         request = request.after(self._clock() - self._began)

@@ -54,11 +54,12 @@ class Together:
             return first
         if doubts_reference:
             self.close()
-        (again,) = self._once([request])
-        if not isinstance(again, Measurement):
-            return first if again is None or again.failure.is_passing else again
-        if doubts_reference or first_runs.second_counts(request.plan, ratio / math.exp(again.log_ratio)):
-            return again
+        for _ in range(first_runs.most_repeats):
+            (again,) = self._once([request])
+            if not isinstance(again, Measurement):
+                return first if again is None or again.failure.is_passing else again
+            if doubts_reference or first_runs.second_counts(request.plan, ratio / math.exp(again.log_ratio)):
+                return again
         return first
 
     def _once(self, requests: Sequence[Request]) -> list[Outcome]:
