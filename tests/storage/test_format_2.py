@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.helpers import REPOSITORY, lines_of, stored_trials, tune, tune_json
+from tests.helpers import REPOSITORY, lines_of, tune, tune_json
 from tuner._measure.interface import Purpose
 from tuner._measure.scenarios import scenario_of
 from tuner._storage.database import Database
@@ -66,8 +66,6 @@ def test_it_resumes_and_is_converted(name, stage, monkeypatch):
         database.execute(patch, [here])
     result = tune_json("--study", name, "--space", "space.toml", "--trials", 5, *WORK[name])
     assert (result["verdict"], result["settings"]["NAP"]) == ("faster", 0.01)
-    assert [trial.user_attrs["settings"] for trial in stored_trials(name)][: len(before)] == before
-    assert (
-        Store.existing(Database("sqlite:///studies/tune.db", create=False), name).study.user_attrs["tune_format"]
-        == FORMAT
-    )
+    resumed = Store.existing(Database("sqlite:///studies/tune.db", create=False), name)
+    assert [trial.settings for trial in resumed.trials()][: len(before)] == before
+    assert resumed.study.user_attrs["tune_format"] == FORMAT
