@@ -95,6 +95,8 @@ class Backend:
     prepare_linear: Callable[[Tensor, Tensor | None, int], Callable[[Tensor], Tensor]] | None = None
     # It turns a piece into a graph of its own, whose operators are trusted only with finite fp32 numbers.
     captures: bool = False
+    # It has a cache of keys and values of its own, and takes the steps of transformers' `generate`.
+    decodes: bool = False
     # It needs a C++ compiler, and may take minutes.
     compiles: bool = False
     needs_ipex: bool = False

@@ -19,29 +19,32 @@ _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 _NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 
 
-def _import(name: str = "openvino") -> Any:
+@functools.cache
+def load(name: str = "openvino") -> Any:
     # Both OpenVINO and NNCF report to their makers when they are imported, unless this package is missing.
     with hidden("openvino_telemetry"):
         return importlib.import_module(name)
 
 
 @functools.cache
-def _core() -> Any:
+def core() -> Any:
     """It is never dropped. Its CPU plug-in would be unloaded, and with it the stack on which signals are handled."""
-    return _import().Core()
+    return load().Core()
 
 
 def _convert(program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path) -> None:
-    ov = _import()
+    ov = load()
     with hidden("openvino_telemetry"):
         model = ov.convert_model(program)
         model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
         model = _quantized(model, calibration) if calibration else model
         ov.save_model(model, folder / "model.xml", compress_to_fp16=False)
-        # Compiling some models for one thread crashes. Here that costs the converter, and not the program.
-        _core().compile_model(
-            folder / "model.xml", "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-        )
+        try_on_one_thread(folder / "model.xml")
+
+
+def try_on_one_thread(file: Path) -> None:
+    """Compiling some models for one thread crashes. In the converter, that does not cost the program."""
+    core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"})
 
 
 def _prepare(source: Source) -> Runner:
@@ -49,13 +52,13 @@ def _prepare(source: Source) -> Runner:
 
     from tuner._backends.support.exporting import converted
 
-    ov = _import()
+    ov = load()
 
-    def load(folder: Path) -> Any:
-        return _core().compile_model(folder / "model.xml", "CPU", _properties(source.dtype))
+    def compile_model(folder: Path) -> Any:
+        return core().compile_model(folder / "model.xml", "CPU", properties(source.dtype))
 
     versions = ov.__version__, (metadata.version("nncf"), _int8_saturates()) if source.dtype == "int8" else None
-    compiled = converted(source, _convert, load, versions)
+    compiled = converted(source, _convert, compile_model, versions)
     requests = threading.local()
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -70,11 +73,11 @@ def _prepare(source: Source) -> Runner:
         # The request writes its next outputs to the same memory.
         return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
 
-    vars(run).update(report=lambda: _report(compiled))
+    vars(run).update(report=lambda: report(compiled))
     return run
 
 
-def _properties(dtype: str) -> dict[str, Any]:
+def properties(dtype: str) -> dict[str, Any]:
     """Left alone, OpenVINO picks bf16 where it can, sizes its pool to the machine and pins it."""
     import torch
 
@@ -102,7 +105,7 @@ def _int8_saturates() -> bool:
 
 
 def _quantized(model: Any, batches: list[Any]) -> Any:
-    nncf = _import("nncf")
+    nncf = load("nncf")
     has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
     data = nncf.Dataset([[tensor.contiguous().numpy() for tensor in batch] for batch in batches])
     model_type = nncf.ModelType.TRANSFORMER if has_attention else None
@@ -111,9 +114,14 @@ def _quantized(model: Any, batches: list[Any]) -> Any:
     return nncf.quantize(model, data, subset_size=len(batches), model_type=model_type, advanced_parameters=advanced)
 
 
-def _report(compiled: Any) -> RuntimeReport:
-    nodes = [op.get_rt_info() for op in compiled.get_runtime_model().get_ops()]
-    layers = [node["runtimePrecision"].astype(str) for node in nodes if node["layerType"].astype(str) in _LAYERS]
+def report(compiled: Any, *, by_weights: bool = False) -> RuntimeReport:
+    """With `by_weights`, a layer that keeps its weights in int8 counts as int8, whatever its arithmetic."""
+    layers = []
+    for op in compiled.get_runtime_model().get_ops():
+        if op.get_rt_info()["layerType"].astype(str) in _LAYERS:
+            weights = op.get_input_element_type(1).get_type_name()
+            is_narrow = by_weights and weights in ("i8", "u8")
+            layers.append(weights if is_narrow else op.get_rt_info()["runtimePrecision"].astype(str))
     threads = int(compiled.get_property("INFERENCE_NUM_THREADS"))
     return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
 
@@ -122,9 +130,10 @@ BACKEND = Backend(
     "openvino",
     _prepare,
     lambda observed: any(report.runtime == "openvino" for report in observed.reports),
-    _import,
+    load,
     dtypes=tuple(_PRECISIONS),
     captures=True,
+    decodes=True,
     packages=("openvino", "nncf"),
     chooses_memory_format=True,
     own_runtime=True,

@@ -65,5 +65,9 @@ class ModelOptions:
         return (self.dtype, self.backend, self.channels_last) != ("fp32", "eager", False)
 
     @property
+    def names_dtype(self) -> bool:
+        return self.widens or self.dtype != "fp32"
+
+    @property
     def needs_guard(self) -> bool:
         return self.changes_calls or self.flush_denormal or self.widens

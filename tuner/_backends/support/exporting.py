@@ -27,7 +27,7 @@ Convert = Callable[[Any, list[list[int]], list[Any], Path], None]
 
 _PACKAGE_ROOT = str(Path(__file__).parents[3])
 _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as converter; converter.serve()"
-_PIECE = "piece.pt"
+_JOB = "job.pt"
 # Started for the first piece that is not in the cache, and kept for the other pieces of the model's call.
 _converters: list[subprocess.Popen[str]] = []
 
@@ -44,12 +44,17 @@ def converted(source: Source, convert: Convert, load: Callable[[Path], T], versi
     }
 
     def build(folder: Path) -> None:
-        torch.save({**job, "example": source.example}, folder / _PIECE)
-        _ask_converter(folder)
-        (folder / _PIECE).unlink()
+        in_converter(_convert, {**job, "example": source.example}, folder)
 
     dtypes = [tensor.dtype for tensor in source.example]
     return cache.cached(cache.key(code.src, {**job, "code": None}, dtypes, versions), build, load)
+
+
+def in_converter(function: Callable[[dict[str, Any], Path], None], job: dict[str, Any], folder: Path) -> None:
+    """Has the converter call the function with a copy of the job. Raises `Refusal`."""
+    torch.save((function, job), folder / _JOB)
+    _ask_converter(folder)
+    (folder / _JOB).unlink()
 
 
 def end_converter() -> None:
@@ -94,14 +99,16 @@ def serve() -> None:
             # Exporters leave reports of their failures in the working folder.
             with tempfile.TemporaryDirectory() as scratch:
                 os.chdir(scratch)
-                _convert(Path(json.loads(line)))
+                folder = Path(json.loads(line))
+                # The program has just written it, in a folder that only its user can reach.
+                function, job = torch.load(folder / _JOB, weights_only=False)
+                function(job, folder)
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
         print(json.dumps(problem), file=replies, flush=True)
 
 
-def _convert(folder: Path) -> None:
-    job = torch.load(folder / _PIECE, weights_only=True)
+def _convert(job: dict[str, Any], folder: Path) -> None:
     names: dict[str, Any] = {}
     exec(job["code"], names)
     piece = type("Piece", (torch.nn.Module,), {"forward": names["forward"]})().eval()

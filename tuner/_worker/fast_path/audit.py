@@ -74,7 +74,7 @@ class Audit:
     def is_new(self, extremes: Mapping[str, tuple[float, float]], sizes: Sequence[int]) -> bool:
         """Whether the call has values outside the checked range, or is the first with other sizes."""
         for name, (least, greatest) in extremes.items():
-            lowest, highest, least_peak = self._ranges[name]
+            lowest, highest, least_peak = self._ranges.get(name, (math.inf, -math.inf, 0))
             if least < lowest or greatest > highest or 0 < max(-least, greatest) < least_peak:
                 return True
         return self._only_sizes is not None and sizes != self._only_sizes

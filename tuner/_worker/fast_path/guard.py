@@ -15,6 +15,8 @@ from tuner._backends.support.calls import Call
 from tuner._backends.support.exporting import end_converter
 from tuner._backends.support.layers import REDUCED
 from tuner._worker.fast_path.context import Context
+from tuner._worker.fast_path.decoding.guard import DecodingGuard
+from tuner._worker.fast_path.decoding.stock import is_of_generate
 from tuner._worker.fast_path.graph_guard import GraphGuard, obstacle_in_modes
 from tuner._worker.fast_path.linear_guard import LinearGuard, layers_worth_packing
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
@@ -26,14 +28,17 @@ class Guard(StandIn):
     ) -> None:
         """`host` is the module that is called, if that is a wrapper around the model."""
         host = model if host is None else host
-        self._swaps_kernels = host is model and _needs_no_graph(model, context)
-        if self._swaps_kernels:
+        decodes = host is model and context.backend.decodes and is_of_generate(model)
+        self._swaps_kernels = host is model and not decodes and _needs_no_graph(model, context)
+        if decodes:
+            DecodingGuard(model, context)
+        elif self._swaps_kernels:
             for layer in layers_worth_packing(model):
                 LinearGuard(layer, context, type(model).__name__)
         elif context.options.changes_calls:
             GraphGuard(model, context, host, calibration)
         inner = vars(host).get(ATTRIBUTE)
-        is_own = isinstance(inner, (GraphGuard, LinearGuard)) and inner._context is context
+        is_own = isinstance(inner, (GraphGuard, LinearGuard, DecodingGuard)) and inner._context is context
         self._inner = inner if is_own else None
         self._flushed = threading.local() if context.options.flush_denormal else None
         super().__init__(host, context)
@@ -55,7 +60,7 @@ class Guard(StandIn):
     def prepare(self, call: Call) -> None:
         """Makes ready for this call, without making it."""
         self._flush_denormals()
-        if isinstance(self._inner, GraphGuard):
+        if isinstance(self._inner, (GraphGuard, DecodingGuard)):
             self._inner.prepare(call)
             end_converter()
 
