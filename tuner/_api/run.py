@@ -19,6 +19,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
+from tuner._deploy.int8_export import write_int8_models
 from tuner._host.cpu_lock import CpuLock
 from tuner._host.detect import detect
 from tuner._host.host import Host
@@ -165,6 +166,7 @@ def _export(result: Result) -> Path:
     folder = study_folder(result.study)
     if result.plan.hooked:
         write_archive(result.study)
+    write_int8_models(result)
     write_atomically(folder / "best.env", FORMATS["env"](result))
     write_atomically(folder / "launch.sh", FORMATS["sh"](result), executable=True)
     return folder / "best.env"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
@@ -27,6 +28,17 @@ def first_line(error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """Where an int8 model lies, or is to be put."""
+
+    # A folder for the whole graph. For one piece, its file's name without an ending.
+    path: Path
+    # For a model that is still to be made: a function of the task and of both answers that scores each row, the
+    # task, and how much of the score may be lost. Only a graph's last piece has its answers.
+    aim: tuple[Callable[..., Tensor], str, float] | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     """What a backend works from: a piece of a model's graph, which holds none of the user's objects or code."""
 
@@ -39,6 +51,7 @@ class Source:
     # The weights go on changing and gradients must reach them, as in training. They are then among the inputs.
     live: bool
     calibration: list[tuple[Tensor, ...]] = field(default_factory=list)
+    kept: Kept | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,8 @@ class Backend:
     captures: bool = False
     # It has a cache of keys and values of its own, and takes the steps of transformers' `generate`.
     decodes: bool = False
+    # It can keep an int8 model on disk, and leave the layers in floating point that cost the most agreement.
+    keeps_int8: bool = False
     # It needs a C++ compiler, and may take minutes.
     compiles: bool = False
     needs_ipex: bool = False

@@ -9,6 +9,7 @@ from tuner._cli.console import notice
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
+from tuner._deploy.int8_export import write_int8_models
 from tuner._storage.files import write_atomically
 
 
@@ -27,6 +28,7 @@ def command(study: str | None, storage: str, format_name: str, output: Path | No
     if result.plan.hooked and format_name in ("env", "json"):
         # One that an earlier version wrote is renewed.
         write_archive(result.study)
+    write_int8_models(result)
     for warning in deployment_of(result).warnings() if format_name == "env" else ():
         notice(f"warning: {warning}")
     if output:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -17,3 +19,14 @@ def chosen_inductor_folder(variables: Mapping[str, str]) -> str | None:
     chosen = variables.get(INDUCTOR_CACHE, "")
     is_default = not chosen or os.path.basename(chosen).startswith("torchinductor_")
     return None if is_default else os.path.join(chosen, "tune")
+
+
+def checksum_of(folder: Path, *, but: str) -> str:
+    """Of the names and the contents of its files."""
+    total = 0
+    for path in sorted(path for path in folder.iterdir() if path.name != but):
+        total = zlib.crc32(path.name.encode(), total)
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                total = zlib.crc32(block, total)
+    return f"{total:08x}"

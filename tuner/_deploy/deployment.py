@@ -8,6 +8,7 @@ from tuner._core.tolerance import TOLERANCE, Tolerance, is_lossy
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
+from tuner._deploy.int8_export import int8_path
 from tuner._measure.job import Job
 from tuner._measure.servers.address import PORT
 from tuner._results.result import Result
@@ -18,6 +19,7 @@ from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED
 from tuner._space.values import render
+from tuner._worker.options import INT8_MODELS
 
 _LAUNCHER = "tune run"
 _HOOK = "the hook"
@@ -67,6 +69,8 @@ def deployment_of(result: Result) -> Deployment:
     fast = result.winner and result.winner.sample.fast_path
     if fast and fast.tolerance != Tolerance(None, is_lossy=is_lossy(result.plan.env)).limit:
         env[TOLERANCE] = str(fast.tolerance)
+    if int8_models := int8_path(result):
+        env[INT8_MODELS] = str(int8_models)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.study)) if result.plan.hooked else None
     layout = result.plan.layout
@@ -122,6 +126,8 @@ def requirements(result: Result) -> list[str]:
         effects = [effect for effect in result.effects if needs(result, effect.name) == means]
         named = (f"{e.name}={render(e.value)}" + (f" ({e.gain:.2f}x)" if e.gain else "") for e in effects)
         lines.append(f"Needs {means}: {', '.join(named)}.")
+    if int8_path(result):
+        lines.append("The int8 folder holds the model that was judged. Keep it beside best.env or launch.sh.")
     if result.plan.hooked:
         lines.append("The hook is hook.zip, first on PYTHONPATH. tune run and launch.sh bring their own copy.")
     if result.winner and len(result.winner.sample.instance_cpus) > 1:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tuner._core.agreement import INT8_FOLDER
 from tuner._core.errors import InputError, unknown
 from tuner._core.tolerance import TOLERANCE
 from tuner._core.warnings import StudyWarning, WarningKind
@@ -20,7 +21,7 @@ from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
 from tuner._space.text import read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
-from tuner._worker.options import HOOK, SHARE_PORT
+from tuner._worker.options import HOOK, INT8_MODELS, SHARE_PORT
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"
@@ -106,9 +107,13 @@ def write(deployment: Deployment) -> str:
 
 def read(path: Path) -> Deployment:
     try:
-        return _deployment(parse(read_text(path)))
+        deployment = _deployment(parse(read_text(path)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+    beside, plan = path.absolute().parent / INT8_FOLDER, deployment.plan
+    if INT8_MODELS in plan.env and not Path(plan.env[INT8_MODELS]).is_dir() and beside.is_dir():
+        return replace(deployment, plan=replace(plan, env=plan.env | {INT8_MODELS: str(beside)}))
+    return deployment
 
 
 def _check_runtime_variables(lines: Lines) -> None:
@@ -160,7 +165,7 @@ def _deployment(lines: Lines) -> Deployment:
         env |= {"PYTHONPATH": own_path} if own_path else {}
     if TOLERANCE in env and ((allowed := as_number(env[TOLERANCE])) is None or not allowed >= 0):
         raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a number of at least 0, such as 0.05.")
-    for name in [name for name in env if name.startswith("TUNE_") and name != TOLERANCE]:
+    for name in [name for name in env if name.startswith("TUNE_") and name not in (TOLERANCE, INT8_MODELS)]:
         if name not in _PARSERS:
             known = [_INSTANCES, _IN_ALL, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]
             raise InputError(f"line {lines.numbers[name]}: {unknown('variable', name, known)}")

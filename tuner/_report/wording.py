@@ -126,6 +126,8 @@ def findings(result: Result) -> list[str]:
     lines += _about_the_runs(result.winner) if result.winner else ()
     if result.winner and (fast := result.winner.sample.fast_path) and fast.int8_share:
         lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
+    if result.winner and (fast := result.winner.sample.fast_path) and fast.agreement:
+        lines.append(fast.agreement.describe())
     if result.over_recipe:
         lines.append(f"Against the defaults of Intel's launcher, ipexrun: {result.over_recipe}.")
     if result.best_fp32 and not result.best_fp32.pairs:

@@ -15,7 +15,13 @@ from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
 from tuner._worker.options import LAUNCH, SHARE_PORT, ModelOptions
 
-_SHAPE_COMPILED_CODE = ("TUNE_DTYPE", "TUNE_STATIC_CACHE", "OMP_NUM_THREADS", "ATEN_CPU_CAPABILITY")
+_SHAPE_COMPILED_CODE = (
+    "TUNE_DTYPE",
+    "TUNE_STATIC_CACHE",
+    "TUNE_SKIP_PADDING",
+    "OMP_NUM_THREADS",
+    "ATEN_CPU_CAPABILITY",
+)
 
 
 @dataclass(frozen=True)

@@ -147,8 +147,15 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
     own = space.start.get("dtype") if space.own_dtype == "fp32" else "fp32"
     plain = space.start.get("backend")
     found = [for_the_model(space, backend, own) for backend in backends]
-    found[2:2] = [for_the_model(space, plain, dtype) for dtype in _values(space, "dtype") if dtype != own]
+    others = [dtype for dtype in _values(space, "dtype") if dtype != own]
+    found[2:2] = [for_the_model(space, _for_int8(space) if dtype == "int8" else plain, dtype) for dtype in others]
     return (each for each in distinct(found) if space.plan(each).changes_model)
+
+
+def _for_int8(space: Space) -> Value:
+    """The backend that can judge int8 by its task, if there is one. The others must meet the tolerance."""
+    able = (name for name in _values(space, "backend") if backend_in({"backend": name}).keeps_int8)
+    return next(able, space.start.get("backend"))
 
 
 def _values(space: Space, name: str) -> list[Value]:

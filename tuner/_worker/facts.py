@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from tuner._core.agreement import Agreement
 from tuner._core.messages import Message
 
 
@@ -51,6 +52,13 @@ class FastPath(Message):
     # Why some calls ran the original.
     refusal: str | None
     static_cache: bool = False
+    skip_padding: bool = False
+    # Of int8 with the original, where it was judged by its task.
+    agreement: Agreement | None = None
+
+    @property
+    def judged_model(self) -> str | None:
+        return self.agreement.model if self.agreement else None
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class ModelSurvey(Message):
     # What it computes in, by its weights or its autocast.
     dtype: str = "fp32"
     generates: bool = False
+    # Whether its batches have padding, and no value at a padded position reaches the program.
+    can_skip_padding: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ LAUNCH = "TUNE_LAUNCH"
 # Tells the hook that a supervisor holds some of the program's system calls.
 CALLS_HELD = "TUNE_CALLS_HELD"
 LOADER_WORKERS = "TUNE_LOADER_WORKERS"
+# Names the folder of the int8 models that were judged by their task.
+INT8_MODELS = "TUNE_INT8_MODELS"
 MODEL_VARIABLES = (
     "TUNE_DTYPE",
     "TUNE_BACKEND",
@@ -27,6 +29,7 @@ MODEL_VARIABLES = (
     "TUNE_FUSED_OPTIMIZER",
     "TUNE_FLUSH_DENORMAL",
     "TUNE_STATIC_CACHE",
+    "TUNE_SKIP_PADDING",
 )
 _SWITCH = ("false", "true")
 
@@ -39,6 +42,7 @@ class ModelOptions:
     fused_optimizer: bool = False
     flush_denormal: bool = False
     static_cache: bool = False
+    skip_padding: bool = False
     # fp32 was asked for by name, so linear layers whose weights have 16 bits compute in it too.
     widens: bool = False
 
@@ -57,11 +61,16 @@ class ModelOptions:
             fused_optimizer=choice("TUNE_FUSED_OPTIMIZER", _SWITCH) == "true",
             flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
             static_cache=choice("TUNE_STATIC_CACHE", _SWITCH) == "true",
+            skip_padding=choice("TUNE_SKIP_PADDING", _SWITCH) == "true",
             widens=variables.get("TUNE_DTYPE", "").lower() == "fp32",
         )
 
     @property
     def changes_calls(self) -> bool:
+        return self.changes_kernels or self.skip_padding
+
+    @property
+    def changes_kernels(self) -> bool:
         return (self.dtype, self.backend, self.channels_last) != ("fp32", "eager", False)
 
     @property

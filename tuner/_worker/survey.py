@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Callable
 
@@ -12,9 +13,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tuner._backends.support import denormals
-from tuner._backends.support.calls import Call, tensors_in
+from tuner._backends.support.calls import Call, is_ordinary, tensors_in
 from tuner._worker.facts import ModelSurvey
 from tuner._worker.fast_path.fused_optimizer import FUSABLE
+from tuner._worker.fast_path.wanted import reaching_the_program
 
 # A stray denormal among millions of numbers costs nothing that could be measured.
 _DENORMAL_SHARE = 1e-4
@@ -26,6 +28,22 @@ def has_denormals(value: Any) -> bool:
 
 def has_convolutions(model: Module) -> bool:
     return any(weight.dim() in (4, 5) for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+
+def token_mask(call: Call) -> Any:
+    """The mask of the call's tokens, if it has one. In generation a mask covers other tokens too, and is none."""
+    for inputs in (call.kwargs, *call.args):
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        if isinstance(mask, torch.Tensor) and mask.dim() == 2 and is_ordinary(mask):
+            return mask if getattr(inputs.get("input_ids"), "shape", None) == mask.shape else None
+    return None
+
+
+def can_skip_padding(call: Call, outputs: Any) -> bool:
+    mask = token_mask(call)
+    if mask is None or outputs is None or mask[:, -1].all():
+        return False
+    return all(each.dim() < 3 and each.shape != mask.shape for each in tensors_in(reaching_the_program(outputs)))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -55,5 +73,10 @@ def survey(
 ) -> ModelSurvey:
     found = [has_denormals([state_of(model), call, list(optimizer.state.values()) if optimizer else []])]
     with torch.nn.modules.module.register_module_forward_hook(lambda *seen: found.append(has_denormals(seen[2]))):
-        call.copied().on(partial(own, model) if own else model._call_impl)
-    return ModelSurvey(has_convolutions(model), any(found), can_fuse_optimizer=type(optimizer) in FUSABLE)
+        outputs = call.copied().on(partial(own, model) if own else model._call_impl)
+    return ModelSurvey(
+        has_convolutions(model),
+        any(found),
+        can_fuse_optimizer=type(optimizer) in FUSABLE,
+        can_skip_padding=optimizer is None and can_skip_padding(call, outputs),
+    )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Callable, TypeVar
@@ -17,13 +17,13 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch.utils import _pytree as pytree
 
-from tuner._core.folders import cache_folder
+from tuner._core.folders import cache_folder, checksum_of
 
 T = TypeVar("T")
 # Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
 _MOST_BYTES = 8 << 30
 # Raised whenever an entry's contents change for the same key.
-_LAYOUT = 3
+_LAYOUT = 4
 _CHECKSUM = "checksum"
 
 
@@ -57,36 +57,31 @@ def cached(name: str, build: Callable[[Path], None], load: Callable[[Path], T]) 
         with tempfile.TemporaryDirectory() as scratch:
             build(Path(scratch))
             return load(Path(scratch))
-    entry, draft = root / name, root / f"{name}.draft"
+    entry = root / name
     with _locked(entry, wait=True):
-        if entry.is_dir():
-            # A disk can lose what it had not written when the power went.
+        if _is_whole(entry):
             with contextlib.suppress(OSError):
-                if (entry / _CHECKSUM).read_bytes() == _checksum(entry):
-                    os.utime(entry)
-                    return load(entry)
-        for stale in (entry, draft):
-            shutil.rmtree(stale, ignore_errors=True)
-        draft.mkdir()
-        try:
+                os.utime(entry)
+                return load(entry)
+        with tempfile.TemporaryDirectory(prefix=f"{name}.draft", dir=root) as scratch:
+            draft = Path(scratch, "entry")
+            draft.mkdir()
             build(draft)
-            (draft / _CHECKSUM).write_bytes(_checksum(draft))
-            draft.rename(entry)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        _make_room(root)
+            (draft / _CHECKSUM).write_text(checksum_of(draft, but=_CHECKSUM))
+            # Where there are no locks, another process may have been quicker, and may be reading its own.
+            if not _is_whole(entry):
+                shutil.rmtree(entry, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    draft.rename(entry)
+        make_room(root)
         return load(entry)
 
 
-def _checksum(entry: Path) -> bytes:
-    lines = []
-    for path in sorted(path for path in entry.iterdir() if path.name != _CHECKSUM):
-        total = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                total = zlib.crc32(block, total)
-        lines.append(f"{total} {path.name}\n")
-    return "".join(lines).encode()
+def _is_whole(entry: Path) -> bool:
+    """A disk can lose what it had not written when the power went."""
+    with contextlib.suppress(OSError, ValueError):
+        return (entry / _CHECKSUM).read_text() == checksum_of(entry, but=_CHECKSUM)
+    return False
 
 
 def slowest(name: str, seconds: float) -> float:
@@ -102,16 +97,21 @@ def slowest(name: str, seconds: float) -> float:
 @contextlib.contextmanager
 def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
     with entry.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        # Lustre and some NFS mounts have no locks. Several processes may then each build the entry.
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
         yield
 
 
-def _make_room(root: Path) -> None:
+def make_room(root: Path) -> None:
     """An entry that is in use, such as the one just built, is locked and stays."""
     total = 0
     with contextlib.suppress(FileNotFoundError):
         for entry in sorted(filter(Path.is_dir, root.iterdir()), key=lambda path: -path.stat().st_mtime):
-            total += sum(file.stat().st_size for file in entry.iterdir())
+            total += sum(file.stat().st_size for file in entry.rglob("*"))
             if total > _MOST_BYTES:
                 with contextlib.suppress(BlockingIOError), _locked(entry, wait=False):
                     shutil.rmtree(entry, ignore_errors=True)

@@ -5,7 +5,6 @@ Exporters patch torch, print, and pin threads, and none of that may reach the pr
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import subprocess
@@ -34,20 +33,25 @@ _converters: list[subprocess.Popen[str]] = []
 
 def converted(source: Source, convert: Convert, load: Callable[[Path], T], versions: Any) -> T:
     """The piece's code and weights are all that the result depends on, so they are its key in the cache."""
+    job = _job_of(source)
+    dtypes = [tensor.dtype for tensor in source.example]
+    name = cache.key(source.piece.code, {**job, "code": None, "example": None}, convert.__module__, dtypes, versions)
+    return cache.cached(name, lambda folder: convert_into(source, convert, folder), load)
+
+
+def convert_into(source: Source, convert: Convert, folder: Path) -> None:
+    in_converter(_convert, {**_job_of(source), "convert": convert}, folder)
+
+
+def _job_of(source: Source) -> dict[str, Any]:
     code = source.piece.graph.python_code("self")
-    job = {
+    return {
         "code": torch.fx.graph_module._format_import_block(code.globals, sys_importer) + code.src,
         "constants": dict(source.piece.named_buffers(remove_duplicate=False)),
         "shapes": source.shapes,
         "calibration": (source.calibration or [source.example]) if source.dtype == "int8" else [],
-        "convert": (convert.__module__, convert.__name__),
+        "example": source.example,
     }
-
-    def build(folder: Path) -> None:
-        in_converter(_convert, {**job, "example": source.example}, folder)
-
-    dtypes = [tensor.dtype for tensor in source.example]
-    return cache.cached(cache.key(code.src, {**job, "code": None}, dtypes, versions), build, load)
 
 
 def in_converter(function: Callable[[dict[str, Any], Path], None], job: dict[str, Any], folder: Path) -> None:
@@ -120,8 +124,7 @@ def _convert(job: dict[str, Any], folder: Path) -> None:
     # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
-    module, function = job["convert"]
-    getattr(importlib.import_module(module), function)(program, shapes, job["calibration"], folder)
+    job["convert"](program, shapes, job["calibration"], folder)
 
 
 def _is_fixed(size: Any) -> bool:

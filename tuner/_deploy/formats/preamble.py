@@ -4,12 +4,13 @@ import base64
 import hashlib
 import shlex
 
+from tuner._core.agreement import INT8_FOLDER
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
 from tuner._space.environment import OWN_PATTERN, SAFEGUARD_PATTERN, TUNABLES, TUNING_PATTERN
-from tuner._worker.options import EXPECTS_APPLY, HOOK, LAUNCH, SHARE_PORT
+from tuner._worker.options import EXPECTS_APPLY, HOOK, INT8_MODELS, LAUNCH, SHARE_PORT
 
 _START = """\
 tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
@@ -121,6 +122,9 @@ def preamble(deployment: Deployment) -> str:
         inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
         others = f'"${{{name}:+${name}:}}"' if name == TUNABLES else ""
         parts.append(f"export {name}={others}{shlex.quote(value)}{inherited}\n")
+    if INT8_MODELS in plan.env:
+        beside = f'"$(cd "$(dirname "$0")" && pwd)/{INT8_FOLDER}"'
+        parts.append(f'[ -d "${INT8_MODELS}" ] || export {INT8_MODELS}={beside}\n')
     if model := deployment.record.get("host", {}).get("CPU model"):
         parts.append(_SAME_CPU.format(model=shlex.quote(model)))
     if plan.hooked or plan.changes_model:

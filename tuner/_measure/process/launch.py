@@ -20,6 +20,7 @@ from tuner._core.messages import decode
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._host.memory import peak_memory
+from tuner._measure import int8_models
 from tuner._measure.process.output import Output
 from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
 from tuner._measure.protection.kept import Keeps
@@ -84,7 +85,7 @@ class Launch:
         processes = []
         for index, instance in enumerate(self.instances):
             env = overlay(overlay(shared, instance.env), extra[index] if extra else {})
-            env = overlay(env, self._protection.variables)
+            env = overlay(env, self._protection.variables | int8_models.variables_for(job, plan))
             output = self._open_pipe(self.outputs[index])
             processes.append(Process(list(argv), env, list(instance.cpus), instance.numa_node, output))
         _log.debug("starting %d instance(s) with %s", len(processes), describe(plan.settings) or "no settings")

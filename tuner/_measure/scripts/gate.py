@@ -4,12 +4,14 @@ from tuner._core.failures import Cause
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._core.warnings import StudyWarning, WarningKind
+from tuner._measure.int8_models import allowed_error
 from tuner._measure.job import Job
 from tuner._measure.scripts import agreement
 from tuner._measure.scripts.look import Look
 from tuner._measure.scripts.program_run import ProgramRun
 from tuner._space.environment import is_tuning_variable
 from tuner._space.plan import LaunchPlan
+from tuner._worker.facts import FastPath
 from tuner._worker.options import LOADER_WORKERS
 
 
@@ -44,7 +46,7 @@ class Gate:
             text = f"Whole steps could not be compared with the baseline's, since {reason}. Single calls were checked."
             return None, (StudyWarning(WarningKind.UNCOMPARED, text),)
         try:
-            return agreement.require_agreement(got, want, self._tolerance(plans)), ()
+            return agreement.require_agreement(got, want, self._tolerance(plans, trial.report.evidence.fast_path)), ()
         except WrongAnswer as wrong:
             raise trial.launch.failed(Cause.ACCURACY, str(wrong)) from None
 
@@ -69,11 +71,11 @@ class Gate:
             return "its arguments, variables or ranks differ"
         return None
 
-    def _tolerance(self, plans: tuple[LaunchPlan, ...]) -> Tolerance:
+    def _tolerance(self, plans: tuple[LaunchPlan, ...], fast_path: FastPath | None) -> Tolerance:
         """Training magnifies any rounding, and a program's own lower precision is as rough as ours."""
         look = self._look
         is_rough = look.trains or bool(look.survey and (look.survey.autocasts or look.survey.dtype in ("bf16", "fp16")))
-        return Tolerance(self._asked, is_rough or any(is_lossy(plan.env) for plan in plans))
+        return Tolerance(allowed_error(self._asked, fast_path), is_rough or any(is_lossy(plan.env) for plan in plans))
 
 
 def _the_users_choices(plan: LaunchPlan) -> object:

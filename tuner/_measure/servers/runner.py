@@ -9,6 +9,7 @@ from dataclasses import replace
 from tuner._core.failures import Cause
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance, is_lossy
+from tuner._measure.int8_models import allowed_error
 from tuner._measure.interface import LoadPoint, Request, Sample
 from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Runner
@@ -115,7 +116,8 @@ class ServerRunner(Runner):
 
     def _compare(self) -> None:
         server, plan = self.server, self.server.plan
-        tolerance = Tolerance(self._tolerance, self._expected.are_rough or is_lossy(plan.env | plan.placeholders))
+        allowed = allowed_error(self._tolerance, self.evidence.fast_path)
+        tolerance = Tolerance(allowed, self._expected.are_rough or is_lossy(plan.env | plan.placeholders))
         replies, server.replies = server.replies, []
         try:
             error = self._expected.error_of(replies, tolerance)

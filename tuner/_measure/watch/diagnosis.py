@@ -23,6 +23,9 @@ _WARM_READINGS = 0.25
 # Of 100 ms each. Start-up alone can be throttled for a few.
 _THROTTLED_PERIODS = 10
 
+# What int8 gives the models of the benchmarks over stock fp32, on a CPU with VNNI.
+_INT8_GAINS = (2, 5)
+
 # Each finding comes with a rough guess at the share of the time that it costs, by which they are ordered.
 _Findings = Iterator[tuple[float, str]]
 
@@ -91,7 +94,11 @@ def _about_the_model(seen: _Seen, hardware: Hardware) -> _Findings:
         )
         yield model / 2, f"The model computes in {survey.dtype}, which this CPU has no instructions for. {step}"
     if padding > _WORTH_SAYING:
-        step = "Edit the program to sort its texts by length before it batches them, or to use smaller batches."
+        step = (
+            "A study tries skip_padding, which needs no edit."
+            if survey.can_skip_padding
+            else "Edit the program to sort its texts by length before it batches them, or to use smaller batches."
+        )
         yield model * padding, f"{padding:.0%} of the tokens are padding, which the model computes for nothing. {step}"
     if seen.watched.wastes_gradients:
         step = "Edit the program to call it under torch.no_grad(), which also opens it to the fastest backends."
@@ -101,6 +108,12 @@ def _about_the_model(seen: _Seen, hardware: Hardware) -> _Findings:
         yield model / 3, text
     if survey.can_guard and model > _WORTH_SAYING:
         yield model / 5, f"The model takes {model:.0%} of the time. A study screens the backends and dtypes for it."
+    has_int8 = any(name in flag for flag in hardware.flags for name in ("vnni", "amx_int8"))
+    if has_int8 and survey.can_guard and survey.is_frozen and not survey.generates and model > _WORTH_SAYING:
+        least, most = (1 / (1 - model + model / gain) for gain in _INT8_GAINS)
+        gain = f"which might make the work after start-up {least:.1f} to {most:.1f} times as fast as in fp32"
+        step = "It changes the answers, so a study tries it only with --set dtype=fp32,int8."
+        yield model / 6, f"This CPU has instructions for int8, {gain}. {step}"
 
 
 def _about_the_cpus(threads: int, hardware: Hardware, *, is_throttled: bool) -> _Findings:

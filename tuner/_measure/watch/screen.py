@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tuner._core.failures import Cause, Failed
 from tuner._core.tolerance import TOLERANCE
+from tuner._measure import int8_models
 from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Role, Runner, Work
@@ -126,7 +127,7 @@ class ScreenWork(Work[ForkRunner]):
             raise Failed(Cause.START, "no sample of its calls could be kept")
         if variables and self._job.tolerance is not None:
             variables[TOLERANCE] = str(self._job.tolerance)
-        return ForkRunner(held, role.plan, variables, request)
+        return ForkRunner(held, role.plan, variables | int8_models.variables_for(self._job, role.plan), request)
 
     def round(self, trial: ForkRunner, reference: ForkRunner | None, pace: None) -> Round:
         if reference is None:

@@ -34,12 +34,16 @@ def _dtype_pointless(value: Value, survey: ModelSurvey) -> str | None:
     return _no_model(survey) or when(survey.autocasts, "the program chooses its own precision, with autocast")
 
 
+def _cannot_generate(value: Value) -> bool:
+    return BACKENDS[str(value)].captures and not BACKENDS[str(value)].decodes
+
+
 def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
     if BACKENDS[str(value)].trains:
         return _no_model(survey)
     if BACKENDS[str(value)].is_outclassed:
         return "other backends were faster on every model that was measured; name it to try it"
-    if survey.generates and BACKENDS[str(value)].captures:
+    if survey.generates and _cannot_generate(value):
         return _NO_CACHE
     frozen = when(survey.is_frozen is False, "it needs inference in eval mode, under torch.no_grad()")
     return frozen or _dtype_pointless(value, survey)
@@ -103,7 +107,7 @@ def _backend_obstacle(value: Value, context: Context) -> str | None:
 
 
 def _backend_futile(value: Value, context: Context) -> str | None:
-    needs_graph = context.generates and BACKENDS[str(value)].captures
+    needs_graph = context.generates and _cannot_generate(value)
     return _not_ours(value, context) or when(needs_graph, _NO_CACHE)
 
 
@@ -220,6 +224,25 @@ SETTINGS = (
         obstacle=lambda value, context: when(not context.hooked, "it needs --target generate, --steps or --serve"),
         moot=lambda settings: when(not backend_in(settings).compiles, "it needs backend=compile"),
         check=_seen("static_cache", "a cache that grows"),
+        major=True,
+        needs=_APPLY,
+        by_hook=True,
+    ),
+    Setting(
+        "skip_padding",
+        "Run a batch of texts in groups of like length, without its padding",
+        switch,
+        default=False,
+        variable="TUNE_SKIP_PADDING",
+        obstacle=lambda value, context: (
+            _out_of_reach("skip_padding", context) or when(context.training, "it is for inference")
+        ),
+        futile=_not_ours,
+        pointless=lambda value, survey: (
+            _no_model(survey)
+            or when(not survey.can_skip_padding, "the batches have no padding, or the program gets values from there")
+        ),
+        check=_seen("skip_padding", "batches with their padding"),
         major=True,
         needs=_APPLY,
         by_hook=True,

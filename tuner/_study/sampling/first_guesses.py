@@ -14,9 +14,10 @@ _EXACT: _Wanted = {
     "channels_last": (True,),
     "fused_optimizer": (True,),
     "flush_denormal": (True,),
+    "skip_padding": (True,),
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
-MODEL_SWITCHES = ("channels_last", "fused_optimizer", "flush_denormal", "static_cache")
+MODEL_SWITCHES = ("channels_last", "fused_optimizer", "flush_denormal", "static_cache", "skip_padding")
 _OF_THE_MODEL: _Wanted = dict.fromkeys(MODEL_SWITCHES, (True,))
 _LOSSY: _Wanted = {"dtype": ("bf16",)}
 _UNPACKED: _Wanted = {"backend": ("eager",)}

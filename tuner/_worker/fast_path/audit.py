@@ -12,6 +12,7 @@ from tuner._backends.interface import Refusal
 from tuner._core import judge
 from tuner._core.tolerance import Tolerance
 from tuner._worker.fast_path import outputs
+from tuner._worker.fast_path.task import Tally
 
 # Calls 2, 4, 8 and so on are audited while the audits have taken less than this share of the fast path's own time,
 _SHARE = 0.0075
@@ -38,8 +39,14 @@ class Slower(Refusal):
 class Audit:
     """The record of one graph's or one layer's audits."""
 
-    def __init__(self, tolerance: Tolerance, *, is_scheduled: bool, free_seconds: float = _FREE_SECONDS) -> None:
-        """A trial measures the speed itself, so there only values outside the checked range are audited."""
+    def __init__(
+        self, tolerance: Tolerance, *, is_scheduled: bool, free_seconds: float = _FREE_SECONDS, task: str | None = None
+    ) -> None:
+        """A trial measures the speed itself, so there only values outside the checked range are audited.
+
+        With a task, the answers must agree in that, and the tolerance only bounds a gross error.
+        """
+        self._tally = Tally(task) if task else None
         self._tolerance, self._is_scheduled, self._free_seconds = tolerance, is_scheduled, free_seconds
         self._calls, self._next_call = 0, 2
         self._fast_seconds = self._audit_seconds = self._latest_seconds = 0.0
@@ -82,6 +89,10 @@ class Audit:
     def accepts(self, got: Sequence[Any], want: Sequence[Any]) -> bool:
         """Raises `WrongAnswer`. False means that this call's few rows look wrong, and that more must decide."""
         tolerance = self._tolerance
+        if self._tally:
+            judge.require_within(outputs.worst_error(got, want, tolerance), tolerance, "its outputs")
+            self._tally.add(got, want)
+            return True
         error = outputs.worst_error(got, want, tolerance, fewest_rows=1)
         self._is_in_doubt = False
         if tolerance.is_lossy and error < math.inf:

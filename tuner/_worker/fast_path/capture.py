@@ -31,6 +31,7 @@ from tuner._worker.fast_path.distrust import (
     without_shortcuts,
 )
 from tuner._worker.fast_path.graph import Declined, Graph, Unprepared
+from tuner._worker.fast_path.wanted import WANTED
 
 # Each takes seconds, and holds a copy of the weights.
 _MOST_CAPTURES = 8
@@ -102,7 +103,7 @@ class Capture:
         own = {"dont_skip_tracing": has_user_dict, "specialize_int": not self._context.options.static_cache}
         settings = torch._dynamo.config.patch({**_SETTINGS, **own})
         try:
-            with settings, without_shortcuts(), marked_free(_token_dimensions(call)), _probing():
+            with settings, without_shortcuts(), marked_free(self._free_dimensions(call)), _probing():
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -115,9 +116,21 @@ class Capture:
             return found
         raise Refusal("what its Python reads is different at each call")
 
+    def _free_dimensions(self, call: Call) -> list[tuple[torch.Tensor, int]]:
+        """A graph of fixed shapes is faster, so a dimension is left free only once it has changed. Tokens always do."""
+        tensors = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
+        tokens = [tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()]
+        # The int8 model that was judged must serve batches of any size.
+        batches = [tensor for tensor in tensors if tensor.dim() > 1] if self._context.int8_folder else []
+        return [(tensor, dim) for tensor in tokens for dim in (0, 1)] + [(tensor, 0) for tensor in batches]
+
 
 def _call(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return model._call_impl(*args, **kwargs)
+    if WANTED not in kwargs:
+        return model._call_impl(*args, **kwargs)
+    # The model adds all its results to the features that it is given.
+    others = {name: value for name, value in kwargs.items() if name != WANTED}
+    return {kwargs[WANTED]: model._call_impl(dict(args[0].items()), **others)[kwargs[WANTED]]}
 
 
 @contextlib.contextmanager
@@ -167,13 +180,6 @@ def _own_copy(module: fx.GraphModule) -> fx.GraphModule:
 
 def _formula(size: Any) -> int | str:
     return int(size) if isinstance(size, int) or size.node.expr.is_number else str(size.node.expr)
-
-
-def _token_dimensions(call: Call) -> list[tuple[torch.Tensor, int]]:
-    """A graph of fixed shapes is faster, so a dimension is left free only once it has changed. Tokens always do."""
-    tensors = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
-    tokens = [tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()]
-    return [(tensor, dim) for tensor in tokens for dim in (0, 1)]
 
 
 @functools.cache

@@ -7,11 +7,13 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tuner._backends import BACKENDS
+from tuner._core.agreement import GROSS_ERROR, Agreement
 from tuner._core.tolerance import Tolerance
-from tuner._worker.options import ModelOptions
+from tuner._worker.options import INT8_MODELS, ModelOptions
 from tuner._worker.protocol import CHANNEL
 
 
@@ -22,6 +24,14 @@ class Context:
         self.backend = BACKENDS[options.backend]
         self.is_trial = CHANNEL in os.environ
         self.is_bypassed = False
+        # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
+        folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" and self.backend.keeps_int8 else None
+        self.int8_folder = Path(folder) if folder else None
+        self.agreement: Agreement | None = None
+        # Whether this process makes and judges them, as screening does.
+        self.judges = False
+        # Whether a batch has run without its padding; and whether stderr has been told why one could not.
+        self.skipped_padding = self.has_kept_padding = False
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
@@ -33,6 +43,15 @@ class Context:
         # How often a backend has run something; and, while a trial observes, which of its runners did.
         self.uses = 0
         self.used: dict[int, Any] | None = None
+
+    @property
+    def tolerance_in_effect(self) -> Tolerance:
+        """A model that was judged by its task is held only to a gross error beside that."""
+        return Tolerance(GROSS_ERROR, is_lossy=True) if self.agreement and self.agreement.model else self.tolerance
+
+    def note_agreement(self, agreement: Agreement) -> None:
+        if self.agreement is None or agreement.value < self.agreement.value:
+            self.agreement = agreement
 
     def note_use(self, runner: Any) -> None:
         self.uses += 1

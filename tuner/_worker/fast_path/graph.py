@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._backends.interface import Refusal
+from tuner._backends.interface import Kept, Refusal
 from tuner._backends.support.calls import is_ordinary
 from tuner._backends.support.process import on_one_thread
 from tuner._backends.support.sandbox import copy_of, outside_inference_mode
@@ -24,10 +24,13 @@ from tuner._worker.fast_path import heap, outputs
 from tuner._worker.fast_path.audit import Audit
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
+from tuner._worker.fast_path.int8 import judged_int8
 from tuner._worker.fast_path.program import Program
 from tuner._worker.fast_path.rehearsal import Rehearsal
 from tuner._worker.fast_path.small_inputs import small_inputs
 from tuner._worker.fast_path.stages import Extremes, extremes_of
+from tuner._worker.fast_path.task import task_in
+from tuner._worker.fast_path.unpadded import Unpadded
 from tuner._worker.fast_path.weights import MOST_PREPARATIONS, Watch, memory_id
 
 
@@ -65,12 +68,16 @@ class Audited(Exception):
 @dataclass(frozen=True)
 class _Prepared:
     program: Program
+    unpadded: Unpadded
     watch: Watch
     audit: Audit
     is_random: bool
     # The places and names of the inputs whose range is audited, and of the sizes that vary.
     scanned: list[tuple[int, str]]
     sizes: list[tuple[int, str]]
+
+    def run(self, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
+        return self.unpadded.run(self.program, inputs, extremes)
 
 
 class Graph:
@@ -97,14 +104,14 @@ class Graph:
         if is_new or prepared.audit.is_due():
             # Against the model's own Python, an audit also finds what the capture has missed.
             if not is_new and self.returns_results and prepared.program.is_pure and not torch.is_grad_enabled():
-                raise Audited(self, prepared.audit, prepared.program.run(inputs, extremes))
+                raise Audited(self, prepared.audit, prepared.run(inputs, extremes))
             with self._auditing, self._context.setting_up():
                 answers = self._audit(prepared, inputs)
             if answers is not None:
                 prepared.audit.count(0.0)
                 return answers
             began = time.perf_counter()
-        results = self._run(prepared.program, inputs, extremes)
+        results = self._run(prepared, inputs, extremes)
         prepared.audit.count(time.perf_counter() - began)
         return results
 
@@ -112,7 +119,7 @@ class Graph:
         prepared = self._prepared
         return prepared is not None and not prepared.watch.changed([inputs[i] for i in prepared.program.frozen])
 
-    def prepare(self, samples: Sequence[Sequence[Any]], weights: Collection[int]) -> None:
+    def prepare(self, samples: Sequence[Sequence[Any]], weights: Collection[int], task: str | None) -> None:
         """`samples` are its inputs for the example and for calibration, and `weights` are the ids of the model's."""
         context, inputs = self._context, samples[0]
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
@@ -134,14 +141,29 @@ class Graph:
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
         with outside_inference_mode():
             checked, rehearsal = self._rehearse(inputs)
-            program = Program(rehearsal, [checked[0], *samples[1:]], [] if live else places, context, live=live)
+            is_pure = not (rehearsal.is_random or rehearsal.writes_to_inputs or live)
+            unpadded = Unpadded(self.module, inputs, context, is_pure=is_pure)
+
+            def build(calibration: Sequence[Sequence[Any]], kept: Kept | None = None) -> Program:
+                frozen = [] if live else places
+                return Program(rehearsal, [checked[0], *calibration], frozen, context, live=live, kept=kept)
+
+            batches = [batch for sample in samples[1:] for batch in unpadded.batches(sample)]
+            task = task_in(task, rehearsal.outputs) if is_pure and context.tolerance.asked is None else None
+            judged = judged_int8(context, self.module, [inputs[i] for i in places], task, batches, build)
+            program = judged or build(batches)
         if _shares_memory(inputs, program.written):
             raise Refusal("it writes to memory that several of its inputs or weights share")
         others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
         prepared = _Prepared(
             program,
+            unpadded,
             Watch([inputs[index] for index in program.frozen]),
-            Audit(context.tolerance, is_scheduled=not context.is_trial),
+            Audit(
+                context.tolerance_in_effect if judged else context.tolerance,
+                is_scheduled=not context.is_trial,
+                task=task if judged else None,
+            ),
             rehearsal.is_random,
             scanned=[(index, name) for index, name in others if _has_range(inputs[index])],
             sizes=[(index, name) for index, name in others if isinstance(inputs[index], int)],
@@ -156,7 +178,8 @@ class Graph:
 
     def _rehearse(self, inputs: Sequence[Any]) -> tuple[list[Sequence[Any]], Rehearsal]:
         """The inputs to check on, and the rehearsal on the first of them. A lower precision is judged on all rows."""
-        if not self._context.tolerance.is_lossy and (smaller := small_inputs(self.module, inputs)):
+        needs_all_rows = self._context.tolerance.is_lossy and not self._context.int8_folder
+        if not needs_all_rows and (smaller := small_inputs(self.module, inputs)):
             # The graph may hold only for other sizes.
             with contextlib.suppress(RuntimeError, IndexError):
                 Rehearsal(self.module, list(map(_writable, smaller[1])))
@@ -169,14 +192,14 @@ class Graph:
         extremes.update({name: (0, inputs[index]) for index, name in prepared.sizes})
         return extremes, [inputs[index] for index, _ in prepared.sizes]
 
-    def _run(self, program: Program, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
+    def _run(self, prepared: _Prepared, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         """If it fails, what it wrote is put back, so that the original can raise in the program's own code."""
-        written = [inputs[index] for index in program.written]
+        written = [inputs[index] for index in prepared.program.written]
         # A static cache's keys and values are too large to save at each token, and would only be written again.
         is_cached = self._context.options.static_cache
         saved = [(each, each.detach().clone()) for each in written if not (is_cached and each.dim() == 4)]
         try:
-            return program.run(inputs, extremes)
+            return prepared.run(inputs, extremes)
         except Exception:
             for tensor, value in saved:
                 tensor.detach().copy_(value)
@@ -194,7 +217,7 @@ class Graph:
             with contextlib.nullcontext() if is_plain else outside_inference_mode():
                 return extra_run(function, values, program.written, is_random=prepared.is_random)
 
-        got = run(lambda *values: program.run(values, extremes))
+        got = run(lambda *values: prepared.run(values, extremes))
         want = want or run(self.module.forward)
         try:
             is_accepted = audit.accepts(got.answers, want.answers)

@@ -20,6 +20,8 @@ from tuner._worker.fast_path.audit import Slower
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.graph import Audited, Declined, Unprepared
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
+from tuner._worker.fast_path.task import task_of
+from tuner._worker.fast_path.wanted import WANTED, wanted_output
 
 # A call that fails both ways is bad input. After this many in a row, no more graphs are prepared.
 _MOST_FAILED_PREPARATIONS = 4
@@ -50,7 +52,7 @@ class GraphGuard(StandIn):
         began = time.perf_counter()
         problem: Exception | None = None
         try:
-            return self._by_graph(args, kwargs)
+            return self._by_graph(*self._narrowed(Call(args, kwargs)))
         except Declined:
             pass
         except Exception as error:
@@ -65,13 +67,18 @@ class GraphGuard(StandIn):
         """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
         if self._may_serve(*call):
             try:
-                self._prepare(call)
+                self._prepare(self._narrowed(call))
             except Declined:
                 return
             except Exception as error:
                 if is_from_signal_handler(error):
                     raise
                 self._leave(error, call, has_parts=not _is_final(error) and bool(self._guard_parts()))
+
+    def _narrowed(self, call: Call) -> Call:
+        """The call with the name of its one output that is used, if the others would stand in a setting's way."""
+        name = wanted_output() if self._context.options.skip_padding or self._context.int8_folder else None
+        return Call(call.args, {**call.kwargs, WANTED: name}) if name and len(call.args) == 1 else call
 
     def _may_serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._must_step_aside() or self._is_off:
@@ -135,9 +142,10 @@ class GraphGuard(StandIn):
             # The other options find the same entries in the caches, and would make a first start seem quick.
             shapes = [getattr(each, "shape", None) for each in inputs]
             context.prepared.append(repr((self._name, shapes, options.backend, options.dtype, options.static_cache)))
-            found = filter(None, (self._capture.find(model, each) for each in self._calibration))
+            found = filter(None, (self._capture.find(model, self._narrowed(each)) for each in self._calibration))
             samples = [inputs, *(values for other, values in found if other is graph)]
-            graph.prepare(samples, {id(each) for each in (*model.parameters(), *model.buffers())})
+            weights = {id(each) for each in (*model.parameters(), *model.buffers())}
+            graph.prepare(samples, weights, task_of(model, call.kwargs.get(WANTED)))
 
     def _audited(self, audit: Audited, call: Call, fast_seconds: float) -> Any:
         given = tensors_in(call)
@@ -178,6 +186,8 @@ class GraphGuard(StandIn):
 
     def _guard_parts(self) -> list[tuple[Module, Any]]:
         """Nothing could audit how the errors of several parts add up, so that is only for settings that keep fp32."""
+        if not self._context.options.changes_kernels:
+            return []
         if self._context.tolerance.is_lossy or self._earlier or self._host() is not self._model():
             return []
         parts = [(part, vars(part).get(ATTRIBUTE)) for part in _parts_of(self._model(), self._least)]

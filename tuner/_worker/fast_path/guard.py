@@ -75,5 +75,7 @@ def _needs_no_graph(model: Module, context: Context) -> bool:
     """A lower precision must be audited on the whole, and another memory format must not reach the model's Python."""
     if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_packing(model)):
         return True
+    if context.options.skip_padding:
+        return False
     has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
     return bool(context.backend.prepare_linear) and not context.tolerance.is_lossy and not has_convolutions

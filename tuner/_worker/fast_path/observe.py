@@ -78,6 +78,8 @@ class Observation:
             tolerance=max(context.tolerance.limit for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
             static_cache=static_cache.was_used,
+            skip_padding=any(context.skipped_padding for context in contexts),
+            agreement=next((context.agreement for context in contexts if context.agreement), None),
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._backends.interface import Refusal, Runner, Source
+from tuner._backends.interface import Kept, Refusal, Runner, Source
 from tuner._backends.support.layers import use_channels_last, use_stock_layers
 from tuner._backends.support.process import on_one_thread
 from tuner._backends.support.sandbox import copy_of
@@ -50,7 +50,7 @@ class Piece(Stage):
         self._attention_masks = [x.name for x in masks if any(operators.is_attention(facts[u]) for u in x.users)]
         self._runner: Runner | None = None
 
-    def prepare(self, partition: Partition, samples: Sequence[Values], *, live: bool) -> None:
+    def prepare(self, partition: Partition, samples: Sequence[Values], *, live: bool, kept: Kept | None) -> None:
         """The first sample is the example, and the others are for calibration."""
         context, constants = self._context, [node for node in self.sources if node in partition.constants]
         for node in constants:
@@ -68,7 +68,7 @@ class Piece(Stage):
             use_channels_last(piece)
         shapes = [[size if isinstance(size, int) else -1 for size in node.meta["sizes"]] for node in self._tensors]
         example, *others = (tuple(map(copy_of, self._inputs(sample))) for sample in samples)
-        source = Source(piece, example, shapes + [[-1]] * len(self._lengths), context.options.dtype, live, others)
+        source = Source(piece, example, shapes + [[-1]] * len(self._lengths), context.options.dtype, live, others, kept)
         self._runner = context.backend.prepare(source)
 
     def run(self, values: Values, extremes: Extremes) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._backends.interface import Refusal
+from tuner._backends.interface import Kept, Refusal
 from tuner._backends.support.layers import nodes_in
 from tuner._backends.support.sandbox import Sandbox, copy_of
 from tuner._worker.fast_path.context import Context
@@ -30,6 +30,7 @@ class Program:
         context: Context,
         *,
         live: bool,
+        kept: Kept | None = None,
     ) -> None:
         """`samples` are the graph's inputs for the example and for calibration. Those at `weights` are frozen."""
         inputs = list(rehearsal.graph.find_nodes(op="placeholder"))
@@ -51,8 +52,9 @@ class Program:
         self._results = _function_of(partition.sources(partition.output), partition.output.args[0])
         self._constants = self._work_out_constants(partition, inputs, samples[0])
         values = [self._values_up_to(pieces[-1], sample) for sample in samples]
-        for piece in pieces:
-            piece.prepare(partition, values, live=live)
+        for index, piece in enumerate(pieces):
+            own = kept and Kept(kept.path / f"piece-{index}", kept.aim if piece is pieces[-1] else None)
+            piece.prepare(partition, values, live=live, kept=own)
 
     def run(self, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         values = dict(zip(self._names, inputs), **self._constants)

@@ -58,6 +58,10 @@ class Rehearsal(fx.Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         return copy_of(super().get_attr(target, args, kwargs))
 
+    @property
+    def writes_to_inputs(self) -> bool:
+        return any(self.facts[node].memory & self.written for node in self.graph.find_nodes(op="placeholder"))
+
     def run_node(self, n: fx.Node) -> Any:
         sandbox, modes_before = self._sandbox, _modes()
         draws_before, sandbox.seen = sandbox.draws, []

@@ -11,6 +11,7 @@ from typing import Any, Callable
 import torch
 
 from tuner._backends.support.calls import Call, tensors_in
+from tuner._core.agreement import GROSS_ERROR
 from tuner._core.judge import WrongAnswer
 from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._worker.api import Workload
@@ -24,8 +25,6 @@ from tuner._worker.protocol import WorkloadSpec
 _CALIBRATION_BATCHES = 8
 BATCHES_AT_HAND = 2 * _CALIBRATION_BATCHES
 _ACCURACY_TOLERANCE = 0.01
-# Where the user's accuracy decides, outputs may move this far. Further is a fault, whatever the score.
-_GROSS_ERROR = 0.5
 
 
 def admit(
@@ -39,7 +38,7 @@ def admit(
     optimizer = workload.optimizer if training else None
     asked = spec.tolerance
     if workload.accuracy:
-        asked = None if training else _GROSS_ERROR
+        asked = None if training else GROSS_ERROR
     tolerance = Tolerance(asked, is_lossy(os.environ))
     held_out, calls = Call.of(workload.inputs), [Call.of(inputs) for inputs, _ in batches]
     seen = [index for index, call in enumerate(calls) if not _same(call, held_out)]
@@ -68,7 +67,7 @@ def admit(
         rough = Tolerance(asked, is_lossy=True)
         error = steps.error(rough, "bf16" if lowers_math_mode(os.environ) else options.dtype, context.bypassed)
     if outputs:
-        error = outputs.error(tolerance)
+        error = outputs.error(context.tolerance_in_effect)
     if score:
         error = score.error(Tolerance(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance, is_lossy=True))
     if options.changes_calls and spec.passed_with is not None:

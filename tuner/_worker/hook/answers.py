@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from tuner._backends.support.calls import Call, is_ordinary, tensors_in
 from tuner._core.judge import masked
 from tuner._worker.facts import Answer, Answers
+from tuner._worker.fast_path.wanted import reaching_the_program
 from tuner._worker.hook import units
 from tuner._worker.hook.events import Listener
 
@@ -64,7 +65,7 @@ def _answer_to(number: int, call: Call) -> Answer:
 
 def _telling(outputs: Any) -> list[torch.Tensor]:
     """The first and the last that hold fractions. Some models hand their tokens and masks back among their outputs."""
-    tensors = list(filter(_is_readable, tensors_in(outputs)))
+    tensors = list(filter(_is_readable, tensors_in(reaching_the_program(outputs))))
     tensors = [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
     return tensors[:1] + tensors[1:][-1:]
 

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 import threading
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch.nn import Module
@@ -35,7 +35,11 @@ def without_wrappers(model: Module) -> tuple[Module, Module]:
 
 
 class ModelSettings(Listener):
-    def __init__(self, options: ModelOptions, tolerance: Tolerance) -> None:
+    def __init__(
+        self, options: ModelOptions, tolerance: Tolerance, calls_of: Callable[[Module], list[Call]] = lambda _: []
+    ) -> None:
+        """`calls_of` gives the calls of a model that int8 is calibrated and judged on."""
+        self._calls_of = calls_of
         self._context = new_context(options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
@@ -90,4 +94,4 @@ class ModelSettings(Listener):
             if context.options.changes_calls:
                 context.fall_back(type(model).__name__, "the program has already turned it into a graph")
         elif multiplies_by_weights(model) and context.options.needs_guard:
-            Guard(model, context, host=host)
+            Guard(model, context, host=host, calibration=self._calls_of(host) if context.int8_folder else ())

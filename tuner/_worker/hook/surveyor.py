@@ -18,7 +18,14 @@ from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.events import THREAD, Listener
 from tuner._worker.hook.loading_time import LoadingTime
 from tuner._worker.hook.models import without_wrappers
-from tuner._worker.survey import dtype_name, has_convolutions, has_denormals, state_of, weights_by_dtype
+from tuner._worker.survey import (
+    can_skip_padding,
+    dtype_name,
+    has_convolutions,
+    has_denormals,
+    state_of,
+    weights_by_dtype,
+)
 
 # The outputs of every layer are searched for denormal numbers in this many calls.
 _SEARCHED_CALLS = 2
@@ -29,6 +36,7 @@ class Surveyor(Listener):
         self._recorder, self._aside = recorder, aside
         self._calls, self._loading = 0, LoadingTime()
         self._weights: collections.Counter[str] = collections.Counter()
+        self._can_skip_padding = False
         self._autocast_dtype: str | None = None
         self._has_denormals = self._has_model = self._has_convolutions = self._runs_frozen = False
 
@@ -53,6 +61,11 @@ class Surveyor(Listener):
 
             THREAD.on_part = on_part
 
+    def after_call(self, model: Any, call: Call, outputs: Any) -> None:
+        if not (self._can_skip_padding or torch.is_grad_enabled()):
+            with self._aside():
+                self._can_skip_padding = can_skip_padding(call, outputs)
+
     def survey(self) -> ModelSurvey:
         recorder = self._recorder
         states = [state_of(model) for model in recorder.models]
@@ -69,6 +82,7 @@ class Surveyor(Listener):
             loading_share=self._loading.share(),
             dtype=self._autocast_dtype or max(self._weights, key=self._weights.__getitem__, default="fp32"),
             generates=recorder.generates,
+            can_skip_padding=self._can_skip_padding,
         )
 
     def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:

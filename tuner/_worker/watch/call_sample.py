@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tuner._backends.support.calls import Call, tensors_in
+from tuner._worker.fast_path.wanted import wanted_output
 from tuner._worker.hook.events import Listener
 from tuner._worker.hook.models import without_wrappers
 from tuner._worker.protocol import Fork
@@ -33,6 +34,8 @@ class Recorded:
     is_training: bool
     autocast: torch.dtype | None
     size: int
+    # The one output that reached the program, if the others did not.
+    wanted: str | None
     seconds: float = 0.0
 
 
@@ -52,6 +55,9 @@ class CallSample(Listener):
     def updates_a_call(self) -> float:
         """For each call with gradients, how often each optimizer steps."""
         return self._updates / max(1, len(self.optimizers)) / max(1, self._with_gradients)
+
+    def calls_of(self, model: Module) -> list[Call]:
+        return [each.call for each in self.calls if each.model is model]
 
     def close(self) -> Callable[[Fork], None] | None:
         """Returns what starts a fork that replays it, unless it is empty."""
@@ -78,7 +84,9 @@ class CallSample(Listener):
                 needs_gradients = torch.is_grad_enabled()
                 with torch.inference_mode(False):
                     copy = call.copied()
-                recorded = Recorded(without_wrappers(model)[0], copy, needs_gradients, model.training, autocast, size)
+                recorded = Recorded(
+                    without_wrappers(model)[0], copy, needs_gradients, model.training, autocast, size, wanted_output()
+                )
                 self._thread.open = place, recorded, time.monotonic()
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import Call, is_ordinary, tensors_in
+from tuner._backends.support.calls import Call, tensors_in
 from tuner._worker.hook.events import Listener
+from tuner._worker.survey import token_mask
 
 # A few calls show whether their outputs carry gradients.
 _SEARCHED_CALLS = 8
@@ -30,12 +30,7 @@ class Habits(Listener):
         return self._records_gradients and not self._uses_gradients
 
     def before_call(self, model: Any, call: Call) -> None:
-        inputs = next((each for each in (call.kwargs, *call.args) if _is_mask(_get(each, "attention_mask"))), None)
-        if inputs is None:
-            return
-        mask, tokens = inputs["attention_mask"], _get(inputs, "input_ids")
-        # In generation the mask also covers the tokens that are done, and an encoder's is given to the decoder.
-        if getattr(tokens, "shape", None) == mask.shape:
+        if (mask := token_mask(call)) is not None:
             with self._aside():
                 self._tokens += mask.numel()
                 self._padded += int((mask == 0).sum())
@@ -50,11 +45,3 @@ class Habits(Listener):
 
     def before_backward(self, loss: Any) -> None:
         self._uses_gradients = True
-
-
-def _get(inputs: Any, name: str) -> Any:
-    return inputs.get(name) if isinstance(inputs, Mapping) else None
-
-
-def _is_mask(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() == 2 and is_ordinary(value)

@@ -12,6 +12,7 @@ from typing import Any, Callable
 import torch
 
 from tuner._backends.support.calls import samples_in, tensors_in
+from tuner._worker.fast_path.wanted import reaching_the_program, replaying
 from tuner._worker.hook.events import Listener
 from tuner._worker.watch.call_sample import CallSample, Recorded
 
@@ -59,9 +60,9 @@ class Passes:
             if model.training != recorded.is_training:
                 model.train(recorded.is_training)
         autocast = torch.autocast("cpu", recorded.autocast) if recorded.autocast else contextlib.nullcontext()
-        with torch.set_grad_enabled(recorded.needs_gradients), autocast:
+        with torch.set_grad_enabled(recorded.needs_gradients), autocast, replaying(recorded.wanted):
             self.listener.before_call(model, call)
-            return call.on(model)
+            return reaching_the_program(call.on(model))
 
     def _backward(self, outputs: Any) -> None:
         ends = [each for each in tensors_in(outputs) if each.requires_grad]

@@ -120,8 +120,10 @@ class _Replay:
         if options == ModelOptions():
             return
         tolerance = Tolerance.from_environment()
-        passes.listener = ModelSettings(options, tolerance)
-        got, (context,) = passes.answers(), CONTEXTS[-1:]
+        passes.listener = ModelSettings(options, tolerance, self._sample.calls_of)
+        context = CONTEXTS[-1]
+        context.judges = True
+        got, tolerance = passes.answers(), context.tolerance_in_effect
         context.prepare_seconds += self._import_seconds * bool(context.prepared)
         if context.wrong_answer:
             raise judge.WrongAnswer(context.wrong_answer)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, functional
-
 from torch.nn.utils import parametrize
+
 from tuner._backends import openvino
 from tuner._backends.support.layers import REDUCED
 from tuner._core.imports import hidden

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from tuner._backends import openvino

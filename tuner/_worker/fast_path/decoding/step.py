@@ -133,7 +133,8 @@ def in_torch(model: Module, step: Step) -> tuple[Any, Results, list[Tensor]]:
     if not step.form.cache_name:
         outputs = model._call_impl(**kwargs)
         return outputs, Results(outputs[0], None, []), []
-    own, across, added = _caches().DynamicCache(), _caches().DynamicCache(), []
+    own, across = _caches().DynamicCache(), _caches().DynamicCache()
+    added: list[Tensor] = []
     fill(own, step.past)
     fill(across, step.across)
 

@@ -1,0 +1,157 @@
+"""Runs a graph on groups of rows of like length, without the padding at their ends, and puts the results in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import fx
+
+from tuner._backends.interface import Refusal
+from tuner._backends.support.process import on_one_thread
+from tuner._core.tolerance import Tolerance
+from tuner._worker.fast_path import outputs
+
+# A further group costs about as much as this many tokens for each thread, since it reads the weights once more.
+_TOKENS_A_GROUP = 12
+# A larger group's activations leave the CPU's caches.
+_MOST_TOKENS_A_THREAD = 512
+# Dynamo's graph of free sizes holds from this size on.
+_LEAST_SIZE = 2
+# A row with more than this many times as much padding as any that was checked is checked too.
+_MARGIN = 4
+_EXACT = Tolerance(None, is_lossy=False)
+# These take only a tensor's dtype.
+_LIKE = re.compile("new_.*|to|type_as")
+
+
+class Group(NamedTuple):
+    rows: list[int]
+    length: int
+
+
+def mask_among(module: fx.GraphModule, inputs: Sequence[Any]) -> int | None:
+    """The place of an attention mask whose rows and length are free. A batch of one row has none."""
+    pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs))
+    return next((index for index, pair in pairs if _is_mask(*pair)), None)
+
+
+class Padding:
+    """Making one raises `Refusal` unless the graph's sizes allow it. The values are checked as they come."""
+
+    def __init__(self, module: fx.GraphModule, mask: int) -> None:
+        """`mask` is the place of the attention mask among the graph's inputs."""
+        self._module, self._nodes, self._mask = module, list(module.graph.find_nodes(op="placeholder")), mask
+        self._rows, self._length = self._nodes[self._mask].meta["sizes"]
+        self._require_rows_apart()
+        self._tokens = [
+            index for index, node in enumerate(self._nodes) if node.meta.get("sizes") == [self._rows, self._length]
+        ]
+        # By what the padded positions held: the most of them in a row, with which trimming changed nothing.
+        self._checked: dict[tuple[Any, ...], int] = {}
+
+    def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
+        """None if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
+        mask = inputs[self._mask]
+        width = mask.shape[1]
+        # A row with no token at all attends to its padding.
+        lengths = (width - (mask != 0).flip(1).byte().argmax(1)).clamp(min=_LEAST_SIZE).tolist()
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        groups = _grouped(order, lengths, torch.get_num_threads())
+        if groups == [Group(order, width)]:
+            return []
+        is_padding = torch.arange(width) >= torch.tensor(lengths)[:, None]
+        fillers = tuple(tuple(inputs[index][is_padding].unique().tolist()) for index in self._tokens)
+        if any(len(values) > 1 for values in fillers):
+            return []
+        most = width - lengths[order[-1]]
+        if most > _MARGIN * self._checked.get(fillers, -1):
+            with setting_up():
+                self._check(inputs, order, lengths)
+            self._checked[fillers] = most
+        return groups
+
+    def run(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], groups: list[Group]) -> list[Any]:
+        """`function` takes the graph's inputs as one list."""
+        parts = [function(self.cut(inputs, group)) for group in groups]
+        places = torch.tensor([row for group in groups for row in group.rows]).argsort()
+        with on_one_thread():
+            return [torch.cat(own)[places] if own[0].numel() else own[0] for own in zip(*parts)]
+
+    def cut(self, inputs: Sequence[Any], group: Group) -> list[Any]:
+        sizes, cut = {self._rows: len(group.rows), self._length: group.length}, []
+        for node, value in zip(self._nodes, inputs):
+            own = node.meta.get("sizes", ())
+            if self._length in own:
+                value = value[tuple(slice(group.length if size == self._length else None) for size in own)]
+            if self._rows in own:
+                with on_one_thread():
+                    value = value[group.rows]
+            cut.append(sizes.get(node.meta.get("size"), value))
+        return cut
+
+    def _check(self, inputs: Sequence[Any], order: list[int], lengths: list[int]) -> None:
+        """Torch runs the shortest rows and two others both ways, in fp32, so that no backend's rounding hides a gap."""
+        others = order[:-_LEAST_SIZE]
+        ends = [others[len(others) // 2 - 1 :][:_LEAST_SIZE] * (len(others) >= _LEAST_SIZE), order[-_LEAST_SIZE:]]
+        groups = [Group(rows, lengths[rows[0]]) for rows in ends if rows]
+        whole = Group(sorted(row for group in groups for row in group.rows), inputs[self._mask].shape[1])
+        want = self._module.forward(*self.cut(inputs, whole))
+        try:
+            got = self.run(lambda values: self._module.forward(*values), inputs, groups)
+        except (RuntimeError, IndexError) as error:
+            raise Refusal("it works only on whole batches") from error
+        if outputs.worst_error(got, want, _EXACT, fewest_rows=1) > _EXACT.limit:
+            raise Refusal("its answers depend on the padding, or on the other rows")
+
+    def _require_rows_apart(self) -> None:
+        for node in self._module.graph.nodes:
+            sizes, given = node.meta.get("sizes"), node.all_input_nodes
+            if node.op == "output":
+                if not all(map(self._is_by_row, given)):
+                    raise Refusal("its outputs hold values at the padded positions, or are not by row")
+            elif node.op == "placeholder":
+                own = [*(sizes or [None])[1:], node.meta.get("size")]
+                plain = (self._length, self._rows) if sizes is None else (self._length,)
+                if any(size not in plain and self._varies(size) for size in own):
+                    raise Refusal("one of its inputs is not by row")
+            elif sizes is not None and not _LIKE.fullmatch(str(node.target)):
+                has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
+                if has_rows and not _mentions(sizes, self._rows):
+                    raise Refusal("it mixes the rows of a batch")
+
+    def _is_by_row(self, node: fx.Node) -> bool:
+        sizes = node.meta.get("sizes") or [None]
+        return sizes == [0] or (sizes[0] == self._rows and not any(map(self._varies, sizes[1:])))
+
+    def _varies(self, size: Any) -> bool:
+        return _mentions([size], self._rows) or _mentions([size], self._length)
+
+
+def _grouped(order: list[int], lengths: list[int], threads: int) -> list[Group]:
+    """From the longest row down, a group ends where it would waste more than another group costs."""
+    groups = [Group([], lengths[order[0]])]
+    wasted = 0
+    for place, row in enumerate(order):
+        rows, length = groups[-1]
+        wasted += length - lengths[row]
+        is_full = wasted > _TOKENS_A_GROUP * threads or (len(rows) + 1) * length > _MOST_TOKENS_A_THREAD * threads
+        if is_full and len(rows) >= _LEAST_SIZE and len(order) - place >= _LEAST_SIZE:
+            groups.append(Group([], lengths[row]))
+            wasted = 0
+        groups[-1].rows.append(row)
+    return groups
+
+
+def _is_mask(node: fx.Node, value: Any) -> bool:
+    sizes = node.meta.get("sizes", ())
+    if len(sizes) != 2 or sizes[0] == sizes[1] or not all(str(size).isidentifier() for size in sizes):
+        return False
+    return "attention_mask" in node.name or bool(((value == 0) | (value == 1)).all() and value[:, 0].all())
+
+
+def _mentions(sizes: Sequence[Any], symbol: str) -> bool:
+    return any(symbol in re.findall(r"\w+", size) for size in sizes if isinstance(size, str))
