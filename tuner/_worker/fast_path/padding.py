@@ -42,21 +42,26 @@ def mask_among(module: fx.GraphModule, inputs: Sequence[Any]) -> int | None:
 class Padding:
     """Making one raises `Refusal` unless the graph's sizes allow it. The values are checked as they come."""
 
-    def __init__(self, module: fx.GraphModule, mask: int) -> None:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], mask: int) -> None:
         """`mask` is the place of the attention mask among the graph's inputs."""
         self._module, self._nodes, self._mask = module, list(module.graph.find_nodes(op="placeholder")), mask
-        self._rows, self._length = self._nodes[self._mask].meta["sizes"]
+        sizes, shape = [node.meta.get("sizes") or [None] for node in self._nodes], inputs[mask].shape
+        free = [index for index, own in enumerate(sizes) if isinstance(own[0], str)]
+        self._by_row = [index for index in free if len(inputs[index]) == shape[0]]
+        self._tokens = [i for i in self._by_row if inputs[i].shape == shape and isinstance(sizes[i][1], str)]
+        # Dynamo may give each input symbols of its own.
+        self._rows = {sizes[index][0] for index in self._by_row}
+        self._length = {sizes[index][1] for index in self._tokens}
         self._require_rows_apart()
-        self._tokens = [
-            index for index, node in enumerate(self._nodes) if node.meta.get("sizes") == [self._rows, self._length]
-        ]
         # By what the padded positions held: the most of them in a row, with which trimming changed nothing.
         self._checked: dict[tuple[Any, ...], int] = {}
 
     def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
         """None if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
         mask = inputs[self._mask]
-        width = mask.shape[1]
+        rows, width = mask.shape
+        if any(len(inputs[i]) != rows for i in self._by_row) or any(inputs[i].shape[1] != width for i in self._tokens):
+            return []
         # A row with no token at all attends to its padding.
         lengths = (width - (mask != 0).flip(1).byte().argmax(1)).clamp(min=_LEAST_SIZE).tolist()
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
@@ -82,15 +87,13 @@ class Padding:
             return [torch.cat(own)[places] if own[0].numel() else own[0] for own in zip(*parts)]
 
     def cut(self, inputs: Sequence[Any], group: Group) -> list[Any]:
-        sizes, cut = {self._rows: len(group.rows), self._length: group.length}, []
-        for node, value in zip(self._nodes, inputs):
-            own = node.meta.get("sizes", ())
-            if self._length in own:
-                value = value[tuple(slice(group.length if size == self._length else None) for size in own)]
-            if self._rows in own:
-                with on_one_thread():
-                    value = value[group.rows]
-            cut.append(sizes.get(node.meta.get("size"), value))
+        sizes = {**dict.fromkeys(self._rows, len(group.rows)), **dict.fromkeys(self._length, group.length)}
+        cut = [sizes.get(node.meta.get("size"), value) for node, value in zip(self._nodes, inputs)]
+        for index in self._tokens:
+            cut[index] = cut[index][:, : group.length]
+        with on_one_thread():
+            for index in self._by_row:
+                cut[index] = cut[index][group.rows]
         return cut
 
     def _check(self, inputs: Sequence[Any], order: list[int], lengths: list[int]) -> None:
@@ -108,27 +111,22 @@ class Padding:
             raise Refusal("its answers depend on the padding, or on the other rows")
 
     def _require_rows_apart(self) -> None:
+        for index, node in enumerate(self._nodes):
+            # What `cut` leaves as it is.
+            left = node.meta.get("sizes", [])[(index in self._by_row) + (index in self._tokens) :]
+            if _mentions(left, self._rows | self._length):
+                raise Refusal("one of its inputs is not by row")
         for node in self._module.graph.nodes:
             sizes, given = node.meta.get("sizes"), node.all_input_nodes
-            if node.op == "output":
-                if not all(map(self._is_by_row, given)):
-                    raise Refusal("its outputs hold values at the padded positions, or are not by row")
-            elif node.op == "placeholder":
-                own = [*(sizes or [None])[1:], node.meta.get("size")]
-                plain = (self._length, self._rows) if sizes is None else (self._length,)
-                if any(size not in plain and self._varies(size) for size in own):
-                    raise Refusal("one of its inputs is not by row")
-            elif sizes is not None and not _LIKE.fullmatch(str(node.target)):
-                has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
-                if has_rows and not _mentions(sizes, self._rows):
-                    raise Refusal("it mixes the rows of a batch")
+            if node.op == "output" and not all(map(self._is_by_row, given)):
+                raise Refusal("its outputs hold values at the padded positions, or are not by row")
+            has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
+            if has_rows and sizes is not None and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target))):
+                raise Refusal("it mixes the rows of a batch")
 
     def _is_by_row(self, node: fx.Node) -> bool:
         sizes = node.meta.get("sizes") or [None]
-        return sizes == [0] or (sizes[0] == self._rows and not any(map(self._varies, sizes[1:])))
-
-    def _varies(self, size: Any) -> bool:
-        return _mentions([size], self._rows) or _mentions([size], self._length)
+        return sizes == [0] or (sizes[0] in self._rows and not _mentions(sizes[1:], self._rows | self._length))
 
 
 def _grouped(order: list[int], lengths: list[int], threads: int) -> list[Group]:
@@ -153,5 +151,5 @@ def _is_mask(node: fx.Node, value: Any) -> bool:
     return "attention_mask" in node.name or bool(((value == 0) | (value == 1)).all() and value[:, 0].all())
 
 
-def _mentions(sizes: Sequence[Any], symbol: str) -> bool:
-    return any(symbol in re.findall(r"\w+", size) for size in sizes if isinstance(size, str))
+def _mentions(sizes: Sequence[Any], symbols: set[Any]) -> bool:
+    return any(symbols.intersection(re.findall(r"\w+", size)) for size in sizes if isinstance(size, str))

@@ -25,7 +25,7 @@ class Unpadded:
         try:
             if not is_pure or torch.is_grad_enabled():
                 raise Refusal("it needs gradients, draws random numbers or writes to tensors")
-            self._padding = Padding(module, mask)
+            self._padding = Padding(module, inputs, mask)
         except Refusal as refusal:
             self._give_up(refusal)
 

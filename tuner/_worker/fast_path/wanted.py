@@ -28,9 +28,9 @@ def wanted_output() -> str | None:
     if frame is None or not str(frame.f_globals.get("__name__")).startswith("sentence_transformers."):
         return _REPLAYED.name
     method, owner = frame.f_code.co_name, [cls.__name__ for cls in type(frame.f_locals.get("self")).__mro__]
-    if "encode" in method and "SentenceTransformer" in owner and frame.f_locals.get("output_value") == EMBEDDING:
+    if "SentenceTransformer" in owner and frame.f_locals.get("output_value") == EMBEDDING:
         return EMBEDDING
-    return "scores" if "predict" in method and "CrossEncoder" in owner else None
+    return "scores" if method in ("predict", "_inference") and "CrossEncoder" in owner else None
 
 
 def reaching_the_program(outputs: Any) -> Any:
