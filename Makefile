@@ -51,5 +51,5 @@ $(BIN)/python:
 
 $(STOCK)/.ready: Makefile
 	$(PYTHON) -m venv $(STOCK)
-	$(STOCK)/bin/pip install --quiet --upgrade torch pytest pytest-xdist nncf openvino onnx onnxruntime onnxscript
+	$(STOCK)/bin/pip install --quiet --upgrade torch pytest pytest-xdist nncf openvino onnx onnxruntime onnxscript transformers
 	touch $@

@@ -63,7 +63,7 @@ def test_files_as_people_save_them_read_like_clean_ones(saved):
         ("[env]\nA = ", "not valid TOML"),
         ("extends = 'my space.toml'", "extends itself"),
         ("", "lists nothing"),
-        ("format = 2", "Upgrade tune"),
+        ("format = 2", "later release of torch-cpu-tune"),
         ("#" * 300_000, "limit of 256 KB"),
         ("[env]\nA = 'caf\u00e9'".encode("cp1252"), "the value of A is not UTF-8"),
     ],

@@ -137,8 +137,10 @@ def test_newer_formats_are_refused():
     restore("study.sql")
     with sqlite3.connect("studies/tune.db") as database:
         database.execute("UPDATE study_user_attributes SET value_json = '4' WHERE key = 'tune_format'")
-    assert "Upgrade tune" in tune("export", code=2).stderr
-    assert "Upgrade tune" in tune("run", write("new.env", "TUNE_FORMAT=3"), "--", "true", code=2).stderr
+    assert "later release of torch-cpu-tune" in tune("export", code=2).stderr
+    assert (
+        "later release of torch-cpu-tune" in tune("run", write("new.env", "TUNE_FORMAT=3"), "--", "true", code=2).stderr
+    )
 
 
 def test_a_study_of_a_built_in_space_keeps_the_space_that_it_began_with():

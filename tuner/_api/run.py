@@ -6,7 +6,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,11 +15,10 @@ from tuner._api.options import StudyOptions
 from tuner._api.process_state import libraries_quiet
 from tuner._api.work import read_work, space_for
 from tuner._core.errors import InputError, TuneError, from_os_error
+from tuner._core.secrets import masked_command
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.deployment import deployment_of
-from tuner._deploy.formats import FORMATS
-from tuner._deploy.hook_archive import write_archive
-from tuner._deploy.int8_export import write_int8_models
+from tuner._deploy.study_files import write_files
 from tuner._host.cpu_lock import CpuLock
 from tuner._host.detect import detect
 from tuner._host.host import Host
@@ -29,7 +28,7 @@ from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits, Result, Trial
 from tuner._space.space import INHERITED, Space
-from tuner._storage.files import refuse_database_as_name, study_folder, write_atomically
+from tuner._storage.files import refuse_database_as_name, study_folder
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
 from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches
@@ -82,7 +81,8 @@ def set_up(options: StudyOptions, observer: Observer, sysroot: Path | None = Non
         yield Setup(name, job, host, space_for(job, spec, host), cluster)
 
 
-def run(options: StudyOptions, observer: Observer) -> Finished:
+def run(options: StudyOptions, observer: Observer, typed: Sequence[str] = ()) -> Finished:
+    """`typed` holds the command line's arguments, which the report shows for resuming."""
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         try:
@@ -97,7 +97,7 @@ def run(options: StudyOptions, observer: Observer) -> Finished:
                 options.max_p99, int(options.max_memory) if options.max_memory else None, options.max_first_token
             )
             deadline = began + (options.timeout or math.inf) - _WRAP_UP_SECONDS
-            finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, deadline))
+            finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, deadline), typed)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -107,7 +107,7 @@ def run(options: StudyOptions, observer: Observer) -> Finished:
     return replace(finished, result=replace(result, warnings=(*result.warnings, *late)))
 
 
-def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> Finished:
+def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment, typed: Sequence[str]) -> Finished:
     # Optuna takes a second to import, which a mistake in the options should not have to wait for.
     from tuner._report import dashboard
     from tuner._storage.as_begun import as_begun, inheriting_as_begun
@@ -126,6 +126,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
             space = as_begun(space, begun, store.named())
         identity = identity_of(inheriting_as_begun(job, begun, os.environ), host, space, experiment.limits)
         store.begin(job, identity, time.time(), [name for name, axis in space.axes.items() if axis.explicit])
+        store.save_typed(_masked(typed, job))
         for line in _announcements(setup, options):
             notice(line)
         for left_out in space.left_out:
@@ -144,9 +145,14 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment) -> 
                 ):
                     notice(f"To have the best settings so far confirmed, repeat the command with --trials {done}.")
             raise
-        env_file, trials = _export(result), store.trials()
+        env_file, trials = write_files(result), store.trials()
         dashboard.publish(store, result, trials, env_file)
     return Finished(result, trials, env_file, store.study, database.shown)
+
+
+def _masked(typed: Sequence[str], job: Job) -> list[str]:
+    """Nothing is kept of a command line with a header, whose value is a secret whatever its name."""
+    return [] if job.headers else list(masked_command(typed))
 
 
 def _announcements(setup: Setup, options: StudyOptions) -> Iterator[str]:
@@ -160,16 +166,6 @@ def _announcements(setup: Setup, options: StudyOptions) -> Iterator[str]:
     names = ", ".join(name for name in job.inherited if name not in space.axes)
     if names and INHERITED in space.axes:
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."
-
-
-def _export(result: Result) -> Path:
-    folder = study_folder(result.study)
-    if result.plan.hooked:
-        write_archive(result.study)
-    write_int8_models(result)
-    write_atomically(folder / "best.env", FORMATS["env"](result))
-    write_atomically(folder / "launch.sh", FORMATS["sh"](result), executable=True)
-    return folder / "best.env"
 
 
 def _log_to_mlflow(uri: str | None, finished: Finished) -> Iterator[StudyWarning]:

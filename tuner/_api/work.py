@@ -1,6 +1,8 @@
 """From the options that say what to measure to a job and its space."""
 
+import itertools
 import os
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -30,6 +32,8 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
             f"{job.for_storing().command[0]} is not a program that can be run.\n"
             "No shell is involved: give each argument on its own."
         )
+    if runs_here and (script := _script_of(command)) and not os.path.exists(script):
+        raise InputError(f"{script} does not exist.\nThe command runs in this folder, {os.getcwd()}.")
     spec = read_space(options.space) if options.space else built_in_space(scenario.default_space())
     spec = with_overrides(spec, options.assignments, placeholders_in(command))
     _refuse_secrets(spec)
@@ -41,6 +45,14 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
 
 def space_for(job: Job, spec: SpaceSpec, host: Host) -> Space:
     return narrow(spec, scenario_of(job).context(host), job.inherited)
+
+
+def _script_of(command: tuple[str, ...]) -> str | None:
+    """The file that Python or torchrun is to run, where that is plain to see."""
+    if not command or not re.fullmatch(r"python[\d.]*|torchrun", os.path.basename(command[0])):
+        return None
+    words = itertools.takewhile(lambda word: not re.match("-[A-Za-z]*[cm]|--module|--no.python", word), command[1:])
+    return next((word for word in words if word.endswith(".py") and not re.match(r"-|.*\{", word)), None)
 
 
 def _refuse_secrets(spec: SpaceSpec) -> None:

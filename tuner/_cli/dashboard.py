@@ -30,6 +30,7 @@ def command(storage: str, port: int) -> None:
     import optuna_dashboard
 
     from tuner._report.dashboard import AllArtifacts
+    from tuner._report.pointer import with_pointer
     from tuner._storage.database import Database
     from tuner._storage.store import Store
 
@@ -42,7 +43,7 @@ def command(storage: str, port: int) -> None:
     Store.remove_all_secrets(database)
     try:
         server = make_server(
-            _LOOPBACK, port, optuna_dashboard.wsgi(database.storage, artifacts), _Server, _QuietHandler
+            _LOOPBACK, port, with_pointer(optuna_dashboard.wsgi(database.storage, artifacts)), _Server, _QuietHandler
         )
     except OSError as error:
         raise TuneError(f"port {port} cannot be used: {error.strerror}.\nChoose another with --port.") from error

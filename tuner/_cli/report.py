@@ -33,8 +33,10 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
 
         write_atomically(output, render_csv(scenario_of(store.job()).objective, store.trials()))
     else:
+        from tuner._deploy.study_files import env_file_of
         from tuner._report.page import render_page
 
+        result = store.finished_result()
         # It quotes the logs of the trials that failed.
-        write_atomically(output, render_page(store.finished_result(), store.trials(), store.log_of), private=True)
+        write_atomically(output, render_page(result, store.trials(), env_file_of(result), store.log_of), private=True)
     click.echo(f"Wrote {output}.")

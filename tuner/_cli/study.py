@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import click
 from tuner._api.options import DEFAULT_STORAGE, StudyOptions
 from tuner._cli import options
 from tuner._cli.main import COMMANDS
-from tuner._core.errors import InputError
+from tuner._core.errors import DISTRIBUTION, InputError
 from tuner._core.imports import hidden
 
 _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
@@ -25,7 +26,7 @@ _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
 @options.sysroot
 @options.verbose
 @options.as_json
-@click.version_option(package_name="tune")
+@click.version_option(package_name=DISTRIBUTION)
 @click.pass_obj
 def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_json: bool, **given: Any) -> None:
     """Find the fastest way to run PyTorch on these CPUs, and confirm the gain.
@@ -52,7 +53,7 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
             return
         # optuna-dashboard would spend seconds importing it for a chart that a study does not draw.
         with hidden("sklearn"):
-            finished = run(chosen, view)
+            finished = run(chosen, view, sys.argv[1:])
     if as_json:
         show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
     else:

@@ -4,6 +4,10 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+# The name `tune` on PyPI is another project's.
+DISTRIBUTION = "torch-cpu-tune"
+UPGRADE = f"Install a later release of {DISTRIBUTION}."
+
 
 class TuneError(Exception):
     """Nothing could be measured, or a check failed."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner._core.agreement import INT8_FOLDER
-from tuner._core.errors import InputError, unknown
+from tuner._core.errors import UPGRADE, InputError, unknown
 from tuner._core.tolerance import TOLERANCE
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.env_lines import Lines, parse
@@ -144,7 +144,7 @@ def _deployment(lines: Lines) -> Deployment:
             raise lines.error(name, error) from error
 
     if (version := int(take("TUNE_FORMAT", count(1)) or FORMAT)) > FORMAT:
-        raise InputError(f"it has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune.")
+        raise InputError(f"it has format {version}, and this tune reads up to {FORMAT}.\n{UPGRADE}")
     _check_runtime_variables(lines)
     per_socket = int(take(_INSTANCES, count(1)) or 0) or None
     in_all = int(take(_IN_ALL, count(1)) or 0) or _as_measured(per_socket, record)

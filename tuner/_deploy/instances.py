@@ -34,7 +34,7 @@ def supervise(
     sys.stderr.flush()
     try:
         if keeper := os.fork():
-            return _wait({keeper}, launcher=None)
+            return _wait([keeper], None, lambda text: None)
         # A signal to the launcher's group, even SIGKILL, must not reach the keeper.
         os.setsid()
         # Like any SIGCHLD, this wakes it up, and it then finds that it has another parent.
@@ -42,7 +42,7 @@ def supervise(
         adopt_orphans()
         # A Popen that is dropped would take its process's exit status with it.
         processes = _start(argv, instances, shared, warn, mask)
-        return _wait({process.pid for process in processes}, launcher)
+        return _wait([process.pid for process in processes], launcher, warn)
     finally:
         kill_descendants()
 
@@ -75,9 +75,9 @@ def _start(
         raise CannotStart(argv[0], error) from error
 
 
-def _wait(running: set[int], launcher: int | None) -> int:
+def _wait(pids: list[int], launcher: int | None, warn: Callable[[str], None]) -> int:
     """The code of the first instance that fails. The others are then told to stop, and given a moment to."""
-    code, give_up, told = 0, None, False
+    running, code, give_up, told = set(pids), 0, None, False
     while running and launcher in (None, os.getppid()):
         received = (
             signal.sigwaitinfo(_AWAITED)
@@ -93,6 +93,9 @@ def _wait(running: set[int], launcher: int | None) -> int:
             if ended[0] in running:
                 running.remove(ended[0])
                 status = os.waitstatus_to_exitcode(ended[1])
+                if status and not (code or told):
+                    how = f"was killed by signal {-status}" if status < 0 else f"exited with code {status}"
+                    warn(f"instance {pids.index(ended[0])} of {len(pids)} {how}, so the others are stopped.")
                 code = code or (128 - status if status < 0 else status)
         # After a forwarded request to stop, the sender decides how long they may take.
         if code and give_up is None and not told:

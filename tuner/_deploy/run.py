@@ -41,7 +41,8 @@ def placeholder_values(deployment: Deployment) -> dict[str, str]:
 
 
 def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], None]) -> int:
-    plan, values = deployment.plan, placeholder_values(deployment)
+    plan = replace(deployment.plan, env=_for_the_system(deployment.plan.env))
+    values = _for_the_system(placeholder_values(deployment))
     if deployment == Deployment(LaunchPlan()):
         warn("the env file sets nothing.")
     check_filled(command, values, CATALOG, "The env file has no value for it.")
@@ -64,6 +65,11 @@ def run(deployment: Deployment, command: Sequence[str], warn: Callable[[str], No
     if len(instances) == 1:
         _become(argv, instances[0], shared, warn)
     return supervise(argv, instances, shared, warn)
+
+
+def _for_the_system(values: dict[str, str]) -> dict[str, str]:
+    """The program gets them in UTF-8, as from launch.sh, whatever the locale."""
+    return {name: os.fsdecode(text.encode(errors="surrogateescape")) for name, text in values.items()}
 
 
 def _doubts(deployment: Deployment, hardware: Hardware, instances: int) -> Iterator[str]:

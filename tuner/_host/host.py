@@ -1,6 +1,6 @@
 """The machine that runs trials."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner._host.machine import Hardware
 from tuner._host.software import Software
@@ -11,6 +11,11 @@ class Host:
     name: str
     hardware: Hardware
     software: Software
+
+    @classmethod
+    def of(cls, name: str, hardware: Hardware, software: Software) -> "Host":
+        """With the flags of the CPU that only torch could tell."""
+        return cls(name, replace(hardware, flags=tuple(sorted({*hardware.flags, *software.unlisted_flags}))), software)
 
     def identity(self) -> dict[str, str]:
         return self.hardware.identity() | self.software.identity()

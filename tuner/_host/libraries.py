@@ -23,7 +23,8 @@ LIBRARIES = {
     "iomp": Library(("libiomp5",), "pip", "intel-openmp"),
     "jemalloc": Library(("libjemalloc",), "apt", "libjemalloc2"),
     "tcmalloc": Library(("libtcmalloc_minimal", "libtcmalloc"), "apt", "libtcmalloc-minimal4"),
-    "mimalloc": Library(("libmimalloc",), "apt", "libmimalloc2.0"),
+    # The library's own package has its version in its name, which differs between Debian's releases.
+    "mimalloc": Library(("libmimalloc",), "apt", "libmimalloc-dev"),
 }
 
 

@@ -29,6 +29,8 @@ class Software:
     vision_models: tuple[str, ...] = ()
     ipex_problem: str | None = None
     has_compiler: bool = True
+    # The CPU's flags that torch knows of, and /proc/cpuinfo does not.
+    unlisted_flags: tuple[str, ...] = ()
 
     def identity(self) -> dict[str, str]:
         return {name: self.versions.get(name, "not installed") for name in ("torch", "ipex")}
@@ -61,6 +63,7 @@ def probe(python: str, *, import_torch: bool, environment: dict[str, str]) -> So
         vision_models=tuple(facts.get("vision_models", ())),
         ipex_problem=ipex_problem,
         has_compiler=shutil.which(os.environ.get("CXX", "g++")) is not None,
+        unlisted_flags=tuple(facts.get("unlisted_flags", ())),
     )
 
 

@@ -126,7 +126,7 @@ class Scenario(ABC):
 
     def survey(self) -> Host:
         software = probe(self.interpreter, import_torch=self.prepares_model, environment=without_tuning(os.environ))
-        return Host(socket.gethostname(), detect(), software)
+        return Host.of(socket.gethostname(), detect(), software)
 
 
 class SteppedScenario(Scenario):

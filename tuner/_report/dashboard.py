@@ -15,7 +15,7 @@ from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upl
 from optuna.artifacts.exceptions import ArtifactNotFound
 
 from tuner._report import wording
-from tuner._report.deploying import costs, deploy_command
+from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
 from tuner._storage.database import Database
@@ -60,7 +60,7 @@ def attach_log(trial: optuna.Trial, log: Path) -> None:
 
 
 def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Path) -> None:
-    study, text = store.study, note(result)
+    study, text = store.study, note(result, trials)
     store.point_to_the_note(wording.headline(result))
     earlier = [meta for meta in store.call(lambda: get_all_artifact_meta(study)) if meta.filename == env_file.name]
     # The dashboard's Rename keeps the note, but neither figures nor artifacts.
@@ -82,17 +82,26 @@ def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Pat
     store.call(lambda: optuna_dashboard.save_note(study, text))
 
 
-def note(result: Result) -> str:
+def note(result: Result, trials: Sequence[Trial]) -> str:
     """Whatever may hold a user's text goes in a code block, where Markdown, HTML and formulas are inert."""
     header, rows = wording.comparison(result)
     parts = [f"## {wording.headline(result)}"]
     if result.effects:
         parts.append(_verbatim(_aligned([wording.EFFECT_HEADER, *wording.effect_rows(result)])))
     if result.winner:
-        parts.append(_verbatim(deploy_command(result, study_folder(result.study) / "best.env")))
+        if line := line_to_add(result):
+            parts += ["Add this line to your program, after `import tuner`:", _verbatim(line)]
+        # The dashboard may be served from anywhere, and the study be renamed.
+        env_file = Path(result.job.folder) / study_folder(result.study) / "best.env"
+        parts.append(_verbatim(deploy_command(result, env_file)))
         parts.append(_verbatim(_aligned(costs(result))))
     if backends := wording.backend_rows(result):
-        parts.append(_verbatim(_aligned([wording.BACKEND_HEADER, *backends])))
+        parts += [wording.BACKEND_LEGEND, _verbatim(_aligned([wording.BACKEND_HEADER, *backends]))]
+    if best := wording.best_trial_rows(result, trials):
+        parts += [
+            "The best trials, each measured once beside the baseline:",
+            _verbatim(_aligned([wording.TRIAL_HEADER, *best])),
+        ]
     remarks = [
         result.scenario.describe(),
         *wording.findings(result),

@@ -10,8 +10,8 @@ from typing import Any
 import plotly.graph_objects as go
 
 from tuner._measure.interface import Sample
-from tuner._report.wording import unit_of_work
-from tuner._results.front import pareto_front
+from tuner._report.wording import is_recommended, unit_of_work
+from tuner._results.front import Point, pareto_front, points_of
 from tuner._results.result import Result, Trial
 from tuner._space.values import changes, render
 
@@ -27,7 +27,7 @@ Figure = Any
 
 def _label(text: str, width: int = 60) -> str:
     """Plotly draws a subset of HTML, links included."""
-    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, width, break_long_words=False))
+    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, width))
 
 
 def _figure(title: str, x: str, y: str, traces: Sequence[Any], **layout: Any) -> Figure:
@@ -43,7 +43,8 @@ def _figure(title: str, x: str, y: str, traces: Sequence[Any], **layout: Any) ->
         xaxis_automargin=True,
         yaxis_automargin=True,
     )
-    return figure.update_layout(**layout)
+    # On a touch screen, a chart that can be dragged takes the swipe that should scroll the page.
+    return figure.update_layout(**layout).update_layout(dragmode=False, xaxis_fixedrange=True, yaxis_fixedrange=True)
 
 
 def _points(result: Result, trials: Sequence[Trial], x: Any, y: Any, name: str, colour: str, **style: Any) -> Any:
@@ -55,7 +56,7 @@ def _points(result: Result, trials: Sequence[Trial], x: Any, y: Any, name: str, 
 
 
 def _effects(result: Result) -> Figure | None:
-    effects = [(effect, effect.gain) for effect in reversed(result.effects) if effect.gain]
+    effects = [(effect, effect.gain) for effect in reversed(result.shares) if effect.gain]
     bars = go.Bar(
         y=[
             _label(textwrap.shorten(f"{effect.name} {render(effect.value)}", 50, placeholder="..."), _AXIS_WIDTH)
@@ -66,8 +67,8 @@ def _effects(result: Result) -> Figure | None:
         orientation="h",
         marker_color=_GREEN,
     )
-    title = "What each setting gives (measured, a few runs each)"
-    return _figure(title, "% faster than without it", "", [bars], bargap=0.4) if effects else None
+    title = "Each setting's share of the gain (measured, a few runs each)"
+    return _figure(title, "% faster", "", [bars], bargap=0.4) if effects else None
 
 
 def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
@@ -102,23 +103,24 @@ def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
 
 
 def _front(result: Result, trials: Sequence[Trial]) -> Figure | None:
-    timed = [t for t in trials if t.sample and t.sample.p99 and t.sample.throughput and not t.sample.curve]
-    axes = (lambda t: t.sample.p99 * 1000), (lambda t: t.sample.throughput)
+    def trace(points: Sequence[Point], name: str, **marker: Any) -> Any:
+        labels = [_label(f"{each.basis}: {changes(each.settings, result.baseline.settings)}", 40) for each in points]
+        x, y = [each.latency for each in points], [each.speedup for each in points]
+        return go.Scatter(x=x, y=y, hovertext=labels, name=name, mode="markers", marker=marker)
+
+    points = points_of(result, trials)
     traces = [
-        _points(result, timed, *axes, "trials", _GREY),
-        _points(result, pareto_front(trials), *axes, "front", _GREEN, mode="lines+markers", line_shape="hv"),
-        _points(result, timed[:1], *axes, "baseline", _RED),
+        trace([each for each in points if each.basis == "measured"], "trials", color=_GREY),
+        trace(pareto_front(result, trials), "front", color=_GREEN, size=9),
+        trace([each for each in points if each.basis == "baseline"], "baseline", color=_RED, size=9),
+        trace(points[:1], "recommended", color=_BLUE, size=15, symbol="star"),
     ]
-    return (
-        _figure(
-            "Throughput and latency (measured, one run each)",
-            "p99 of a step, ms",
-            f"{unit_of_work(result.sample)}s/s",
-            traces,
-        )
-        if timed
-        else None
+    title = (
+        f"Throughput and latency, times the baseline's beside each (measured; the star is {points[0].basis})"
+        if points
+        else ""
     )
+    return _figure(title, "p99 of a step", "throughput", traces) if len(points) > 1 else None
 
 
 def _sides(result: Result) -> list[tuple[str, Sample, str]]:
@@ -145,21 +147,22 @@ def _latency(result: Result) -> Figure | None:
 def _backends(result: Result) -> Figure | None:
     rows = [row for row in reversed(result.backends) if row.dtype]
     is_screened = any(row.screened for row in rows)
-    rows = [row for row in rows if row.screened or row.refused or not is_screened]
-    gains = [row.screened if is_screened else row.speedup for row in rows]
-    chosen = result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32")
-    bars = go.Bar(
-        y=[f"{row.backend} {row.dtype}" for row in rows],
-        x=[gain or 0 for gain in gains],
-        text=[f"{gain:.2f}x" if gain else "refused" for gain in gains],
-        textposition="outside",
-        cliponaxis=False,
-        orientation="h",
-        marker_color=[_GREEN if (row.backend, row.dtype) == chosen else _GREY for row in rows],
-    )
-    how = "screened, the model alone" if is_screened else "measured, each one's best run"
-    title, height = f"The backends tried ({how})", max(240, 130 + 26 * len(rows))
-    return _figure(title, "times as fast as the baseline", "", [bars], height=height) if len(rows) > 1 else None
+    gains = [
+        1.0 if row.basis == "baseline" and not row.screened else row.screened if is_screened else row.own_speedup
+        for row in rows
+    ]
+    drawn = [(row, gain) for row, gain in zip(rows, gains, strict=True) if gain or row.refused]
+    names = [_label(f"{row.backend} {row.dtype}", _AXIS_WIDTH) for row, _ in drawn]
+    lengths = [gain or 0 for _, gain in drawn]
+    colours = [_GREEN if is_recommended(result, row) else _GREY for row, _ in drawn]
+    bars = go.Bar(y=names, x=lengths, orientation="h", marker_color=colours)
+    # A bar of no length has no text of its own.
+    texts = [f" {gain:.2f}x" if gain else " refused" for _, gain in drawn]
+    labels = go.Scatter(y=names, x=lengths, text=texts, mode="text", textposition="middle right")
+    how = "screened, the model alone" if is_screened else "measured, with nothing else changed"
+    title, height = f"The backends tried ({how})", max(240, 130 + 26 * len(drawn))
+    layout = {"height": height, "showlegend": False, "xaxis_range": [0, 1.4 * max([1, *lengths])]}
+    return _figure(title, "times the baseline", "", [bars, labels], **layout) if len(drawn) > 1 else None
 
 
 def _timeline(result: Result) -> Figure | None:
@@ -168,7 +171,8 @@ def _timeline(result: Result) -> Figure | None:
     for name, sample, colour in reversed(_sides(result)):
         steps = [(f"{name} {index}", *span) for index, line in enumerate(sample.timeline) for span in line]
         rows, starts, lengths = [s[0] for s in steps], [s[1] - origin for s in steps], [s[2] - s[1] for s in steps]
-        marker = {"color": colour, "line": {"color": "white", "width": 1}}
+        # Outlines would hide steps that are no wider than they are.
+        marker = {"color": colour, "line": {"color": colour, "width": 1}}
         traces += [go.Bar(y=rows, base=starts, x=lengths, orientation="h", marker=marker, name=name)] if steps else []
     title = "Each instance's steps, in turns (measured)"
     return _figure(title, "seconds", "", traces, barmode="overlay", showlegend=False) if traces else None

@@ -8,18 +8,20 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from tuner._deploy.secret_variables import for_a_shell
 from tuner._report import diagnosis, wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
 from tuner._space.values import changes
-from tuner._storage.files import study_folder
 
 # Enough of a failed trial's output to hold a traceback.
 _LOG_LINES = 30
 
 
-def render_page(result: Result, trials: Sequence[Trial], log_of: Callable[[int], tuple[Path, str]]) -> str:
+def render_page(
+    result: Result, trials: Sequence[Trial], env_file: Path, log_of: Callable[[int], tuple[Path, str]]
+) -> str:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     figures = {}
     for name, figure in study_figures(result, trials).items():
@@ -31,7 +33,8 @@ def render_page(result: Result, trials: Sequence[Trial], log_of: Callable[[int],
         wording=wording,
         diagnosis=diagnosis,
         trials=trials,
-        command=deploy_command(result, study_folder(result.study) / "best.env"),
+        command=deploy_command(result, env_file),
+        typed=result.typed and for_a_shell(["tune", *result.typed]),
         line=line_to_add(result),
         costs=costs(result),
         export=shlex.join(["tune", "export", "--study", result.study, "--format"]),

@@ -14,7 +14,7 @@ from tuner._deploy.deployment import deployment_of
 from tuner._measure.interface import Sample
 from tuner._report import diagnosis, wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
-from tuner._results.front import pareto_front
+from tuner._results.front import Point, pareto_front
 from tuner._results.result import Result, Trial
 
 
@@ -60,10 +60,11 @@ def screen(
 def _details(result: Result, trials: Sequence[Trial]) -> Iterator[RenderableType]:
     if result.candidate_applied:
         yield Text()
-        yield table(["seen in the running process", ""], wording.proof_rows(result.candidate_applied))
-    if not result.baseline_sample.training and len(front := wording.front_rows(result, trials)) > 1:
-        yield Text("\nThe trials that no other beat in both throughput and latency:")
-        yield table(wording.front_header(result), front)
+        yield Text(f"{wording.proof_title(result)}:")
+        yield table(["", ""], wording.proof_rows(result.candidate_applied))
+    if not result.baseline_sample.training and (front := wording.front_rows(result, trials)):
+        yield Text("\nThe best trade-offs, as multiples of the baseline beside each:")
+        yield table(wording.FRONT_HEADER, front)
     yield Text(f"\n{result.host.software.describe()}")
 
 
@@ -83,6 +84,8 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "host_busy": result.host_busy,
         "reason": wording.headline(result),
         "speedup": asdict(result.speedup),
+        "basis": wording.basis(result),
+        "agreement": (fast := sample.fast_path) and fast.agreement and asdict(fast.agreement),
         "settings": result.plan.settings,
         "env": deployment_of(result).variables,
         "env_file": str(env_file),
@@ -97,8 +100,8 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "same_text": sample.same_text,
         "best_same_text": same and {"speedup": asdict(same.speedup), "settings": same.settings},
         "other_text": other and {"speedup": asdict(other.speedup), "settings": other.settings},
-        "effects": {effect.name: effect.gain for effect in result.effects},
-        "backends": [asdict(row) for row in result.backends],
+        "effects": {effect.name: effect.gain for effect in result.shares},
+        "backends": [asdict(row) | {"speedup": row.own_speedup} for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),
         "best_fp32": fp32 and {"speedup": asdict(fp32.speedup), "settings": fp32.settings},
         "candidate": result.candidate
@@ -107,9 +110,19 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
             "settings": result.candidate,
             "applied": result.candidate_applied,
         },
-        "front": [
-            {"trial": t.number, "throughput": t.sample.throughput, "p99_seconds": t.sample.p99, "settings": t.settings}
-            for t in pareto_front(trials)
-            if t.sample
-        ],
+        "front": [_point(point, baseline) for point in pareto_front(result, trials)],
+    }
+
+
+def _point(point: Point, baseline: Sample) -> dict[str, Any]:
+    """Its absolute figures are the baseline's times its ratios, so that they can be compared with each other."""
+    return {
+        "trial": point.trial,
+        "throughput": point.speedup * (baseline.throughput or 0),
+        "p99_seconds": point.latency * (baseline.p99 or 0),
+        "speedup": point.speedup,
+        "p99_ratio": point.latency,
+        "basis": point.basis,
+        "recommended": point.is_recommended,
+        "settings": point.settings,
     }

@@ -9,7 +9,7 @@ from tuner._report.counting import about_the_job
 from tuner._report.generating import about_the_text
 from tuner._report.serving import about_the_server
 from tuner._results.front import pareto_front
-from tuner._results.result import Confirmed, Result, Trial
+from tuner._results.result import BackendRow, Confirmed, Result, Trial
 from tuner._space.catalog import CATALOG
 from tuner._space.values import changes, render
 
@@ -17,9 +17,13 @@ Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "now", "was", "gives", "what it is"]
 BACKEND_HEADER = ["backend", "dtype", "screened", "measured", "outputs moved", "to prepare", ""]
 BACKEND_LEGEND = (
-    "Screened is the model alone with its usual switches, on a sample of its calls. Measured is the best trial."
+    "Screened is the model alone with its usual switches, on a sample of its calls. "
+    "Measured is the mean of the trials that changed nothing else."
 )
-_PLAIN_WORDS = {"thread masks": "CPUs that its threads could use", "isa": "instruction set", "openmp": "OpenMP runtime"}
+FRONT_HEADER = ["known as", "throughput", "p99", "settings"]
+TRIAL_HEADER = ["speed-up", "trial", "settings"]
+_PLAIN_WORDS = {"thread masks": "its threads may run on", "isa": "instruction set", "openmp": "OpenMP runtime"}
+_BEST_TRIALS = 5
 
 
 def number(value: float) -> str:
@@ -90,8 +94,12 @@ def effect_rows(result: Result) -> Rows:
             f"{effect.gain:.2f}x" if effect.gain else effect.reason,
             CATALOG[effect.name].help.partition(";")[0] if effect.name in CATALOG else "",
         ]
-        for effect in result.effects
+        for effect in result.shares
     ]
+
+
+def is_recommended(result: Result, row: BackendRow) -> bool:
+    return (row.backend, row.dtype) == (result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32"))
 
 
 def backend_rows(result: Result) -> Rows:
@@ -101,10 +109,10 @@ def backend_rows(result: Result) -> Rows:
             row.backend,
             row.dtype or "",
             f"{row.screened:.2f}x" if row.screened else "",
-            f"{row.speedup:.2f}x" if row.speedup else "",
+            "baseline" if row.basis == "baseline" else f"{row.speedup:.2f}x" if row.own_speedup else "",
             "" if row.error is None else f"{row.error:.2%}",
             f"{row.first_prepare_seconds:.1f} s" if row.first_prepare_seconds else "",
-            row.refused or "",
+            f"Refused: {row.refused}" if row.refused else "recommended" * is_recommended(result, row),
         ]
         for row in result.backends
         if row.dtype
@@ -145,28 +153,44 @@ def basis(result: Result) -> str:
     """How the headline's gain is known."""
     counting = result.sample.counting
     is_worked_out = counting and counting.length and not counting.whole_runs and result.job.objective == "throughput"
-    return "estimated for the whole job, from measured steps" if is_worked_out else "measured"
+    return (
+        "estimated for the whole job, from measured steps"
+        if is_worked_out
+        else "confirmed"
+        if result.winner
+        else "measured"
+    )
+
+
+def proof_title(result: Result) -> str:
+    whose = (
+        "the recommended settings" if result.candidate is None else "the best other settings, which are not exported"
+    )
+    return f"Seen in the running process of {whose}"
 
 
 def proof_rows(applied: dict[str, str]) -> Rows:
-    return [[_PLAIN_WORDS.get(name, name), value] for name, value in applied.items()]
-
-
-def front_header(result: Result) -> list[str]:
-    return ["trial", f"{unit_of_work(result.sample)}s/s", "p99, ms", "settings"]
+    masks = {"thread masks": "; ".join(f"CPU {mask}" for mask in applied.get("thread masks", "").split())}
+    return [[_PLAIN_WORDS.get(name, name), masks.get(name, value)] for name, value in applied.items()]
 
 
 def front_rows(result: Result, trials: Sequence[Trial]) -> Rows:
-    return [
+    """None where the recommendation is all that there is."""
+    rows = [
         [
-            str(t.number),
-            number(t.sample.throughput),
-            number(t.sample.p99 * 1000),
-            changes(t.settings, result.baseline.settings),
+            f"{point.basis}, recommended" if point.is_recommended else point.basis,
+            f"{point.speedup:.2f}x",
+            f"{point.latency:.2f}x",
+            changes(point.settings, result.baseline.settings),
         ]
-        for t in pareto_front(trials)
-        if t.sample and t.sample.throughput and t.sample.p99
+        for point in pareto_front(result, trials)
     ]
+    return rows if len(rows) > 1 else []
+
+
+def best_trial_rows(result: Result, trials: Sequence[Trial]) -> Rows:
+    best = sorted((trial for trial in trials[1:] if trial.speedup), key=lambda trial: trial.score)[:_BEST_TRIALS]
+    return [[f"{t.speedup:.2f}x", str(t.number), changes(t.settings, result.baseline.settings)] for t in best]
 
 
 def trial_counts(result: Result) -> str:

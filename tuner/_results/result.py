@@ -150,7 +150,7 @@ class Confirmed:
 
 @dataclass(frozen=True)
 class BackendRow:
-    """One backend in one dtype: how it did in screening and in its best single trial, or why it did not run."""
+    """One backend in one dtype: how it did in screening and in the trials, or why it did not run."""
 
     backend: str
     dtype: str | None = None
@@ -160,6 +160,12 @@ class BackendRow:
     refused: str | None = None
     # The model's own speed-up on a sample of its calls.
     screened: float | None = None
+    # How `speedup` is known: "baseline", "measured" or "confirmed". Without it, that is no figure of the backend's.
+    basis: str | None = None
+
+    @property
+    def own_speedup(self) -> float | None:
+        return self.speedup if self.basis else None
 
 
 @dataclass(frozen=True)
@@ -202,6 +208,8 @@ class Result:
     diagnosis: Diagnosis | None = None
     # What a longer study would go on to, and what that might bring.
     untried: str = ""
+    # The arguments that `tune` was last given for this study, with their secrets masked.
+    typed: tuple[str, ...] = ()
 
     @property
     def scenario(self) -> Scenario:
@@ -209,6 +217,15 @@ class Result:
 
     def warned(self, kind: WarningKind, text: str, *, is_final: bool = True) -> "Result":
         return replace(self, warnings=(*self.warnings, StudyWarning(kind, text)), is_final=self.is_final and is_final)
+
+    @property
+    def shares(self) -> tuple[Effect, ...]:
+        """The effects, with their rough gains scaled down where they would add up to more than the confirmed one."""
+        whole = math.fsum(math.log(effect.gain) for effect in self.effects if effect.gain)
+        confirmed = math.log(self.speedup.estimate)
+        if whole <= confirmed or confirmed <= 0:
+            return self.effects
+        return tuple(replace(each, gain=each.gain and each.gain ** (confirmed / whole)) for each in self.effects)
 
     @property
     def verdict(self) -> str:

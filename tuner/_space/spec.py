@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from tuner._core.errors import InputError, unknown
+from tuner._core.errors import UPGRADE, InputError, unknown
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import is_tuning_variable
 from tuner._space.text import is_text, read_text
@@ -163,7 +163,7 @@ def _validated(document: dict[str, Any]) -> _File:
     if len(lowered) < len(document):
         raise InputError("a section is there twice, in different letter case.")
     if isinstance(lowered.get("format"), int) and lowered["format"] > _FORMAT:
-        raise InputError(f"it has format {lowered['format']}, and this tune reads up to {_FORMAT}. Upgrade tune.")
+        raise InputError(f"it has format {lowered['format']}, and this tune reads up to {_FORMAT}. {UPGRADE}")
     for key in lowered:
         if key in CATALOG:
             raise InputError(f"{key} must stand under [settings].")

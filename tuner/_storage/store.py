@@ -15,7 +15,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
-from tuner._core.errors import InputError, TuneError, unknown
+from tuner._core.errors import UPGRADE, InputError, TuneError, unknown
 from tuner._core.secrets import without_secrets
 from tuner._host.host import differences
 from tuner._host.sysfs import read
@@ -227,10 +227,14 @@ class Store:
             self.call(partial(self.study.tell, trial.number, value, _STATES[trial.state], skip_if_finished=True))
 
     def log_of(self, number: int) -> tuple[Path, str]:
-        """Its path and its text: here or, for a study that was run from another folder, there."""
-        path = study_folder(self.name) / "logs" / f"{number}.log"
-        path = path if path.exists() else self.job().folder / path
-        return path, without_secrets(read(path), self._secrets.values)
+        """Its path and its text: where the study was run, under the name that it had then, or else here."""
+        names = self.name, (self._records().get("tune:result") or {}).get("study", self.name)
+        here = [study_folder(name) / "logs" / f"{number}.log" for name in names]
+        there = [self.job().folder / path for path in here]
+        path = next((path for path in (*there, *here) if path.exists()), there[0])
+        return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path, without_secrets(
+            read(path), self._secrets.values
+        )
 
     def point_to_the_note(self, verdict: str, *, replaces: bool = True) -> None:
         """The dashboard's first page lists these attributes, under charts that can contradict the result."""
@@ -261,8 +265,16 @@ class Store:
         self._set("tune:pairs", _PAIRS.dump_python(pairs, mode="json"))
 
     def result(self) -> Result | None:
-        stored = self._records().get("tune:result")
-        return None if stored is None else replace(self._read(_RESULT, stored), study=self.name)
+        stored, typed = self._records().get("tune:result"), tuple(self._records().get("tune:typed", ()))
+        if stored is None:
+            return None
+        # After a Rename, the earlier command line would begin a new study.
+        return replace(
+            self._read(_RESULT, stored), study=self.name, typed=typed if stored["study"] == self.name else ()
+        )
+
+    def save_typed(self, typed: Sequence[str]) -> None:
+        self._set("tune:typed", list(typed))
 
     def finished_result(self) -> Result:
         if result := self.result():
@@ -282,9 +294,7 @@ class Store:
         self._id: int = self.call(lambda: self._storage.get_study_id_from_name(self.name))
         version = self._records().get("tune_format", FORMAT)
         if not isinstance(version, int) or version > FORMAT:
-            raise InputError(
-                f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\nUpgrade tune."
-            )
+            raise InputError(f"study {self.name} has format {version}, and this tune reads up to {FORMAT}.\n{UPGRADE}")
         self._secrets: EarlierSecrets = self.call(lambda: EarlierSecrets(self._records().get("tune:job")))
 
     def _remove_secrets(self) -> None:

@@ -1,15 +1,19 @@
 """Sums a study's trials up by backend."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tuner._measure.interface import Measurement
 from tuner._results.result import BackendRow, Pair, Trial
 from tuner._space.catalog import CATALOG
-from tuner._space.space import Space
+from tuner._space.space import INHERITED, Space
 from tuner._space.values import Settings
+from tuner._study.sampling.first_guesses import MODEL_SWITCHES
 from tuner._worker.facts import ModelSurvey
+
+_OF_THE_MODEL = {"backend", "dtype", INHERITED, *MODEL_SWITCHES}
 
 
 def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair]) -> tuple[BackendRow, ...]:
@@ -21,7 +25,7 @@ def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         groups.setdefault(_model_of(trial.settings), []).append(trial)
-    rows = {key: _row(*key, group) for key, group in groups.items()}
+    rows = {key: _row(space, *key, group) for key, group in groups.items()}
     for pair in screened:
         key = _model_of(pair.settings)
         rows[key] = _with_screening(rows.get(key) or BackendRow(*key), pair.measurement)
@@ -37,7 +41,7 @@ def _with_screening(row: BackendRow, screened: Measurement) -> BackendRow:
     if (sample := screened.sample) is None:
         return (
             row
-            if row.speedup
+            if row.first_prepare_seconds is not None
             else replace(row, refused=row.refused or (screened.failure.detail if screened.failure else None))
         )
     return replace(
@@ -49,13 +53,18 @@ def _with_screening(row: BackendRow, screened: Measurement) -> BackendRow:
     )
 
 
-def _row(backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
-    best = max(trials, key=lambda trial: trial.speedup or 0)
-    if best.sample is None:
-        return BackendRow(backend, dtype, refused=best.failure.detail if best.failure else None)
-    paths = [trial.sample.fast_path for trial in trials if trial.sample and trial.sample.fast_path]
-    seconds = max((path.first_prepare_seconds for path in paths), default=0.0)
-    return BackendRow(backend, dtype, best.speedup, best.sample.error, seconds)
+def _row(space: Space, backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
+    """Its speed-up is the mean of the trials that changed only the model. The best of all trials would be luck."""
+    samples = [trial.sample for trial in trials if trial.sample]
+    if not samples:
+        return BackendRow(backend, dtype, refused=trials[0].failure.detail if trials[0].failure else None)
+    seconds = max((each.fast_path.first_prepare_seconds for each in samples if each.fast_path), default=0.0)
+    error = max((each.error for each in samples if each.error is not None), default=None)
+    row = BackendRow(backend, dtype, error=error, first_prepare_seconds=seconds)
+    if (backend, dtype) == _model_of(space.baseline):
+        return replace(row, speedup=1.0, basis="baseline")
+    own = [t.speedup for t in trials if t.speedup and space.changes(t.settings).keys() <= _OF_THE_MODEL]
+    return replace(row, speedup=statistics.geometric_mean(own), basis="measured") if own else row
 
 
 def _untried(space: Space, tried: set[str], survey: ModelSurvey | None) -> Iterator[BackendRow]:

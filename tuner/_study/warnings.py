@@ -23,7 +23,10 @@ def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> lis
 
 def _about_the_host(result: Result) -> _Found:
     if result.host_busy:
-        yield WarningKind.HOST_BUSY, f"{HOST_BUSY} Tune again on a quiet host, under a new --study name."
+        advice = (
+            "Tune again on a quiet host, under a new --study name." if result.is_final else "Resume on a quiet host."
+        )
+        yield WarningKind.HOST_BUSY, f"{HOST_BUSY} {advice}"
 
 
 def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:

@@ -34,6 +34,7 @@ class Loop:
     def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
         self._workload, self._model = workload, workload.model
         self._reporter, self.setup_seconds = Reporter(Brief(CALL, paced=True), self), 0.0
+        self.check_seconds = 0.0
         self._observation: Observation | None = None
         self.trains = spec.target == "train"
         self._ranks = int(os.environ["TUNE_INSTANCES"]) if self.trains else 1

@@ -14,6 +14,7 @@ from tuner._backends import BACKENDS
 from tuner._core.linux import cpu_flags
 from tuner._worker.deferred_compiler import deferring_compiler
 
+_UNLISTED = ("avx_ne_convert", "amx_fp16", "avx10_2")
 _DISTRIBUTIONS = {
     "torch": "torch",
     "ipex": "intel_extension_for_pytorch",
@@ -34,7 +35,20 @@ def _installed() -> None:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(distribution)
     changed = [os.stat(entry).st_mtime_ns for entry in sys.path if entry.endswith("-packages") and os.path.isdir(entry)]
-    _answer({"versions": versions, "prefix": sys.prefix, "flags": cpu_flags(), "changed": changed})
+    _answer({"versions": versions, "prefix": sys.prefix, "flags": cpu_flags(), "changed": changed, "asks": _UNLISTED})
+
+
+def _unlisted_flags() -> list[str]:
+    """The CPU's features that Linux leaves out of /proc/cpuinfo. torch reads them with CPUID."""
+    import torch
+
+    if hasattr(torch.cpu, "get_capabilities"):
+        return [name for name in _UNLISTED if torch.cpu.get_capabilities().get(name)]
+    # Without AVX-512, oneDNN has bf16 kernels only through these conversions.
+    converts = torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return ["avx_ne_convert"] * (converts and "avx512f" not in cpu_flags()) + [
+        "amx_fp16"
+    ] * torch.cpu._is_amx_fp16_supported()
 
 
 def _torch() -> None:
@@ -42,7 +56,9 @@ def _torch() -> None:
 
     from tuner._backends.ipex import import_ipex
 
-    facts: dict[str, Any] = {"dtypes": []}
+    facts: dict[str, Any] = {"dtypes": [], "unlisted_flags": []}
+    with contextlib.suppress(AttributeError, RuntimeError):
+        facts["unlisted_flags"] = _unlisted_flags()
     for dtype in ("bf16", "fp16"):
         with contextlib.suppress(AttributeError, RuntimeError):
             if getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")():

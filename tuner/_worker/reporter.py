@@ -47,6 +47,10 @@ class Subject(Protocol):
     def setup_seconds(self) -> float: ...
 
     @property
+    def check_seconds(self) -> float:
+        """The part of the setting up that is never a step's own time."""
+
+    @property
     def seconds_ahead(self) -> float: ...
 
     @property
@@ -87,7 +91,8 @@ class Reporter:
         self._is_child = multiprocessing.parent_process() is not None and not is_fork
         self._is_concurrent = self._is_child or ("TORCHELASTIC_RUN_ID" in os.environ and not is_fork)
         self._steps, self._allowed, self._lap_steps, self._lap_samples = 0, 0, 0, 0
-        self._lap_began = self._step_began = self._sent_at = self._overhead = self._setup_seconds = 0.0
+        self._lap_began = self._step_began = self._sent_at = self._overhead = 0.0
+        self._setup_seconds = self._check_seconds = 0.0
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
         self._has_ended = False
@@ -205,6 +210,8 @@ class Reporter:
     def _close_lap(self, now: float, latency: float) -> None:
         began, setup = now if self._steps == 1 else min(now, self._lap_began), self._subject.setup_seconds
         latency = latency or (now - began) / self._lap_steps
+        checked, self._check_seconds = self._subject.check_seconds - self._check_seconds, self._subject.check_seconds
+        began = min(now, began + checked)
         self._laps.append(Lap(began, now, self._lap_steps, self._lap_samples, latency, setup - self._setup_seconds))
         self._lap_began, self._lap_steps, self._lap_samples, self._setup_seconds = now, 0, 0, setup
 

@@ -57,11 +57,17 @@ tune_unpack() {{
     base64 -d <<'TUNE_HOOK_END'
 {encoded}TUNE_HOOK_END
 }}
-tune_hook=${{XDG_CACHE_HOME:-${{HOME:-/nonexistent}}/.cache}}/tune/hook-{digest}.zip
-{{
+tune_keep_in() {{
+    tune_hook=$1/hook-{digest}.zip
     [ "$(sha256sum < "$tune_hook" | cut -c1-12)" = {digest} ] ||
-        {{ mkdir -p "${{tune_hook%/*}}" && tune_unpack > "$tune_hook.$$" && mv "$tune_hook.$$" "$tune_hook"; }} ||
-        {{ tune_hook=$(mktemp) && tune_unpack > "$tune_hook"; }} || tune_hook=
+        {{ mkdir -p "$1" && tune_unpack > "$tune_hook.$$" && mv "$tune_hook.$$" "$tune_hook"; }}
+}}
+# Anyone may make a folder of this name, and must not get to choose the code that runs.
+tune_own=${{TMPDIR:-/tmp}}/tune-$(id -u)
+{{
+    tune_keep_in "${{XDG_CACHE_HOME:-${{HOME:-/nonexistent}}/.cache}}/tune" ||
+        {{ mkdir -p -m 700 "$tune_own" && [ -O "$tune_own" ] && [ ! -L "$tune_own" ] && tune_keep_in "$tune_own"; }} ||
+        tune_hook=
 }} 2>/dev/null
 if [ -n "$tune_hook" ]; then
     export {switch}="$tune_hook" PYTHONPATH="$tune_hook${{PYTHONPATH:+:$PYTHONPATH}}"

@@ -25,6 +25,8 @@ def write(result: Result) -> str:
     # Binding to cores would hand each task the SMT siblings that the trial did not have.
     shape = [
         f"--ntasks={tasks}",
+        # Lightning refuses to start without it.
+        f"--ntasks-per-node={tasks}",
         f"--cpus-per-task={cpus}",
         *["--threads-per-core=1"] * (layout.pinned and not layout.smt),
     ]

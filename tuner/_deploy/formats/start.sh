@@ -49,6 +49,7 @@ for tune_place in $tune_places; do
     tune_pid=$!
     LD_PRELOAD= TUNE_LAUNCH= setsid /bin/sh -c "$tune_keeper" keeper "$$" "$tune_pid" "$tune_launch" >/dev/null 2>&1 &
     tune_pids="$tune_pids $tune_pid"
+    eval "tune_number_$tune_pid=$TUNE_INSTANCE"
     TUNE_INSTANCE=$((TUNE_INSTANCE + 1))
 done
 
@@ -64,6 +65,10 @@ while [ -n "$tune_pids" ]; do
         else
             wait "$tune_pid"
             tune_status=$?
+            if [ "$tune_code" -eq 0 ] && [ "$tune_status" -ne 0 ] && [ -z "$tune_told" ]; then
+                eval "tune_number=\$tune_number_$tune_pid"
+                echo "warning: instance $tune_number of $TUNE_INSTANCES exited with code $tune_status, so the others are stopped." >&2
+            fi
             [ "$tune_code" -ne 0 ] || tune_code=$tune_status
         fi
     done

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from tuner._core.errors import InputError
+from tuner._core.errors import UPGRADE, InputError
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
 
@@ -16,4 +16,4 @@ def scenario_of(job: Job) -> Scenario:
     for scenario in SCENARIOS:
         if job.mode in scenario.modes:
             return scenario(job)
-    raise InputError(f"this tune cannot run work of the kind {job.mode!r}.\nUpgrade tune.")
+    raise InputError(f"this tune cannot run work of the kind {job.mode!r}.\n{UPGRADE}")

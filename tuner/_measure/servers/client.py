@@ -1,6 +1,7 @@
-"""Sends the requests. Each has a connection of its own, so that the kernel deals them evenly among the instances."""
+"""Sends the requests. Under load it keeps its connections alive, as a proxy does."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import threading
@@ -9,8 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-import aiohttp
-
+from tuner._measure.servers.connections import Connections
 from tuner._measure.servers.requests_file import Body
 
 # The replies to this many of the first bodies are kept and compared.
@@ -20,6 +20,9 @@ _MOST_OPEN = 700
 # A window is given up once this share of its requests has been late: it can only fail.
 _HOPELESS_SHARE = 0.15
 _WATCH_SECONDS = 0.1
+# A connection stays with one instance, so a proxy's few may all lie on the same. A window must meet that luck too,
+# and so goes through many of them.
+_REQUESTS_A_CONNECTION = 32
 
 
 @dataclass(frozen=True)
@@ -78,10 +81,13 @@ class Client:
                 tasks[-1].add_done_callback(count)
             return await asyncio.gather(*tasks)
 
-        return self._run(load, timeout)
+        return self._run(load, timeout, _REQUESTS_A_CONNECTION)
 
     def in_turn(self, bodies: Iterable[int], callers: int, timeout: float) -> Window:
-        """Each caller waits for its reply before it sends the next, and gives up after a time-out."""
+        """Each caller waits for its reply before it sends the next, and gives up after a time-out.
+
+        Each request has a connection of its own, so that the kernel deals them among all the instances.
+        """
         shared = itertools.takewhile(lambda _: not self._ended.is_set(), bodies)
 
         async def call(send: _Send) -> list[Reply]:
@@ -95,15 +101,15 @@ class Client:
         async def load(send: _Send) -> list[Reply]:
             return [reply for own in await asyncio.gather(*(call(send) for _ in range(callers))) for reply in own]
 
-        return self._run(load, timeout)
+        return self._run(load, timeout, 1)
 
-    def _run(self, load: Callable[[_Send], Awaitable[list[Reply]]], timeout: float) -> Window:
+    def _run(self, load: Callable[[_Send], Awaitable[list[Reply]]], timeout: float, most_requests: int) -> Window:
         """In a thread, since the caller's own may have an event loop already."""
         pool, collects = ThreadPoolExecutor(1), gc.isenabled()
         # A full collection would hold requests up for a tenth of a second.
         gc.disable()
         try:
-            future = pool.submit(asyncio.run, self._timed(load, timeout))
+            future = pool.submit(asyncio.run, self._timed(load, Connections(self._headers, timeout, most_requests)))
             while wait([future], _WATCH_SECONDS).not_done:
                 self._watch()
             return future.result()
@@ -115,21 +121,13 @@ class Client:
             if collects:
                 gc.enable()
 
-    async def _timed(self, load: Callable[[_Send], Awaitable[list[Reply]]], timeout: float) -> Window:
-        connector, limit = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(timeout)
-        async with aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=limit) as session:
+    async def _timed(self, load: Callable[[_Send], Awaitable[list[Reply]]], connections: Connections) -> Window:
+        async def send(index: int, due: float) -> Reply:
+            lag = time.monotonic() - due
+            status, content = await connections.request(self._url, self._bodies[index].content)
+            return Reply(index, time.monotonic() - due, lag, status, content if index < COMPARED else b"")
 
-            async def send(index: int, due: float) -> Reply:
-                lag, data = time.monotonic() - due, self._bodies[index].content
-                method = "GET" if data is None else "POST"
-                try:
-                    # A redirect could lead to a server that is not ours.
-                    async with session.request(method, self._url, data=data, allow_redirects=False) as response:
-                        content = await response.read()
-                except (aiohttp.ClientError, TimeoutError, OSError):
-                    return Reply(index, time.monotonic() - due, lag, None)
-                return Reply(index, time.monotonic() - due, lag, response.status, content if index < COMPARED else b"")
-
+        async with contextlib.aclosing(connections):
             began, computed = time.monotonic(), time.process_time()
             replies = await load(send)
             return Window(replies, time.monotonic() - began, time.process_time() - computed)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tuner._core.failures import Cause
 from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance, is_lossy
+from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._measure.int8_models import allowed_error
 from tuner._measure.interface import LoadPoint, Request, Sample
 from tuner._measure.job import Job
@@ -81,6 +81,10 @@ class ServerRunner(Runner):
             )
             self._expected.learn_if_taught_by(server.plan, server.replies)
             self._compare()
+            # The guard's own reference would run in the lowered mode too.
+            if lowers_math_mode(server.plan.env) and self.evidence.error is None:
+                detail = "oneDNN's lower precision cannot be checked, since no field of its replies can be compared"
+                raise server.launch.failed(Cause.ACCURACY, detail)
 
     def turn(self, pace: None) -> Iterator[None]:
         with self._awake():

@@ -46,7 +46,9 @@ SETTINGS = (
         obstacle=lambda value, context: when(
             not {"amx_bf16", "bf16"} & set(context.hardware.flags), "it needs AMX, or bf16 on Arm"
         ),
-        futile=lambda value, context: when(context.command, "it changes numerics, and a command has no accuracy gate"),
+        futile=lambda value, context: when(
+            context.command and not context.hooked, "it changes numerics, and a plain command has no accuracy gate"
+        ),
         moot=lambda settings: (
             outside_torch(settings)
             or when(settings.get("dtype", "fp32") != "fp32", "the model is not fp32")
@@ -62,6 +64,16 @@ SETTINGS = (
         count(0),
         variable="ONEDNN_PRIMITIVE_CACHE_CAPACITY",
         futile=lambda value, context: when(not context.shapes_vary, "the input shapes do not vary"),
+        moot=outside_torch,
+    ),
+    Setting(
+        "ideep_cache",
+        "How many of oneDNN's operators torch keeps ready, with their reordered weights",
+        count(1),
+        variable="LRU_CACHE_CAPACITY",
+        futile=lambda value, context: when(
+            "ADVANCED_SIMD" not in context.hardware.isa_levels, "it matters only on Arm"
+        ),
         moot=outside_torch,
     ),
 )

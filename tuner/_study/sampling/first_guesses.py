@@ -23,6 +23,7 @@ _LOSSY: _Wanted = {"dtype": ("bf16",)}
 _UNPACKED: _Wanted = {"backend": ("eager",)}
 _LOCAL_MEMORY: _Wanted = {"numa_bind": (True,)}
 _HOST: _Wanted = {"openmp": ("intel",), "kmp_affinity": ("compact",), "huge_pages": (True,)}
+_FAST_MATH: _Wanted = {"onednn_fpmath": ("bf16",), "ideep_cache": (1024,)}
 # Of the instance counts, this many are tried before the model of the search takes over.
 _LAYOUTS = 3
 
@@ -94,9 +95,21 @@ def _host(space: Space, leader: Settings) -> Iterator[Settings | None]:
     yield space.try_resolve(leader | _choice(space, _HOST))
 
 
+def _fast_math(space: Space, leader: Settings) -> Iterator[Settings | None]:
+    """It acts on torch's own fp32 kernels, so screening, which has no new process, cannot try it."""
+    if choice := _choice(space, _FAST_MATH):
+        yield _with_an_allocator(space, space.start | choice)
+
+
 def needed_trials(space: Space) -> int:
     """After screening: the baseline, the best screened settings, the usual allocator alone, and the layouts."""
     return 2 + len(space.advice or ()) + len(list(filter(None, _layouts(space, space.start))))
 
 
-GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (_usual, _layouts, _backends, _host)
+GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (
+    _usual,
+    _layouts,
+    _fast_math,
+    _backends,
+    _host,
+)

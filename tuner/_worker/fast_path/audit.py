@@ -61,6 +61,11 @@ class Audit:
         # For each output: the latest rows of both answers.
         self._rows: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
+    @property
+    def needs_all_rows(self) -> bool:
+        """A lower precision's distance is judged over a batch."""
+        return self._tolerance.is_lossy and self._tally is None
+
     def count(self, seconds: float) -> None:
         self._calls += 1
         self._fast_seconds += seconds

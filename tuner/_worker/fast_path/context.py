@@ -37,6 +37,8 @@ class Context:
         self.wrong_answer: str | None = None
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
+        # The part of that which `checking_once` took.
+        self.check_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: list[Any] = []
         self.fast_seconds = self.all_seconds = 0.0
@@ -77,6 +79,16 @@ class Context:
             yield
         finally:
             self.setup_seconds = earlier + time.monotonic() - began
+
+    @contextlib.contextmanager
+    def checking_once(self) -> Iterator[None]:
+        """For a check that only the first call of its kind needs. It counts as preparing, and not as a slow step."""
+        began, earlier = time.monotonic(), self.check_seconds
+        try:
+            with self.setting_up():
+                yield
+        finally:
+            self.check_seconds = earlier + time.monotonic() - began
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:

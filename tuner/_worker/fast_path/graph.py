@@ -101,6 +101,11 @@ class Graph:
             raise Declined
         heap.note_shape(tuple(sizes))
         is_new = prepared.audit.is_new(extremes, sizes)
+        if is_new and not prepared.audit.needs_all_rows and (rows := prepared.unpadded.telling_rows(inputs)):
+            with self._auditing, self._context.checking_once():
+                self._audit(prepared, rows, is_first=True)
+            prepared.audit.note_checked(extremes)
+            is_new, began = False, time.perf_counter()
         if is_new or prepared.audit.is_due():
             # Against the model's own Python, an audit also finds what the capture has missed.
             if not is_new and self.returns_results and prepared.program.is_pure and not torch.is_grad_enabled():

@@ -88,13 +88,24 @@ class Padding:
 
     def cut(self, inputs: Sequence[Any], group: Group) -> list[Any]:
         sizes = {**dict.fromkeys(self._rows, len(group.rows)), **dict.fromkeys(self._length, group.length)}
-        cut = [sizes.get(node.meta.get("size"), value) for node, value in zip(self._nodes, inputs)]
+        cut: list[Any] = [sizes.get(node.meta.get("size"), value) for node, value in zip(self._nodes, inputs)]
         for index in self._tokens:
             cut[index] = cut[index][:, : group.length]
         with on_one_thread():
             for index in self._by_row:
                 cut[index] = cut[index][group.rows]
         return cut
+
+    def telling_rows(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The batch at its full width, with only its longest and shortest rows and those that hold its extremes."""
+        mask = inputs[self._mask]
+        order = (mask != 0).sum(1).argsort().tolist()
+        rows = {*order[:_LEAST_SIZE], order[-1]}
+        for index in self._by_row:
+            table = inputs[index].reshape(len(mask), -1).double()
+            if table.max() > table.min() and index != self._mask:
+                rows |= {int(table.amax(1).argmax()), int(table.amin(1).argmin())}
+        return self.cut(inputs, Group(sorted(rows), mask.shape[1]))
 
     def _check(self, inputs: Sequence[Any], order: list[int], lengths: list[int]) -> None:
         """Torch runs the shortest rows and two others both ways, in fp32, so that no backend's rounding hides a gap."""
@@ -121,7 +132,11 @@ class Padding:
             if node.op == "output" and not all(map(self._is_by_row, given)):
                 raise Refusal("its outputs hold values at the padded positions, or are not by row")
             has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
-            if has_rows and sizes is not None and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target))):
+            if (
+                has_rows
+                and sizes is not None
+                and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target)))
+            ):
                 raise Refusal("it mixes the rows of a batch")
 
     def _is_by_row(self, node: fx.Node) -> bool:

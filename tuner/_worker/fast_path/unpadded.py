@@ -41,9 +41,14 @@ class Unpadded:
         padding, groups = self._padding, self._groups(inputs)
         return [padding.cut(inputs, group) for group in groups] if padding and groups else [inputs]
 
+    def telling_rows(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        """Where rows are known to stay apart, a few of them check a new range at a fraction of the batch's cost."""
+        padding, groups = self._padding, self._groups(inputs)
+        return padding.telling_rows(inputs) if padding and len(groups) > 1 else None
+
     def _groups(self, inputs: Sequence[Any]) -> list[Group]:
         try:
-            return self._padding.groups(inputs, self._context.setting_up) if self._padding else []
+            return self._padding.groups(inputs, self._context.checking_once) if self._padding else []
         except Refusal as refusal:
             self._give_up(refusal)
             return []

@@ -70,6 +70,10 @@ class Trial(Listener):
         return sum(context.setup_seconds for context in CONTEXTS)
 
     @property
+    def check_seconds(self) -> float:
+        return sum(context.check_seconds for context in CONTEXTS)
+
+    @property
     def seconds_ahead(self) -> float:
         return self._watcher.split.seconds_ahead if self._watcher else 0.0
 

@@ -75,6 +75,7 @@ class Forks:
 
 class _Replay:
     has_optimizer, trains, first_call_at, setup_seconds, seconds_ahead, problem = False, False, 0.0, 0.0, 0.0, None
+    check_seconds = 0.0
 
     def __init__(self, sample: CallSample, import_seconds: float) -> None:
         self._sample, self._import_seconds = sample, import_seconds

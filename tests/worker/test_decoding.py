@@ -1,0 +1,179 @@
+"""transformers' `generate` with OpenVINO behind it, held against the same model without."""
+
+import copy
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+
+from tests.worker.support import fast, observed
+from tuner._worker.fast_path.decoding import runtime
+
+transformers = pytest.importorskip("transformers")
+TOKENS = torch.tensor([[5, 17, 33, 9, 41, 8], [0, 0, 0, 12, 7, 60]])
+PADDED = {"input_ids": TOKENS, "attention_mask": (TOKENS > 0).long()}
+ONE = {"input_ids": TOKENS[:1], "attention_mask": torch.ones(1, 6, dtype=torch.long)}
+LENGTH = {"max_new_tokens": 8, "min_new_tokens": 8}
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=97, num_hidden_layers=2, initializer_range=0.2, pad_token_id=0, max_position_embeddings=64, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_heads": 4, "num_layers": 2}
+    config = transformers.T5Config(vocab_size=97, decoder_start_token_id=0, initializer_factor=2.0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def both(model, **options):
+    plain = copy.deepcopy(model)
+    return plain, fast(model, backend="openvino", **options)
+
+
+def written(model, inputs, **options):
+    torch.manual_seed(1)
+    return model.generate(**inputs, **LENGTH | options)
+
+
+def test_every_way_of_choosing_tokens_gives_what_it_gives_without():
+    class Streamer(list):
+        put, end = list.append, list.reverse
+
+    plain, context = both(model := llama())
+    ways = [
+        {},
+        {"do_sample": True, "top_k": 20},
+        {"num_beams": 3},
+        {"repetition_penalty": 1.5, "logits_processor": [lambda tokens, scores: scores.flip(-1)]},
+        {"stopping_criteria": [lambda tokens, scores: torch.full((len(tokens),), tokens.shape[1] > 9)]},
+    ]
+    for inputs in (ONE, PADDED):
+        for way in ways:
+            uses = context.uses
+            assert written(model, inputs, **way).equal(written(plain, inputs, **way))
+            assert context.uses >= uses + 4
+    ours, theirs = Streamer(), Streamer()
+    written(model, ONE, streamer=ours), written(plain, ONE, streamer=theirs)
+    assert [each.tolist() for each in ours] == [each.tolist() for each in theirs]
+    assert not context.refusals and len(context.prepared) == 1
+    assert observed(context, lambda: written(model, ONE)).backend == "openvino"
+
+
+def test_the_cache_is_an_ordinary_one_that_the_program_may_keep_cut_and_write_to():
+    plain, context = both(model := llama())
+    texts = []
+    for each in (model, plain):
+        first = written(each, PADDED, return_dict_in_generate=True)
+        name, cache = next((name, value) for name, value in first.items() if hasattr(value, "layers"))
+        kept = [layer.keys.clone() for layer in cache.layers]
+        cache.layers[0].values.mul_(-3)
+        mask = torch.nn.functional.pad(PADDED["attention_mask"], (0, 8), value=1)
+        second = written(each, {"input_ids": first.sequences, "attention_mask": mask}, **{name: cache})
+        texts.append((kept, second))
+    torch.testing.assert_close(texts[0], texts[1], rtol=1e-3, atol=1e-4)
+    assert context.uses == 16 and not context.refusals
+
+
+def test_an_encoder_decoder_with_padding_and_beams():
+    plain, context = both(model := t5())
+    right = {"input_ids": TOKENS.flip(1), "attention_mask": (TOKENS.flip(1) > 0).long()}
+    for inputs, way in ((ONE, {}), (right, {}), (right, {"num_beams": 2})):
+        uses = context.uses
+        got, want = (
+            written(each, inputs, output_logits=True, return_dict_in_generate=True, **way) for each in (model, plain)
+        )
+        torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
+        assert got.sequences.equal(want.sequences) and context.uses == uses + 9
+    assert not context.refusals
+
+
+def test_weights_of_16_bits_stay_so_and_write_the_text_of_fp32():
+    model = llama().bfloat16()
+    wide = copy.deepcopy(model).float()
+    context = fast(model, backend="openvino", widens=True)
+    got, want = (written(each, ONE, output_logits=True, return_dict_in_generate=True) for each in (model, wide))
+    torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
+    assert context.uses == 8 and not context.refusals and model.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("change", ["weight", "attribute", "hook", "method", "class"])
+def test_a_change_between_two_tokens_takes_effect_at_once_and_once_a_call(change, monkeypatch):
+    calls = []
+
+    def noted(module, outputs):
+        calls.append(module)
+        return -outputs
+
+    def changing(model):
+        layer, forward = model.model.layers[0], type(model.model.norm).forward
+        changes = {
+            "weight": lambda: layer.mlp.down_proj.weight.data.numpy().__imul__(-1),
+            "attribute": lambda: setattr(layer.self_attn, "scaling", 3.0),
+            "hook": lambda: layer.mlp.register_forward_hook(lambda module, _, outputs: noted(module, outputs)),
+            "method": lambda: setattr(layer.mlp, "forward", lambda states: noted(layer.mlp, states)),
+            "class": lambda: monkeypatch.setattr(
+                type(model.model.norm), "forward", lambda module, states: noted(module, forward(module, states))
+            ),
+        }
+
+        def process(tokens, scores):
+            if tokens.shape[1] == 9:
+                changes[change]()
+            return scores
+
+        outputs = written(model, ONE, logits_processor=[process], output_logits=True, return_dict_in_generate=True)
+        monkeypatch.undo()
+        count = len(calls)
+        calls.clear()
+        return outputs.logits, count
+
+    plain, context = both(model := llama())
+    torch.testing.assert_close(changing(model), changing(plain), rtol=1e-3, atol=1e-3)
+    assert context.uses == (8 if change in ("weight", "attribute") else 4) and not context.wrong_answer
+
+
+def test_what_torch_refuses_is_refused_and_other_requests_run_the_original():
+    plain, context = both(model := llama())
+    written(model, ONE)
+    with pytest.raises(IndexError):
+        written(model, {**ONE, "input_ids": TOKENS[:1] + 80})
+    options = {"output_hidden_states": True, "return_dict_in_generate": True}
+    got, want = (written(each, ONE, **options).hidden_states for each in (model, plain))
+    torch.testing.assert_close(got, want)
+    assert context.uses == 8 and not context.wrong_answer
+
+
+def test_a_wrong_runtime_is_caught_before_its_answer_is_used(monkeypatch):
+    infer = runtime._infer
+    monkeypatch.setattr(runtime, "_infer", lambda *given: [each.roll(1, -1) for each in infer(*given)])
+    plain, context = both(model := llama())
+    assert written(model, ONE).equal(written(plain, ONE))
+    assert "moved" in context.wrong_answer and not context.uses
+
+
+def test_threads_write_their_own_texts_and_a_dropped_model_is_freed():
+    plain, context = both(model := llama())
+    prompts = [{"input_ids": TOKENS[:1, :length]} for length in (3, 4, 5, 6)]
+    written(model, prompts[0])
+    texts = {}
+
+    def write(model, index):
+        texts[index] = written(model, prompts[index], max_new_tokens=30)
+
+    threads = [threading.Thread(target=write, args=(model, index)) for index in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert all(texts[index].equal(written(plain, prompts[index], max_new_tokens=30)) for index in range(4))
+    assert context.uses > 32 and not context.refusals
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect()
+    assert weight() is None
