@@ -12,13 +12,9 @@ from typing import Any
 
 from tuner._backends.interface import Backend, Kept, Runner, RuntimeReport, Source
 from tuner._core.imports import hidden
-from tuner._core.linux import cpu_flags
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 _FILE = "model.xml"
-# NNCF puts one group of layers back into floating point at a time, and runs the calibration batches after each.
-_MOST_RESTORED = 24
-_RANKING_BATCHES = 6
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 _NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 
@@ -39,11 +35,13 @@ def core() -> Any:
 def _convert(
     program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path, kept: Kept | None = None
 ) -> None:
+    from tuner._backends.support import openvino_int8
+
     ov = load()
     with hidden("openvino_telemetry"):
         model = ov.convert_model(program)
         model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
-        model = _quantized(model, calibration, kept and kept.aim) if calibration else model
+        model = openvino_int8.quantized(model, calibration, kept and kept.aim) if calibration else model
         file = folder / (f"{kept.path.name}.xml" if kept else _FILE)
         ov.save_model(model, file, compress_to_fp16=False)
         try_on_one_thread(file)
@@ -56,6 +54,7 @@ def try_on_one_thread(file: Path) -> None:
 
 def _compiled(source: Source) -> Any:
     from tuner._backends.support.exporting import convert_into, converted
+    from tuner._backends.support.openvino_int8 import saturates
 
     def compile_model(file: Path) -> Any:
         return core().compile_model(file, "CPU", properties(source.dtype))
@@ -64,7 +63,7 @@ def _compiled(source: Source) -> Any:
         if not (file := kept.path.with_suffix(".xml")).exists():
             convert_into(source, functools.partial(_convert, kept=kept), file.parent)
         return compile_model(file)
-    versions = load().__version__, (metadata.version("nncf"), _int8_saturates()) if source.dtype == "int8" else None
+    versions = load().__version__, (metadata.version("nncf"), saturates()) if source.dtype == "int8" else None
     return converted(source, _convert, lambda folder: compile_model(folder / _FILE), versions)
 
 
@@ -109,58 +108,6 @@ def properties(dtype: str) -> dict[str, Any]:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "CPU_DENORMALS_OPTIMIZATION": is_flushing(),
     }
-
-
-def _int8_saturates() -> bool:
-    """Without VNNI, an x86 CPU adds pairs of 8-bit products in 16 bits, where weights of the full range overflow."""
-    flags = cpu_flags()
-    return "sse" in flags and "vnni" not in flags
-
-
-def _quantized(model: Any, batches: list[Any], aim: Any) -> Any:
-    nncf = load("nncf")
-    has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
-    data = nncf.Dataset([[tensor.contiguous().numpy() for tensor in batch] for batch in batches])
-    model_type = nncf.ModelType.TRANSFORMER if has_attention else None
-    overflow_fix = nncf.OverflowFix.ENABLE if _int8_saturates() else None
-    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=overflow_fix)
-    common = {"subset_size": len(batches), "model_type": model_type}
-    if aim is None:
-        return nncf.quantize(model, data, **common, advanced_parameters=advanced)
-    restoring = nncf.AdvancedAccuracyRestorerParameters(
-        max_num_iterations=_MOST_RESTORED, ranking_subset_size=_RANKING_BATCHES, num_ranking_workers=1
-    )
-    return nncf.quantize_with_accuracy_control(
-        model,
-        data,
-        data,
-        _scorer(model, *aim[:2]),
-        max_drop=aim[2],
-        **common,
-        advanced_quantization_parameters=advanced,
-        advanced_accuracy_restorer_parameters=restoring,
-    )
-
-
-def _scorer(model: Any, score_rows: Any, task: str) -> Any:
-    """For NNCF: how well a model's answers agree with those of this one."""
-    import torch
-
-    exact, known = core().compile_model(model, "CPU", properties("fp32")), {}
-
-    def answer(compiled: Any, batch: list[Any]) -> torch.Tensor:
-        """Any output of a single number only shows that the others are finite."""
-        return torch.from_numpy([each for each in compiled(batch).values() if each.ndim][-1])
-
-    def score(compiled: Any, batches: Any) -> tuple[float, None]:
-        batches = list(batches)
-        for batch in batches:
-            if id(batch) not in known:
-                known[id(batch)] = answer(exact, batch)
-        got, want = [answer(compiled, each) for each in batches], [known[id(each)] for each in batches]
-        return float(score_rows(task, torch.cat(got), torch.cat(want)).mean()), None
-
-    return score
 
 
 def report(compiled: Any, *, by_weights: bool = False) -> RuntimeReport:

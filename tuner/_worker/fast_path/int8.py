@@ -27,7 +27,7 @@ from tuner._worker.fast_path.task import agreement_of, expected_by_row
 _MOST_CALIBRATED = 128
 _MOST_JUDGED = 1024
 # Layers are chosen to lose no more than this share of what may be lost, since other inputs will lose more or less.
-_AIM = {LABELS: 0.5}
+_AIM = {LABELS: 0.6}
 _USUAL_AIM = 0.9
 
 Inputs = Sequence[Any]

@@ -58,15 +58,13 @@ def by_row(task: str, got: Tensor, want: Tensor) -> Tensor:
 
 
 def expected_by_row(task: str, got: Tensor, want: Tensor) -> Tensor:
-    """The same, but smooth enough to choose layers by: each row's lead is held against every row's error."""
+    """The same, but smooth enough to choose layers by on few rows.
+
+    For labels it is the probability that does not move, which is how often two such models draw the same label.
+    """
     if task != LABELS:
         return by_row(task, got, want)
-    best, places = want.topk(2)
-    ours = got.gather(1, places)
-    leads = best[:, 0] - best[:, 1]
-    errors = (ours[:, 0] - ours[:, 1] - leads).abs()
-    # An error is as likely to widen a lead.
-    return torch.ones(()) - (errors[:, None] > leads).double().mean(1) / 2
+    return torch.minimum(got.double().softmax(1), want.double().softmax(1)).sum(1)
 
 
 def agreement_of(task: str, got: Tensor, want: Tensor) -> Agreement:

@@ -1,0 +1,83 @@
+"""Quantises an OpenVINO model through NNCF, and leaves its most sensitive layers in floating point."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tuner._backends import openvino
+from tuner._core.linux import cpu_flags
+
+# The shares of the layers that are left in floating point, in turn, until the answers agree. NNCF's own search takes
+# one layer at a time, needs ten times as long, and keeps corrections that no longer fit once a layer is put back.
+_LEFT = (0, 0.25, 0.5, 0.75)
+_WEIGHTED = ("MatMul", "Convolution", "GroupConvolution")
+_RANKING_BATCHES = 8
+
+
+def saturates() -> bool:
+    """Without VNNI, an x86 CPU adds pairs of 8-bit products in 16 bits, where weights of the full range overflow."""
+    flags = cpu_flags()
+    return "sse" in flags and "vnni" not in flags
+
+
+def quantized(model: Any, calibration: list[Any], aim: Any) -> Any:
+    """`aim` is as in `Kept`. Without one, every layer is quantised."""
+    batches = [[tensor.contiguous().numpy() for tensor in batch] for batch in calibration]
+    if aim is None:
+        return _with_ranges(model, batches, None)
+    score_rows, task, most_lost = aim
+    want, layers = _answers(model, batches), _most_sensitive_first(model, batches[:_RANKING_BATCHES])
+    tried = []
+    for count in sorted({round(share * len(layers)) for share in _LEFT}):
+        candidate = _with_ranges(model, batches, layers[:count])
+        tried.append((1 - float(score_rows(task, _answers(candidate, batches), want).mean()), count, candidate))
+        if tried[-1][0] <= most_lost:
+            break
+    return min(tried)[2]
+
+
+def _with_ranges(model: Any, batches: list[Any], left: list[str] | None) -> Any:
+    nncf = openvino.load("nncf")
+    has_attention = any(op.get_type_name() in ("ScaledDotProductAttention", "MVN") for op in model.get_ops())
+    overflow_fix = nncf.OverflowFix.ENABLE if saturates() else None
+    # Attention has no weights, so it gains little, and it loses much.
+    ignored = nncf.IgnoredScope(
+        names=left or [], types=["ScaledDotProductAttention"] * (left is not None), validate=False
+    )
+    return nncf.quantize(
+        model,
+        nncf.Dataset(batches),
+        subset_size=len(batches),
+        model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+        ignored_scope=ignored,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            overflow_fix=overflow_fix, disable_bias_correction=has_attention and left is not None
+        ),
+    )
+
+
+def _most_sensitive_first(model: Any, batches: list[Any]) -> list[str]:
+    """The layers' names. One range serves all of a layer's input, so it suffers as its peak exceeds its usual size."""
+    probed = model.clone()
+    layers = [op for op in probed.get_ordered_ops() if op.get_type_name() in _WEIGHTED]
+    probed.add_outputs([op.input_value(0) for op in layers])
+    places = [probed.get_result_index(op.input_value(0)) for op in layers]
+    peaks, sizes, compiled = torch.zeros(len(layers)), torch.zeros(len(layers)), _compiled(probed)
+    for batch in batches:
+        seen = compiled(batch)
+        inputs = [torch.from_numpy(seen[place]).abs() for place in places]
+        peaks = peaks.maximum(torch.stack([each.max() for each in inputs]))
+        sizes += torch.stack([each.mean() for each in inputs])
+    return [layers[index].get_friendly_name() for index in (peaks / sizes).argsort(descending=True, stable=True)]
+
+
+def _answers(model: Any, batches: list[Any]) -> torch.Tensor:
+    """Any output of a single number only shows that the others are finite."""
+    compiled = _compiled(model)
+    return torch.cat([torch.from_numpy([x for x in compiled(batch).values() if x.ndim][-1]) for batch in batches])
+
+
+def _compiled(model: Any) -> Any:
+    return openvino.core().compile_model(model, "CPU", openvino.properties("int8"))
