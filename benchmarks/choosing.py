@@ -1,6 +1,7 @@
 """Simulated: how well a study chooses what to export, and with how many launches.
 
-python -m benchmarks.choosing [STUDIES [CASE...]]
+python -m benchmarks.choosing                    writes the table
+python -m benchmarks.choosing STUDIES CASE...    prints some cases
 """
 
 import os
@@ -14,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import large_machine
 from benchmarks.samplers import DEFAULT
+from benchmarks.tables import store
 from tests.simulation import JOB, STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 
 KNOBS = {"A": ["a", "b", "c", "d"], "B": [1, 2, 4, 8, 16], "C": ["a", "b", "c"], "D": ["a", "b"], "E": [0, 1, 10, 100]}
@@ -82,16 +84,35 @@ CASES = {
 
 def summary(name, values):
     if name == "share":
-        return f"share of the optimum, median {statistics.median(values):.1%} and worst {min(values):.1%}"
-    return f"{name} {statistics.fmean(values):.0f}" if name == "launches" else f"{name} {statistics.fmean(values):.1%}"
+        return f"median {statistics.median(values):.1%} and worst {min(values):.1%}"
+    return f"{statistics.fmean(values):.0f}" if name == "launches" else f"{statistics.fmean(values):.1%}"
 
+
+TABLE = {
+    "none": "Whole runs on a bad machine, none",
+    "1.10x": "Whole runs, 1.10x",
+    "1.10x-bad": "Whole runs on a bad machine, 1.10x",
+    "1.10x-steps-bad": "Steps on a bad machine, 1.10x",
+    "4%": "Whole runs, 1.30x and 4%",
+    "4%-bad": "Whole runs on a bad machine, 1.30x and 4%",
+    "4%-steps": "Steps, 1.30x and 4%",
+}
+COLUMNS = {
+    "claimed": "The gain is claimed",
+    "covered": "Its interval holds the truth",
+    "small one stays": "The 4% setting stays",
+    "idle exported": "An idle setting is exported",
+    "launches": "Launches",
+}
 
 if __name__ == "__main__":
+    studies, cases, table = int(sys.argv[1]) if sys.argv[1:] else 200, sys.argv[2:], []
     with threadpool_limits(1), ProcessPoolExecutor() as pool:
-        for case in sys.argv[2:] or CASES:
-            rows = list(pool.map(CASES[case], range(int(sys.argv[1]) if sys.argv[1:] else 200)))
-            print(
-                f"simulated, {case}:",
-                ", ".join(summary(name, [row[name] for row in rows]) for name in rows[0]),
-                flush=True,
-            )
+        for case in cases or TABLE:
+            rows = list(pool.map(CASES[case], range(studies)))
+            figures = {name: summary(name, [row[name] for row in rows]) for name in rows[0]}
+            print(f"simulated, {case}: {figures}", flush=True)
+            table.append([TABLE.get(case, case), *(figures.get(name, "") for name in COLUMNS)])
+    if not cases:
+        header = ["Work, and true gains", *COLUMNS.values()]
+        store("choosing", f"Simulated, with {studies} studies in each row.", header, table)

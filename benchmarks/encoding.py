@@ -49,7 +49,13 @@ def judge_int8(model, run, texts):
     from tuner._worker.options import ModelOptions
 
     calls = []
-    with model.register_forward_pre_hook(lambda _, *call: calls.append(Call(*call).copied()), with_kwargs=True):
+
+    def record(_, args, kwargs):
+        """The answers are not needed yet, so the model is given only two tokens of each text."""
+        calls.append(Call(args, kwargs).copied())
+        return tuple(calls[-1].copied(lambda tensor: tensor[:, :2]))
+
+    with model.register_forward_pre_hook(record, with_kwargs=True):
         run(texts)
     context = Context(ModelOptions("int8", "openvino", skip_padding=True), Tolerance(None, True), trains=False)
     context.judges = True

@@ -1,6 +1,6 @@
-"""A default study of any program with empty caches, and then its export, timed from outside on other inputs.
+"""Default studies of any programs with empty caches, and then their exports, timed from outside on other inputs.
 
-python -m benchmarks.ordinary 'COMMAND TO TUNE' 'COMMAND WITH OTHER INPUTS'
+python -m benchmarks.ordinary NAME 'COMMAND TO TUNE' 'COMMAND WITH OTHER INPUTS' [NAME ...]
 """
 
 import json
@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 
+from benchmarks.tables import store, this_machine
 from tests.helpers import TUNE, environment
-from tuner._host.detect import detect
+from tuner._space.values import render
 
 
 def seconds_of(command, env):
@@ -29,13 +30,20 @@ def deployed_gain(env_file, command, env):
     return statistics.geometric_mean([plain / tuned, plain_again / tuned_again])
 
 
-if __name__ == "__main__":
-    tuned, other = map(shlex.split, sys.argv[1:])
+def row_of(name, tuned, other):
     with tempfile.TemporaryDirectory() as cache:
         models = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         env, began = environment({"XDG_CACHE_HOME": cache, "HF_HOME": models}), time.monotonic()
-        study = [*TUNE, "--steps", "--json", "--study", os.path.basename(cache), "--", *tuned]
+        study = [*TUNE, "--steps", "--json", "--study", os.path.basename(cache), "--", *shlex.split(tuned)]
         result = json.loads(subprocess.check_output(study, env=env))
-        print(f"{detect().describe()}\nstudy: {time.monotonic() - began:.0f} s. {result['reason']} {result['effects']}")
-        if result["verdict"] == "faster":
-            print(f"deployed on the other inputs: {deployed_gain(result['env_file'], other, env):.2f}x")
+        seconds = f"{time.monotonic() - began:.0f} s"
+        if result["verdict"] != "faster":
+            return [name, seconds, result["reason"], "", ""]
+        settings = ", ".join(f"`{each}={render(result['settings'].get(each))}`" for each in result["effects"])
+        gain = deployed_gain(result["env_file"], shlex.split(other), env)
+        return [name, seconds, result["reason"], settings, f"{gain:.2f}x"]
+
+
+if __name__ == "__main__":
+    rows = [row_of(*sys.argv[first : first + 3]) for first in range(1, len(sys.argv), 3)]
+    store("ordinary", this_machine("torch"), ["Program", "The study", "Its answer", "Settings", "Deployed"], rows)

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 
+from benchmarks.tables import store, this_machine
 from tuner._host.detect import detect
 from tuner._host.host import Host
 from tuner._host.ports import free_port
@@ -57,19 +58,21 @@ def main() -> None:
     }
     scenarios = {name: scenario_of(job) for name, job in jobs.items()}
 
-    def medians(rounds: int, code: str | None, figure: int) -> str:
+    def medians(rounds: int, code: str | None, figure: int) -> list[str]:
         runs: dict[str, list[float]] = {name: [] for name in scenarios}
         for _ in range(rounds):
             for name in random.sample(list(scenarios), 2):
                 command = [sys.executable, "-c", code, str(free_port())] if code else ["true"]
                 runs[name].append(float(_run(scenarios[name], host, command)[figure]))
-        return ", ".join(f"{name} {1000 * statistics.median(each):.2f} ms" for name, each in runs.items())
+        return [f"{1000 * statistics.median(each):.3g} ms" for each in runs.values()]
 
-    print(host.hardware.describe())
-    print("A whole launch of `true`:", medians(100, None, 0))
-    print("Its measured time:", medians(100, None, 1))
-    print("A batch of two tensors from a DataLoader's worker:", medians(5, _LOADER, 2))
-    print("A step of ResNet-18 on two ranks:", medians(5, _RANKS, 2))
+    rows = [
+        ["A whole launch of `true`", *medians(100, None, 0)],
+        ["Its measured time", *medians(100, None, 1)],
+        ["A batch of two tensors from a DataLoader's worker", *medians(5, _LOADER, 2)],
+        ["A step of ResNet-18 on two ranks", *medians(5, _RANKS, 2)],
+    ]
+    store("protection", this_machine("torch"), ["", "Unprotected", "Protected"], rows)
 
 
 if __name__ == "__main__":

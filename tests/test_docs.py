@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import tables
 from tests.helpers import REPOSITORY, environment, tune
 from tuner._cli.main import COMMANDS
 
@@ -78,3 +79,10 @@ def test_the_walk_through_from_python_runs(examples):
     study, use, *_ = blocks("docs/python.md", "python")
     subprocess.run([sys.executable, "-c", re.sub(r"trials=\d+", "trials=1", study) + use], check=True)
     assert Path("studies/factory-infer/best.env").exists()
+
+
+@pytest.mark.quick
+def test_the_benchmarks_tables_are_the_stored_results():
+    text = tables.PAGE.read_text()
+    stored = {file.stem for file in tables.RESULTS.iterdir()}
+    assert tables.with_current_tables(text) == text and stored == set(re.findall(r"<!-- table: (\w+)", text))

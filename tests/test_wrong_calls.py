@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,10 @@ def test_the_help_begins_with_the_trials_and_the_time_and_shows_every_option_onc
     shown = re.findall(r"^  (?:-\w, )?(--[a-z0-9-]+)", tune("--help").stdout, re.MULTILINE)
     assert shown[:2] == ["--trials", "--timeout"]
     assert sorted(shown) == sorted(["--help", *(option.opts[-1] for option in study_command.params)])
+
+
+def test_a_missing_script_is_refused_even_in_a_dry_run():
+    assert (
+        "trian.py does not exist" in tune("--steps", "--dry-run", "--", sys.executable, "-u", "trian.py", code=2).stderr
+    )
+    tune("--dry-run", "--", sys.executable, "-m", "black", "new.py")

@@ -14,6 +14,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from tests.browser import check_report
 from tests.helpers import (
     CPUS,
     METRIC,
@@ -30,7 +31,9 @@ from tests.helpers import (
     write,
 )
 from tuner._deploy import envfile
+from tuner._deploy.formats.preamble import preamble
 from tuner._host.libraries import find_libraries
+from tuner._space.plan import LaunchPlan
 
 AWKWARD = "a b $(touch hacked) 'c' \"d\" 100% \\ {mode}"
 # Open MPI's own variables would make the line too long to pass its pipes in one piece.
@@ -103,7 +106,12 @@ def test_a_launcher_fills_in_values_that_need_no_quotes(launcher):
 
 def test_when_one_instance_dies_the_rest_stop_and_its_code_is_returned(launcher):
     script = "if [ $RANK = 0 ]; then echo $$ > pid; exec sleep 600; fi; until [ -s pid ]; do sleep 0.05; done; exit 7"
-    assert subprocess.run([*launcher, "sh", "-c", script], timeout=60).returncode == 7
+    done = subprocess.run([*launcher, "sh", "-c", script], timeout=60, capture_output=True, text=True)
+    assert (
+        done.returncode == 7
+        and done.stderr.count("instance ") == 1
+        and "instance 1 of 2 exited with code 7" in done.stderr
+    )
     assert not is_alive(lines_of("pid")[0])
 
 
@@ -271,3 +279,35 @@ def test_verify_passes_then_names_differences_and_fails_once_the_gain_is_gone():
     write("job.sh", "echo cost: 3")
     failed = tune("verify", file, code=1, prefix=["taskset", "-c", str(CPUS[0])]).stdout
     assert "the gain is gone" in failed and f"CPUs: {len(CPUS)} when tuned, 1 here" in failed
+
+
+def test_the_report_of_several_instances_holds_on_a_phone(study):
+    check_report(study.parent.parent)
+
+
+def test_slurm_is_told_the_tasks_of_a_node_as_lightning_needs(study):
+    assert "#SBATCH --ntasks-per-node=2\n" in export(study, "slurm")
+
+
+def test_an_image_keeps_its_entrypoint_and_its_user(preloading):
+    lines = [line for line in tune("export", "--format", "docker").stdout.splitlines() if not line.startswith("#")]
+    assert [line.split()[0] for line in lines] == ["ARG", "RUN", "USER", "RUN", "USER", "RUN", "COPY", "CMD"]
+    assert json.loads(lines[-1].removeprefix("CMD"))[:3] == ["/bin/sh", "/opt/tune/launch.sh", "sh"]
+    note, check = (line.removeprefix("RUN ").replace("/tmp/", "./") for line in (lines[1], lines[5]))
+    assert subprocess.run(f"{note}; {check}", shell=True).returncode == 0
+    write("user-before-tune", "4321")
+    assert "RUN_AS=4321" in subprocess.run(check, shell=True, capture_output=True, text=True).stderr
+
+
+def test_an_accented_value_reaches_the_program_under_an_ascii_locale():
+    Path("accents.env").write_bytes("A=café\nTUNE_ARG_b=naïve".encode())
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [*TUNE, "run", "accents.env", "--", "sh", "-c", "echo $A {b}"]
+    assert subprocess.check_output(command, env=environment(locale)).decode() == "café naïve\n"
+
+
+def test_without_a_home_the_hook_is_unpacked_once(tmp_path):
+    script = write("launch.sh", preamble(envfile.Deployment(LaunchPlan(hooked=True))) + 'exec "$@"')
+    env = os.environ | {"XDG_CACHE_HOME": "/proc/nowhere", "TMPDIR": str(tmp_path)}
+    places = {subprocess.check_output(["sh", script, "printenv", "TUNE_HOOK"], env=env, text=True) for _ in range(2)}
+    assert [f"{path}\n" for path in tmp_path.glob("t*/*")] == list(places)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.browser import check_report
 from tests.helpers import tune, tune_json, write
 from tests.measuring import applied, measure
 from tuner._core.failures import Cause
@@ -120,6 +121,7 @@ def test_the_gate_follows_the_references_tokens(shift, same_text):
 def test_a_study_gives_tokens_a_second_and_holds_the_first_token_to_its_limit():
     factory("Workload(Tiny(), torch.tensor([[1, 2]]), call=write)", OWN_LOOP)
     result = tune_json("--target", "generate", "--workload", "f.py:build", "--trials", 1, "--max-first-token", "1us")
+    check_report()
     assert result["throughput"]["unit"] == "tokens/s" and result["latency"]["baseline"]["first_token"] > 1e-6
     assert "a first token after" in str(result["warnings"])
 
@@ -147,3 +149,8 @@ def test_a_call_that_never_calls_the_model_is_refused():
 )
 def test_a_wrong_call_is_refused(arguments, message):
     assert message in tune(*arguments, code=2).stderr
+
+
+def test_openvino_is_seen_to_write_the_same_text():
+    measured = measure(factory(f"Workload({DECODER}, {{'input_ids': torch.tensor([[5, 6, 7]])}})"), "backend=openvino")
+    assert applied(measured)["backend"] == "openvino" and measured.sample.same_text

@@ -321,3 +321,21 @@ def test_the_hook_reaches_every_export_and_is_read_back():
     for name, mark in marks.items():
         assert mark in Path(exported(name, dtype="bf16")).read_text()
         assert mark not in Path(exported(name, huge_pages=True)).read_text()
+
+
+def test_an_unedited_classifier_is_seen_to_skip_its_padding():
+    code = """
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = nn.Embedding(9, 64), nn.Linear(64, 4)
+    def forward(self, input_ids, attention_mask):
+        return (self.layer(self.words(input_ids)) * attention_mask[..., None]).sum(1)
+model, mask = Pooled().eval(), (torch.arange(200) < torch.tensor([200, 3, 190, 4, 5, 6])[:, None]).long()
+with torch.no_grad():
+    while True:
+        model(input_ids=torch.randint(1, 9, mask.shape) * mask, attention_mask=mask)
+        time.sleep(0.01)
+"""
+    measured = measure(program(code), "skip_padding=true")
+    assert applied(measured)["padding"] == "skipped" and measured.reference.survey.can_skip_padding

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.browser import check_report
 from tests.helpers import lines_of, needs_ipex, tune, tune_json, write
 from tests.measuring import program
 from tuner._core.failures import Cause
@@ -119,6 +120,7 @@ def test_a_real_gain_goes_from_its_diagnosis_through_faster_to_tune_run():
     command = program(f"import copy{IN_16_BITS}").command
     write("space.toml", "[settings]\ndtype = ['bf16', 'fp32']")
     result = tune_json("--steps", "--space", "space.toml", "--timeout", "80s", "--", *command, "1000000")
+    check_report()
     assert (result["verdict"], result["diagnosis"]["dtype"], result["env"]["TUNE_DTYPE"]) == ("faster", "bf16", "fp32")
     assert result["applied"]["dtype"] == "fp32" and not result["warnings"]
     was_used, error = tune("run", result["env_file"], "--", *command, "3").stdout.split()

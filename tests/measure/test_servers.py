@@ -14,6 +14,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from tests.browser import check_report
 from tests.helpers import REPOSITORY, TUNE, environment, free_port, needs_two_cpus, tune, tune_json, wait_until, write
 from tests.measuring import applied, measure
 from tuner._api.work import read_work
@@ -48,8 +49,8 @@ def test_a_study_holds_a_rate_and_stores_no_header():
     assert result["throughput"]["unit"] == "requests/s" and 0 < result["throughput"]["baseline"] < 500
     assert result["late"]["of"] >= 473 and result["latency"]["baseline"]["p99"] < 1
     assert "differ from one another in pid" in str(result["warnings"])
-    tune("report")
-    assert "Latency against the rate" in Path("studies/queue_server-serve/report.html").read_text()
+    check_report()
+    assert "Latency against the rate" in Path("checked.html").read_text()
     assert not [path for path in Path("studies").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert "header Authorization" in tune("verify", result["env_file"], code=2).stderr
     manifest = yaml.safe_load(tune("export", "--format", "k8s").stdout)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.browser import check_report
 from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
 from tests.measuring import applied, measure
 from tuner._host.detect import detect
@@ -41,6 +42,7 @@ def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
     write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'")
     result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml", *BRIEFLY)
+    check_report()
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
     assert stored_trials("mlp-infer")[1].user_attrs["applied"]["dtype"] == "int8"
     ask = "from importlib.metadata import version; print(version('torch'))"

@@ -1,14 +1,16 @@
 """The report and the dashboard, in a real browser; CSV and MLflow."""
 
-import contextlib
 import csv
 import itertools
 import json
 import re
 import shutil
+from pathlib import Path
 
+import optuna
 import pytest
 
+from tests.browser import browser_page, check_report
 from tests.helpers import METRIC, free_port, knob_study, needs, start, tune, tune_json, write
 
 HOSTILE = '=1+1</script><img src=x onerror="window.hacked=1">```[red]'
@@ -22,18 +24,6 @@ def folder(tmp_path_factory):
     shown = tune("--space", "s.toml", *METRIC, "--", "sh", "-c", script, "{mode}", cwd=folder).stdout
     assert HOSTILE in shown
     return folder
-
-
-@contextlib.contextmanager
-def browser_page():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
-        yield page
-        browser.close()
 
 
 @needs("chromium")
@@ -74,7 +64,7 @@ def test_the_terminal_leads_with_the_verdict_and_keeps_the_rest_for_verbose():
     study = [*METRIC, "--set", "knob=1,5", "--trials", 3, "--", "sh", "-c", "echo cost: $((10 - {knob}))"]
     plain, verbose = tune(*study), tune("--verbose", *study)
     assert plain.stdout.split()[0] == "Faster:" and "tune run studies/sh-metric/best.env -- sh -c" in plain.stdout
-    for text in ("Left out", "seen in the running process"):
+    for text in ("Left out", "Seen in the running process"):
         assert text in verbose.stdout + verbose.stderr and text not in plain.stdout + plain.stderr
 
 
@@ -89,7 +79,10 @@ def test_the_dashboard_shows_the_note_figures_and_artifacts(folder):
             assert "TUNE_FORMAT=1" in page.request.get(f"{address}/artifacts/1/{artifact['artifact_id']}").text()
             page.goto(f"{address}/dashboard/studies/1")
             page.get_by_text("READ THE NOTE TAB FIRST").first.wait_for()
-            page.goto(f"{address}/dashboard/studies/1/note")
+            pointer = page.locator("#tune-pointer")
+            pointer.wait_for()
+            assert pointer.bounding_box()["y"] < 1000
+            pointer.click()
             page.get_by_text("Trust this note.").first.wait_for()
             assert HOSTILE in page.inner_text("body") and page.evaluate("window.hacked") is None
     finally:
@@ -127,3 +120,24 @@ def test_mlflow_gets_a_parent_run_and_a_child_a_trial(monkeypatch, tmp_path):
 def test_an_unreachable_mlflow_costs_a_warning():
     result = tune_json("--mlflow", f"http://127.0.0.1:{free_port()}", *knob_study())
     assert result["verdict"] == "faster" and "MLflow" in result["warnings"][-1]
+
+
+def test_the_report_of_a_study_with_a_crash_holds_on_a_phone(folder):
+    check_report(folder)
+
+
+def test_from_another_folder_and_after_a_rename_the_report_names_files_that_exist(folder):
+    storage = f"sqlite:///{shutil.copy(folder / 'studies/tune.db', 'copy.db')}"
+    optuna.copy_study(from_study_name="sh-metric", from_storage=storage, to_storage=storage, to_study_name="renamed")
+    for name in ("sh-metric", "renamed"):
+        tune("report", "--storage", storage, "--study", name, "-o", "report.html")
+        page = Path("report.html").read_text()
+        assert Path(re.search(r'id="deploy">tune run (\S+)', page)[1]).is_file() and "&lt;b&gt;oops" in page
+
+
+def test_a_study_that_is_not_over_shows_the_command_that_resumes_it():
+    command = ["--", "sh", "-c", "sleep 0.4; echo cost: $((10 - {knob}))", "--api-key", "hunter2-secret"]
+    assert not tune_json(*METRIC, "--set", "knob=1,2,5", "--timeout", "6s", *command)["conclusive"]
+    tune("report", "-o", "report.html")
+    page = Path("report.html").read_text()
+    assert "--set knob=1,2,5" in re.search('id="resume">tune (.*)', page)[1] and "hunter2" not in page

@@ -11,6 +11,7 @@ from tests.machines import AVX2, EVERYTHING, amx_xeon, machine, write_sysroot
 from tuner._deploy import envfile
 from tuner._deploy.formats.launcher import awk_variables
 from tuner._host.detect import detect
+from tuner._host.host import Host
 from tuner._host.sysfs import parse_list
 from tuner._space.catalog import CATALOG
 from tuner._space.layout import Layout, Unfit, place
@@ -123,7 +124,9 @@ def test_a_vm_with_a_socket_for_each_cpu_gets_every_count():
 
 
 def test_sierra_forest_has_bf16_and_newer_levels_have_their_names():
-    space = narrow(SPACE, Context(machine([[8]], flags=f"{AVX2} avx_vnni avx_ne_convert"), EVERYTHING), {})
+    # Linux does not list the flag that gives it bf16.
+    listed, software = machine([[8]], flags=f"{AVX2} avx_vnni"), replace(EVERYTHING, unlisted_flags=("avx_ne_convert",))
+    space = narrow(SPACE, Context(Host.of("", listed, software).hardware, software), {})
     assert "bf16" in space.axes["dtype"].values and space.context.hardware.identity()["ISA"] == "AVX2_VNNI"
     assert (
         list(map(CATALOG["isa"].parse, ["avx512_core_amx_fp16", "AVX10_1_512_AMX_FP16"]))
@@ -191,3 +194,11 @@ def test_a_layout_that_does_not_fit_is_refused(tmp_path):
         "plan", "--sysroot", root, "--set", "instances_per_socket=8", "--set", "threads_per_instance=20", code=2
     )
     assert "do not fit on 56" in refused.stderr
+
+
+def test_on_graviton_a_script_gets_fast_math_and_the_operator_cache_and_a_plain_command_only_the_cache():
+    def searched(*, hooked):
+        context = Context(machine([[8]], flags="asimd sve bf16"), EVERYTHING, ("python", "x.py"), hooked=hooked)
+        return {axis.name for axis in narrow(SPACE, context, {}).searched} & {"onednn_fpmath", "ideep_cache"}
+
+    assert searched(hooked=True) == {"onednn_fpmath", "ideep_cache"} and searched(hooked=False) == {"ideep_cache"}

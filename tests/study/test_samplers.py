@@ -103,9 +103,19 @@ def test_a_short_study_tries_every_backend_and_the_table_says_why_others_were_no
 
     result, _ = simulate(large_space("dtype=fp32"), SimulatedMeasurer(Machine(cost)), 13)
     rows = {row.backend: row for row in result.backends}
-    assert result.backends[0].backend == "traced" and rows["traced"].speedup == pytest.approx(2, rel=0.15)
+    # A backend is not credited with the luck of its best trial, nor with that trial's other settings.
+    assert result.plan.settings["backend"] == "traced" and (rows["eager"].speedup, rows["eager"].basis) == (
+        1,
+        "baseline",
+    )
+    assert all(
+        row.speedup in (None, pytest.approx(2 if name == "traced" else 1, rel=0.15)) for name, row in rows.items()
+    )
     assert rows["packed"].refused == "it was wrong" and "[openvino] extra" in rows["openvino"].refused
-    assert all(rows[name].speedup for name in ("eager", "ipex", "traced_onednn", "ipex_traced", "compile"))
+    assert all(
+        rows[name].dtype and not rows[name].refused
+        for name in ("eager", "ipex", "traced_onednn", "ipex_traced", "compile")
+    )
 
 
 @pytest.mark.parametrize("is_frozen", [True, False])

@@ -11,8 +11,7 @@ from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
-from tuner._results.front import pareto_front
-from tuner._results.result import Interval, Limits, Trial
+from tuner._results.result import Interval, Limits
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.space import key_of
@@ -127,14 +126,6 @@ def test_the_recorded_core_sweep_is_a_plateau():
     with outside_data("resnet50-core-sweep.csv").open() as file:
         first, last = plateau([float(row["latency"]) for row in csv.DictReader(file)])
     assert 10 <= first + 1 <= 12 and last + 1 >= 20
-
-
-def test_the_front_holds_what_was_measured():
-    def trial(number, throughput, p99, baseline_cost):
-        return Trial(number, {}, "complete", 0, Sample(1, throughput, p99=p99), baseline_cost)
-
-    front = pareto_front([trial(0, 100, 1, 1), trial(1, 200, 3, 2), trial(2, 150, 0.6, 0.5)])
-    assert [(each.number, each.sample.p99) for each in front] == [(2, 0.6), (1, 3)]
 
 
 def test_a_sharp_optimum_is_no_plateau():

@@ -1,6 +1,7 @@
 """Converted models on disk."""
 
 import copy
+import errno
 import os
 import signal
 import time
@@ -86,3 +87,13 @@ def test_the_oldest_entries_make_room(monkeypatch):
 def test_a_cache_that_cannot_be_made_costs_only_time():
     Path("tune").write_text("a file in the way")
     assert cache.cached("key", lambda folder: (folder / "model").write_text("whole"), read) == "whole"
+
+
+def test_it_works_on_a_file_system_without_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(cache.fcntl, "flock", refuse)
+    with ThreadPoolExecutor(4) as pool:
+        texts = pool.map(lambda _: cache.cached("a", lambda to: (to / "model").write_text("x"), read), range(4))
+    assert list(texts) == ["x"] * 4 and list(entries()) == ["a"]

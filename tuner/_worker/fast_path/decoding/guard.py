@@ -91,12 +91,12 @@ class DecodingGuard(StandIn):
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _AUDITING.is_on or self._must_step_aside():
             return self._original(args, kwargs)
-        if not self._is_a_step(args, kwargs):
+        if (step := self._as_a_step(args, kwargs)) is None:
             is_other = self._others is not None and not stock.is_in_generate()
             return self._others.serve(args, kwargs) if self._others and is_other else self._original(args, kwargs)
         problem: Exception | None = None
         try:
-            return self._by_runtime(kwargs)
+            return self._by_runtime(step)
         except Declined:
             pass
         except Exception as error:
@@ -111,15 +111,24 @@ class DecodingGuard(StandIn):
 
     def prepare(self, call: Call) -> None:
         """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
-        if self._is_a_step(*call) and not self._must_step_aside():
-            with contextlib.suppress(Declined, Refusal):
-                self._prepared_for(taken_apart(call.kwargs))
-        elif self._others and not stock.is_in_generate():
-            self._others.prepare(call)
+        if (step := self._as_a_step(*call)) is None:
+            if self._others and not stock.is_in_generate():
+                self._others.prepare(call)
+        elif not self._must_step_aside():
+            try:
+                self._prepared_for(taken_apart(step))
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
 
-    def _is_a_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        has_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
-        return not args and has_cache != self._is_encoder and kwargs.get("return_dict") is not False
+    def _as_a_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """The call's arguments by name, if it is of the kind that `generate` makes."""
+        has_cache, first = any(kwargs.get(name) is not None for name in CACHE_NAMES), self._host().main_input_name
+        if has_cache == self._is_encoder or kwargs.get("return_dict") is False:
+            return None
+        if len(args) == 1 and first not in kwargs:
+            return {first: args[0], **kwargs}
+        return None if args else kwargs
 
     def _leave(self, problem: Exception) -> None:
         # Any other refusal is about one call, or one form of call.
