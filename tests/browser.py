@@ -15,10 +15,12 @@ _SCREENS = [
 _FAULTS = """() => [...document.querySelectorAll("[data-figure]")].flatMap(chart => {
     const frame = chart.getBoundingClientRect(), boxOf = part => part.getBoundingClientRect();
     const marks = [...chart.querySelectorAll(".plot .point, .overplot .point, .js-line")].map(boxOf);
-    const isDrawn = marks.some(box => box.width + box.height > 2) && boxOf(chart.querySelector(".nsewdrag")).width > 100;
+    const hasRoom = boxOf(chart.querySelector(".nsewdrag")).width > 100;
+    const isDrawn = hasRoom && marks.some(box => box.width + box.height > 2);
     const texts = [...chart.querySelectorAll("text")].filter(text => text.textContent.trim() && boxOf(text).width);
     const outside = texts.filter(text => boxOf(text).left < frame.left - 1 || boxOf(text).right > frame.right + 1);
-    return [...(isDrawn ? [] : ["blank"]), ...outside.map(text => text.textContent)].map(each => `${chart.id}: ${each}`);
+    const faults = [...(isDrawn ? [] : ["blank"]), ...outside.map(text => text.textContent)];
+    return faults.map(each => `${chart.id}: ${each}`);
 })"""
 
 

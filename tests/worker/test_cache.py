@@ -77,7 +77,7 @@ def test_a_builder_that_is_killed_leaves_no_entry():
 
 
 def test_the_oldest_entries_make_room(monkeypatch):
-    monkeypatch.setattr(cache, "_MOST_BYTES", 60)
+    monkeypatch.setattr(cache, "_MOST_BYTES", 45)
     for age, name in enumerate("abc"):
         cache.cached(name, lambda folder: (folder / "model").write_text("x" * 10), read)
         os.utime(f"tune/models/{name}", (age, age))

@@ -8,16 +8,23 @@ _BANNER = b"""
 <a id="tune-pointer" style="position: fixed; z-index: 9999; bottom: 0; left: 0; right: 0; padding: 10px;
 display: none; text-align: center; font: 15px system-ui; color: #fff; background: #1d4ed8">
 The confirmed result and the speed-ups are in this study's note. The best trial here is unconfirmed.</a>
-<script>setInterval(() => {
+<script src="/tune-pointer.js"></script>
+"""
+# The dashboard allows no script within a page.
+_SCRIPT = b"""
+setInterval(() => {
   const pointer = document.getElementById("tune-pointer"), study = location.pathname.match(/.*\\/studies\\/\\d+/);
   pointer.style.display = study && !location.pathname.endsWith("/note") ? "block" : "none";
   if (study) pointer.href = study[0] + "/note";
-}, 200)</script>
+}, 200)
 """
 
 
 def with_pointer(dashboard: WSGIApplication) -> WSGIApplication:
     def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] == "/tune-pointer.js":
+            start_response("200 OK", [("Content-Type", "text/javascript")])
+            return [_SCRIPT]
         if not environ["PATH_INFO"].startswith("/dashboard"):
             return dashboard(environ, start_response)
         # The page is another than the file that these would be held against.

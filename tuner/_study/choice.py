@@ -165,6 +165,10 @@ class Choice:
             return -TIE if settings == smaller else 0
 
         contest = self._contest
+        # The model knows a count that never ran only from its neighbours, and a plateau begins abruptly.
+        is_unknown = contest.may_win(smaller) and key_of(smaller) not in contest.measured
+        if is_unknown and self._comparisons < self._most and self._experiment.can_spare_time_for(1 + RESERVED_LAUNCHES):
+            self._measure(smaller, fastest)
         while contest.may_win(smaller) and self._compare(fastest, [smaller], price):
             pass
         if not contest.may_win(smaller) or key_of(smaller) not in contest.measured:

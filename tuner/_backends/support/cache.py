@@ -58,11 +58,13 @@ def cached(name: str, build: Callable[[Path], None], load: Callable[[Path], T]) 
             build(Path(scratch))
             return load(Path(scratch))
     entry = root / name
-    with _locked(entry, wait=True):
+    with _locked(entry, wait=True) as is_alone:
         if _is_whole(entry):
             with contextlib.suppress(OSError):
                 os.utime(entry)
                 return load(entry)
+        for left_by_a_crash in root.glob(f"{name}.draft*") if is_alone else ():
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=f"{name}.draft", dir=root) as scratch:
             draft = Path(scratch, "entry")
             draft.mkdir()
@@ -95,7 +97,9 @@ def slowest(name: str, seconds: float) -> float:
 
 
 @contextlib.contextmanager
-def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
+def _locked(entry: Path, *, wait: bool) -> Iterator[bool]:
+    """It gives whether the lock is really held."""
+    is_held = True
     with entry.with_suffix(".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -103,7 +107,8 @@ def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-        yield
+            is_held = False
+        yield is_held
 
 
 def make_room(root: Path) -> None:

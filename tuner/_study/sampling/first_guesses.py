@@ -96,8 +96,11 @@ def _host(space: Space, leader: Settings) -> Iterator[Settings | None]:
 
 
 def _fast_math(space: Space, leader: Settings) -> Iterator[Settings | None]:
-    """It acts on torch's own fp32 kernels, so screening, which has no new process, cannot try it."""
-    if choice := _choice(space, _FAST_MATH):
+    """It acts on torch's own fp32 kernels, so screening, which has no new process, cannot try it.
+
+    On AMX, bf16 as the dtype gives more, so there it is left to the search.
+    """
+    if "ADVANCED_SIMD" in space.context.hardware.isa_levels and (choice := _choice(space, _FAST_MATH)):
         yield _with_an_allocator(space, space.start | choice)
 
 
