@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import threading
 import weakref
 
@@ -177,3 +178,49 @@ def test_threads_write_their_own_texts_and_a_dropped_model_is_freed():
     del model
     gc.collect()
     assert weight() is None
+
+
+CACHE_CHANGES = {
+    "data": lambda cache: cache.layers[0].values.data.mul_(-3),
+    "new data": lambda cache: setattr(cache.layers[0].values, "data", cache.layers[0].values * -3),
+    "numpy": lambda cache: cache.layers[0].values.numpy().fill(1),
+    "a flat view": lambda cache: cache.layers[0].values.view(-1).zero_(),
+    "its own update": lambda cache: setattr(
+        cache, "update", lambda k, *a, **kw: type(cache).update(cache, -k, *a, **kw)
+    ),
+}
+
+
+@torch.no_grad()
+def test_a_loop_of_the_programs_own_may_do_anything_to_its_cache_or_to_attention(monkeypatch):
+    name = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
+
+    def step(model, cache, length=1):
+        return model(input_ids=TOKENS[:1, :length], **{name: cache}).logits
+
+    def after(change, model):
+        cache = transformers.DynamicCache()
+        step(model, cache, 6)
+        snapshot = copy.copy(cache)
+        snapshot.layers = list(map(copy.copy, cache.layers))
+        step(model, cache)
+        change(cache)
+        logits = step(model, cache), step(model, snapshot)
+        monkeypatch.undo()
+        return logits
+
+    def patched(owner, attribute):
+        own = getattr(owner, attribute)
+        return lambda _: monkeypatch.setattr(owner, attribute, lambda *a, **kw: -own(*a, **kw))
+
+    plain, context = both(model := llama())
+    for change in (*CACHE_CHANGES.values(), patched(torch.nn.functional, "scaled_dot_product_attention")):
+        torch.testing.assert_close(after(change, model), after(change, plain), rtol=1e-3, atol=1e-3)
+    assert context.uses >= 20 and not context.wrong_answer
+
+
+def test_a_long_text_grows_its_cache_in_place(monkeypatch):
+    monkeypatch.setattr(runtime, "_LONG_TEXT", 8)
+    plain, context = both(model := llama())
+    assert written(model, PADDED, max_new_tokens=30).equal(written(plain, PADDED, max_new_tokens=30))
+    assert context.uses > 8 and not context.refusals

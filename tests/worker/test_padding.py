@@ -59,6 +59,8 @@ ENDS = {
     "the last position": lambda states, mask: states[:, -1] * 1,
     "every position": lambda states, mask: states * 1,
     "divided by the width": lambda states, mask: states[:, 0] / mask.shape[1],
+    "a maximum that the padding may win": lambda states, mask: ((states + 9) * mask[..., None]).amax(1),
+    "the same with its places": lambda states, mask: ((states + 9) * mask[..., None]).max(1)[0],
     "a softmax over the rows": lambda states, mask: states[:, 0].softmax(0),
     "a rare effect of the other rows": lambda states, mask: states[:, 0] * (1 + (mask.sum() > 2000)),
 }
@@ -69,8 +71,8 @@ ENDS = {
 def test_a_model_whose_answers_depend_on_the_padding_or_the_other_rows_keeps_them(end, capsys):
     plain = copy.deepcopy(model := Pooled(ENDS[end]).eval())
     context = fast(model, backend="packed", skip_padding=True)
-    for lengths in ([20, 20, 20], LENGTHS, LENGTHS * 9):
-        inputs = batch(lengths)
+    few = {name: nn.functional.pad(each, (0, 80)) for name, each in batch([3, 3, 2]).items()}
+    for inputs in (batch([20, 20, 20]), few, batch(LENGTHS), batch(LENGTHS * 9)):
         torch.testing.assert_close(model(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
     assert context.uses and not context.wrong_answer and "the padding is still computed" in capsys.readouterr().err
 

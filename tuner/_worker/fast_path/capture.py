@@ -172,6 +172,7 @@ def _own_copy(module: fx.GraphModule) -> fx.GraphModule:
         copy.type = None
         if isinstance(value, torch.Tensor):
             copy.meta["sizes"] = [_formula(size) for size in value.shape]
+            copy.meta["holds_fractions"] = value.is_floating_point()
         elif isinstance(value, torch.SymInt):
             size = copy.meta["size"] = _formula(value)
             copies[node] = size if isinstance(size, int) else givers.setdefault(size, copy)

@@ -21,9 +21,14 @@ _TOKENS_A_GROUP = 12
 _MOST_TOKENS_A_THREAD = 512
 # Dynamo's graph of free sizes holds from this size on.
 _LEAST_SIZE = 2
-# A row with more than this many times as much padding as any that was checked is checked too.
+# A row with this many times as much padding as any that was checked, or so much shorter, is checked too.
 _MARGIN = 4
 _EXACT = Tolerance(None, is_lossy=False)
+# What may drop the length from fractions. If padding reaches one of these, it does so at every call and is seen. It
+# would reach a maximum only now and then.
+_ALONG_THE_LENGTH = re.compile("getitem|select|index_select|gather|sum|mean|matmul|bmm|einsum|.*attention.*")
+# Of the operators with several results, these choose by value.
+_ORDERING = re.compile("max|min|median|mode|sort|topk|kth")
 # These take only a tensor's dtype.
 _LIKE = re.compile("new_.*|to|type_as")
 
@@ -53,8 +58,8 @@ class Padding:
         self._rows = {sizes[index][0] for index in self._by_row}
         self._length = {sizes[index][1] for index in self._tokens}
         self._require_rows_apart()
-        # By what the padded positions held: the most of them in a row, with which trimming changed nothing.
-        self._checked: dict[tuple[Any, ...], int] = {}
+        # By what the padded positions held: the most padding and the shortest row with which trimming changed nothing.
+        self._checked: dict[tuple[Any, ...], tuple[int, int]] = {}
 
     def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
         """None if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
@@ -72,11 +77,13 @@ class Padding:
         fillers = tuple(tuple(inputs[index][is_padding].unique().tolist()) for index in self._tokens)
         if any(len(values) > 1 for values in fillers):
             return []
-        most = width - lengths[order[-1]]
-        if most > _MARGIN * self._checked.get(fillers, -1):
+        # One group shows nothing about the other rows.
+        kind, shortest = (fillers, len(groups) > 1), lengths[order[-1]]
+        most, least = self._checked.get(kind, (-1, width))
+        if width - shortest > _MARGIN * most or _MARGIN * shortest < least:
             with setting_up():
                 self._check(inputs, order, lengths)
-            self._checked[fillers] = most
+            self._checked[kind] = max(most, width - shortest), min(least, shortest)
         return groups
 
     def run(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], groups: list[Group]) -> list[Any]:
@@ -138,6 +145,12 @@ class Padding:
                 and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target)))
             ):
                 raise Refusal("it mixes the rows of a batch")
+            long = [x for x in given if x.meta.get("holds_fractions") and _mentions(x.meta["sizes"], self._length)]
+            if long and node.op != "output" and "size" not in node.meta and not _mentions(sizes or (), self._length):
+                name = str(getattr(node.target, "__name__", node.target))
+                is_split = sizes is None and not _ORDERING.search(name)
+                if not (is_split or _ALONG_THE_LENGTH.fullmatch(name) or _LIKE.fullmatch(name)):
+                    raise Refusal(f"it takes {name} over a row, which the padding could win")
 
     def _is_by_row(self, node: fx.Node) -> bool:
         sizes = node.meta.get("sizes") or [None]

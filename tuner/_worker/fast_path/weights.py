@@ -35,7 +35,7 @@ class _Memory:
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage = storage
         self.weights: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self.watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self.watches: weakref.WeakSet[Watch | Doorbell] = weakref.WeakSet()
 
     def has_other_holders(self) -> bool:
         """Whether an array or another tensor lies on it, through which it can be written at any time."""
@@ -84,6 +84,17 @@ class Watch:
                 self.open.add(memory)
                 return True
         return list(map(_Base.stride, self._weights)) != self._strides
+
+
+class Doorbell:
+    """Tells whether a tensor's memory has been reached in a way that could write to it without a trace."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        _watch_doors()
+        storage = _storage_of(tensor)
+        self._memory = _MEMORIES.setdefault(storage._cdata, _Memory(storage))
+        self._memory.watches.add(self)
+        self.open: set[_Memory] = set()
 
 
 def _without_doors(memories: list[_Memory]) -> set[_Memory]:

@@ -81,6 +81,7 @@ class DecodingGuard(StandIn):
         super().__init__(model, context)
         self._is_encoder = not model.can_generate()
         self._stock: stock.Stock | None = None
+        self._places: stock.Places = {}
         self._forms: dict[Form, _Prepared | None] = {}
         self._preparations, self._is_off, self._dtype = 0, False, model.dtype
         if not self._is_encoder and model.config.is_encoder_decoder:
@@ -195,6 +196,8 @@ class DecodingGuard(StandIn):
             raise Declined
         if step.sizes.get("source", 0) > prepared.runtime.longest:
             raise Declined
+        if any(each.dtype is not self._dtype for each in (*step.past, *step.across)):
+            raise Declined
         extremes: Extremes = {name: (0, size) for name, size in step.sizes.items()}
         for name, tensor in step.tensors.items():
             # Once the cache has what follows from them, the encoder's outputs are not read.
@@ -261,10 +264,10 @@ class DecodingGuard(StandIn):
 
     def _prepare(self, model: Any, own: Step) -> _Prepared:
         context, options, step = self._context, self._context.options, with_mask(own)
-        self._stock, self._dtype = self._stock or stock.Stock(model), model.dtype
+        self._stock, self._dtype = self._stock or stock.Stock(model, self._places), model.dtype
         if self._dtype is not torch.float32 and not (self._dtype in REDUCED.values() and options.names_dtype):
             raise Refusal(f"it computes in {str(self._dtype).removeprefix('torch.')}, and no other dtype was named")
-        with stock.libraries_only():
+        with stock.libraries_only(self._places):
             outputs, want, _ = self._in_fp32(own)
         fields = list(outputs) if isinstance(outputs, dict) else []
         if not fields or not set(fields[1:]) <= {own.form.cache_name, "encoder_last_hidden_state"}:
@@ -278,7 +281,7 @@ class DecodingGuard(StandIn):
             name, lambda folder: in_converter(convert, job, folder), lambda folder: Runtime(folder, options.dtype)
         )
         self._preparations += 1
-        self._stock = stock.Stock(model)
+        self._stock = stock.Stock(model, self._places)
         positions = next(filter(None, (getattr(model.config, each, None) for each in _POSITIONS)), math.inf)
         greatest = {name: _greatest(model, name, positions) for name in step.tensors}
         audit = Audit(context.tolerance, is_scheduled=not context.is_trial)

@@ -20,10 +20,13 @@ from tuner._backends import openvino
 from tuner._backends.interface import Refusal, RuntimeReport
 from tuner._worker.fast_path.decoding.convert import ACROSS, FACTS, MODEL
 from tuner._worker.fast_path.decoding.step import Results, Step
+from tuner._worker.fast_path.decoding.stock import is_in_generate
+from tuner._worker.fast_path.weights import Doorbell
 
-# The cache's memory is made for this many times the tokens that it has, so that most steps copy only their own.
+# As in torch, each step's cache is a new copy. For a long text that would cost as much as the step, so within
+# `generate` it then grows in place, in memory for this many times its tokens.
+_LONG_TEXT = 512
 _ROOM = 1.5
-_LEAST_ROOM = 64
 
 
 class Runtime:
@@ -51,9 +54,11 @@ class _Handed:
     def __init__(self, tensors: Sequence[Tensor] = (), bases: Sequence[Tensor] = ()) -> None:
         self._tensors, self._bases = tensors, bases
         self._versions = [each._version for each in bases]
+        self._doorbells = list(map(Doorbell, bases))
 
     def are(self, tensors: Sequence[Tensor]) -> bool:
         is_same = len(tensors) == len(self._tensors) > 0 and all(map(operator.is_, tensors, self._tensors))
+        is_same = is_same and not any(each.open for each in self._doorbells)
         return is_same and [each._version for each in self._bases] == self._versions
 
 
@@ -66,6 +71,8 @@ class Text:
         self._past, self._across = _Handed(), _Handed()
         self._cache: Tensor | None = None
         self.across: list[Tensor] = []
+        # The same, once the request has been given them.
+        self._arrays: list[Any] | None = None
 
     def load(self, step: Step) -> None:
         """Brings OpenVINO's cache in line with the program's."""
@@ -77,7 +84,8 @@ class Text:
                 state.state = openvino.load().Tensor(_array(tensor))
         if not self._across.are(step.across):
             self._require_shapes(step.across, len(self._states), step.sizes["rows"], step.sizes.get("source"))
-            self.across = [each.float().contiguous() for each in step.across]
+            self.across = [each.to(torch.float32, copy=True).contiguous() for each in step.across]
+            self._across, self._arrays = _Handed(), None
         # Until the results are handed over, the two caches differ.
         self._past = _Handed()
 
@@ -92,7 +100,11 @@ class Text:
         beams = torch.arange(step.sizes["rows"], dtype=torch.int32).numpy()
         if self._across_request and not self.across:
             self.across = _infer(self._across_request, [*arrays, beams])
-        output, added = _infer(self._request, [*arrays, *map(_array, self.across), beams])
+        if self._arrays is None:
+            self._arrays = list(map(_array, self.across))
+            _give(self._request, self._arrays, len(arrays))
+        _give(self._request, [beams], len(arrays) + len(self.across))
+        output, added = _infer(self._request, arrays)
         return Results(output, added, self.across)
 
     def hand_over(self, step: Step, added: Tensor, dtype: torch.dtype) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -100,17 +112,20 @@ class Text:
         before, length = step.sizes["past"], step.sizes["all"]
         # What is made in inference mode does not count the writes to it.
         with torch.inference_mode(False):
-            if self._cache is None or self._cache.shape[3] < length:
-                room = int(_ROOM * length) + _LEAST_ROOM
+            earlier, grows_in_place = self._cache, length > _LONG_TEXT and is_in_generate()
+            if self._cache is None or self._cache.shape[3] < length or not grows_in_place:
+                room = int(_ROOM * length) if grows_in_place else length
                 self._cache = torch.empty(*added.shape[:3], room, added.shape[4], dtype=dtype)
-                for place, tensor in zip(self._cache, step.past):
-                    place[:, :, :before] = tensor
+                if step.past:
+                    self._cache[:, :, :, :before] = (
+                        torch.stack(step.past) if earlier is None else earlier[:, :, :, :before]
+                    )
             self._cache[:, :, :, before:length] = added
             past = self._cache[:, :, :, :length].unbind()
             self._past = _Handed(past, [self._cache])
             if step.across or not self.across:
                 return past, step.across
-            across = [each.to(dtype, copy=each.is_inference()) for each in self.across]
+            across = [each.to(dtype, copy=True) for each in self.across]
         self._across = _Handed(across, across)
         return past, across
 
@@ -124,10 +139,15 @@ def _array(tensor: Tensor) -> Any:
     return (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous().numpy()
 
 
-def _infer(request: Any, arrays: Sequence[Any]) -> list[Tensor]:
+def _give(request: Any, arrays: Sequence[Any], first: int) -> None:
+    """The request does not keep them alive."""
     tensor = openvino.load().Tensor
-    for index, array in enumerate(arrays):
+    for index, array in enumerate(arrays, first):
         request.set_input_tensor(index, tensor(array, shared_memory=True))
+
+
+def _infer(request: Any, arrays: Sequence[Any]) -> list[Tensor]:
+    _give(request, arrays, 0)
     request.infer(share_outputs=True)
     # The request writes its next outputs to the same memory.
     return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ _DIMENSIONS = {
 CACHE_NAMES = ("cache", "past_key_values")
 ENCODED = "encoder_outputs"
 MASK = "attention_mask"
+# What a model calls of its cache.
+_METHODS = {"update", "get_seq_length", "get_mask_sizes", "lazy_initialization"}
 
 
 @dataclass(frozen=True)
@@ -111,8 +114,9 @@ def halves_of(cache: Any, *, is_paired: bool) -> tuple[Any, Any]:
         return cache, None
     if type(cache) is not _caches().EncoderDecoderCache:
         raise Refusal(f"its cache is a {type(cache).__name__}")
-    if any(cache.is_updated.values()) != bool(cache.cross_attention_cache.get_seq_length()):
-        raise Refusal("its cache of the encoder's outputs is marked as outdated")
+    is_filled, marks = bool(cache.cross_attention_cache.get_seq_length()), set(cache.is_updated.values())
+    if (marks or {False}) != {is_filled} or any(map(callable, vars(cache).values())):
+        raise Refusal("its cache of the encoder's outputs has been changed")
     return cache.self_attention_cache, cache.cross_attention_cache
 
 
@@ -145,6 +149,7 @@ def in_torch(model: Module, step: Step) -> tuple[Any, Results, list[Tensor]]:
     own.update = update
     kwargs[step.form.cache_name] = _caches().EncoderDecoderCache(own, across) if ENCODED in kwargs else own
     outputs = model._call_impl(**kwargs)
+    del own.update
     return outputs, Results(outputs[0], torch.stack(added), _tensors_of(across)), _tensors_of(own)
 
 
@@ -160,6 +165,8 @@ def _tensors_of(cache: Any) -> list[Tensor]:
         raise Refusal(f"its cache is a {type(cache).__name__}, and not transformers' DynamicCache of version 4.56 on")
     if others := set(map(type, cache.layers)) - {caches.DynamicLayer}:
         raise Refusal(f"its cache has a {others.pop().__name__}")
+    if not _METHODS.isdisjoint(itertools.chain(vars(cache), *map(vars, cache.layers))):
+        raise Refusal("a method of its cache has been replaced")
     if not cache.get_seq_length():
         return []
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]

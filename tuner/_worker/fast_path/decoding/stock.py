@@ -24,6 +24,8 @@ _MODEL_LIBRARIES = ("transformers", "torch")
 # What transformers itself calls on. With `kernels` installed, some of its layers are called through that.
 _LIBRARIES = {*_MODEL_LIBRARIES, "huggingface_hub", "kernels", "packaging", "numpy", "typing_extensions", "tuner"}
 _NOT_OF_THE_CALL = (ATTRIBUTE, "generation_config")
+# Namespaces of modules and classes, by their owner's id and by a name that is looked up in them.
+Places = dict[tuple[int, str], Mapping[str, Any]]
 
 
 def is_of_generate(model: Module) -> bool:
@@ -44,9 +46,9 @@ def is_in_generate() -> bool:
 class Stock:
     """A model as it was when it was found to be stock. Making one raises `Refusal` if it is not."""
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, places: Places) -> None:
+        """`places` are where its calls were seen to find their functions."""
         modules = list(model.modules())
-        classes = {base for module in modules for base in type(module).__mro__}
         for cls in set(map(type, modules)):
             if cls.__module__.partition(".")[0] not in _MODEL_LIBRARIES:
                 raise Refusal(f"its {cls.__name__} is not transformers' own")
@@ -58,20 +60,33 @@ class Stock:
             raise Refusal("its weights are not dense tensors on the CPU")
         configs = {id(each.config): vars(each.config) for each in modules if "config" in vars(each)}.values()
         parts = [part for each in modules for part in (each._modules, each._parameters, each._buffers) if part]
-        files = [vars(sys.modules[name]) for name in {cls.__module__ for cls in classes} if ".models." in name]
         # Its attributes are held, and not the model, so that a model which the program drops is freed.
-        self._now: list[Any] = [*map(vars, modules[1:]), *parts, *configs, *map(vars, classes), *files]
+        self._now: list[Any] = [*map(vars, modules[1:]), *parts, *configs, *_registries()]
         self._now += [value for config in configs for value in config.values() if isinstance(value, dict)]
         self._then, self._own = list(map(dict, self._now)), dict(vars(model))
+        self._getters, self._names = [each.get for each in places.values()], [name for _, name in places]
+        self._functions = self._found()
         self._watch = Watch(self.weights)
 
     def changed(self, model: Module) -> bool:
         try:
-            is_same = self._now == self._then and vars(model) == self._own
+            is_same = self._now == self._then and vars(model) == self._own and self._found() == self._functions
         # A tensor has been replaced, and comparing it gives no truth value.
         except RuntimeError:
             return True
         return not is_same or any(self._hooks) or self._watch.changed(self.weights)
+
+    def _found(self) -> list[Any]:
+        return [get(name) for get, name in zip(self._getters, self._names)]
+
+
+def _registries() -> list[Any]:
+    """Where transformers looks up the functions for attention and for its masks."""
+    found = (
+        sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS,
+        sys.modules["transformers.masking_utils"].ALL_MASK_ATTENTION_FUNCTIONS,
+    )
+    return [mapping for each in found for mapping in (each._global_mapping, each._local_mapping)]
 
 
 def described(value: Any) -> Any:
@@ -90,15 +105,28 @@ def described(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def libraries_only() -> Iterator[None]:
-    """Meanwhile any other Python, such as a patched method, raises `Refusal` in this thread before it has run."""
+def libraries_only(places: Places) -> Iterator[None]:
+    """Meanwhile any other Python, such as a patched method, raises `Refusal` in this thread before it has run.
+
+    `places` gets each place where a later patch could replace a function that the model called.
+    """
     allowed, found = _LIBRARIES | sys.stdlib_module_names, []
 
-    def stop(frame: FrameType, event: str, _: Any) -> None:
-        is_called_by_library = frame.f_back is not None and _package_of(frame.f_back) in _MODEL_LIBRARIES
-        if event == "call" and is_called_by_library and _package_of(frame) not in allowed:
-            found.append(f"it calls {frame.f_code.co_name}, which is not transformers' own")
+    def stop(frame: FrameType, event: str, builtin: Any) -> None:
+        caller = frame if event == "c_call" else frame.f_back
+        if event not in ("call", "c_call") or caller is None or _package_of(caller) not in (*_MODEL_LIBRARIES, "tuner"):
+            return
+        name = builtin.__name__ if event == "c_call" else frame.f_code.co_name
+        if event == "call" and _package_of(caller) != "tuner" and _package_of(frame) not in allowed:
+            found.append(f"it calls {name}, which is not transformers' own")
             raise Refusal(found[0])
+        if _package_of(frame) not in _MODEL_LIBRARIES:
+            return
+        spaces = (frame.f_globals, caller.f_globals, vars(torch), vars(torch.nn.functional))
+        places.update({(id(space), name): space for space in spaces if name in space})
+        owner = frame.f_locals.get("self") if event == "call" else getattr(builtin, "__self__", None)
+        classes = [cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] in _MODEL_LIBRARIES]
+        places.update({(id(cls), name): vars(cls) for cls in classes})
 
     earlier = sys.getprofile()
     if earlier is not None:
