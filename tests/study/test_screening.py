@@ -58,13 +58,13 @@ class Screens(SimulatedSteps):
         return Measurement(*(Sample(self.machine.cost(plan.settings)) for plan in (request.plan, request.reference)))
 
 
-def study(measurer, *assignments, **options):
+def study(measurer, *assignments, trials=None, **options):
     software = replace(
         EVERYTHING, versions=dict.fromkeys(("openvino", "nncf", "onnx", "onnxruntime", "onnxscript"), "1")
     )
     spec = with_overrides(built_in_space("script"), assignments)
     space = narrow(spec, Context(SKYLAKE, software, ("python", "x.py"), hooked=True), {})
-    return simulate(space, measurer, None, job=STEPS_JOB, **options)
+    return simulate(space, measurer, trials, job=STEPS_JOB, **options)
 
 
 def test_a_default_study_confirms_the_best_screened_backend_in_five_minutes_and_says_what_it_left():
@@ -104,3 +104,7 @@ def test_a_model_that_is_loaded_in_bf16_is_called_so_and_fp32_is_searched():
     result, _ = study(Screens(survey=replace(SURVEY, dtype="bf16")))
     assert (result.baseline.settings["dtype"], result.baseline.env) == ("bf16", {})
     assert result.plan.env["TUNE_DTYPE"] == "fp32" and result.plan.backend.name in ("eager", "packed")
+
+
+def test_a_single_trial_goes_to_the_best_screened_settings():
+    assert study(Screens(), trials=2)[1].trials()[1].settings["backend"] == "openvino"

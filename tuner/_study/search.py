@@ -171,7 +171,9 @@ class Search:
         started = self._started()
         # For a program it holds only the host's settings, so a short study gains more from the usual advice.
         place = min(_RECIPE_AFTER, self._total - 1) if self._space.context.hooked else 0
-        place = place if self._space.advice is None else min(self.first_guesses, self._total - 1)
+        if (advice := self._space.advice) is not None:
+            # However short the study, the best screened settings come first.
+            place = max(min(self.first_guesses, self._total - 1), 2 * bool(advice))
         return key_of(self._recipe or {}) not in map(key_of, started) and len(started) >= place
 
     def _started(self) -> list[Settings]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +51,14 @@ def convert(job: dict[str, Any], folder: Path) -> None:
     if form.cache_name and not is_int8:
         _narrow_weights(model)
     _attend_as_torch_does()
+    _mask_without_vmap()
     with torch.no_grad():
         inputs, free = _example(model, form)
         program = torch.export.export(_Exported(model, form), inputs, dynamic_shapes={"inputs": free}, strict=False)
     given = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if any(isinstance(tensor.shape[dim], int) for tensor, dims in zip(given, free) for dim in dims):
         raise ValueError("its code holds only for one size of batch or one length")
+    _spell_out_slices(program.graph)
     ov = openvino.load()
     with hidden("openvino_telemetry"):
         converted = ov.convert_model(program)
@@ -83,6 +88,27 @@ def _attend_as_torch_does() -> None:
         return attend(query, key, value, latest[1], **more) * latest[2]  # type: ignore[no-any-return]
 
     vars(functional)["scaled_dot_product_attention"] = with_zeros
+
+
+def _mask_without_vmap() -> None:
+    """transformers 4 makes its masks with vmap, which cannot be exported, and has another way for that."""
+    if sys.modules["transformers"].__version__.startswith("4."):
+        masks = sys.modules["transformers.masking_utils"]
+        plain = importlib.import_module("transformers.integrations.executorch").sdpa_mask_without_vmap
+        vars(masks)["sdpa_mask"] = functools.partial(_always_made, plain)
+        masks.ALL_MASK_ATTENTION_FUNCTIONS.register("sdpa", masks.sdpa_mask)
+
+
+def _always_made(make: Any, **options: Any) -> Any:
+    return make(**{**options, "allow_is_causal_skip": False, "allow_torch_fix": False})
+
+
+def _spell_out_slices(graph: torch.fx.Graph) -> None:
+    """OpenVINO cannot convert a slice whose arguments are left at their defaults."""
+    defaults = (None, 0, 0, sys.maxsize)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+        if not node.kwargs:
+            node.args = (*node.args, *defaults[len(node.args) :])
 
 
 def _example(model: Module, form: Form) -> tuple[tuple[Tensor, ...], tuple[dict[int, Any], ...]]:
