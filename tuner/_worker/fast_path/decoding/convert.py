@@ -58,7 +58,7 @@ def convert(job: dict[str, Any], folder: Path) -> None:
     given = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     if any(isinstance(tensor.shape[dim], int) for tensor, dims in zip(given, free) for dim in dims):
         raise ValueError("its code holds only for one size of batch or one length")
-    _spell_out_slices(program.graph)
+    _spell_out(program.graph)
     ov = openvino.load()
     with hidden("openvino_telemetry"):
         converted = ov.convert_model(program)
@@ -103,8 +103,12 @@ def _always_made(make: Any, **options: Any) -> Any:
     return make(**{**options, "allow_is_causal_skip": False, "allow_torch_fix": False})
 
 
-def _spell_out_slices(graph: torch.fx.Graph) -> None:
-    """OpenVINO cannot convert a slice whose arguments are left at their defaults."""
+def _spell_out(graph: torch.fx.Graph) -> None:
+    """OpenVINO takes neither a slice's default arguments, nor the empty vector that a new cache is joined to."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        parts: Any = node.args[0]
+        is_joined = any(each.meta["val"].dim() > 1 for each in parts)
+        node.update_arg(0, [each for each in parts if each.meta["val"].dim() > 1 or not is_joined])
     defaults = (None, 0, 0, sys.maxsize)
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
         if not node.kwargs:
