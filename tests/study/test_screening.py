@@ -107,4 +107,4 @@ def test_a_model_that_is_loaded_in_bf16_is_called_so_and_fp32_is_searched():
 
 
 def test_a_single_trial_goes_to_the_best_screened_settings():
-    assert study(Screens(), trials=2)[1].trials()[1].settings["backend"] == "openvino"
+    assert study(Screens(), trials=2)[1].trials()[1].settings["backend"] == "compile"

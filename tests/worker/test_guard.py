@@ -464,3 +464,13 @@ def test_checkpointing_and_gradient_hooks_see_only_the_real_pass():
     for each in (plain, model, hooked):
         checkpoint(each, x, use_reentrant=False)["logits"].square().sum().backward()
     assert error(model.head.weight.grad, plain.head.weight.grad) < 1e-5 and len(fired) == 1
+
+
+@torch.no_grad()
+def test_a_write_through_a_method_that_another_library_has_replaced_is_noticed(monkeypatch):
+    model, x = mlp().eval(), torch.randn(4, 16)
+    fast(model, x, backend="packed")
+    model(x), model(x)
+    monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: torch._C.TensorBase.numpy(tensor))
+    model[0].weight.detach().numpy()[0] += 5
+    torch.testing.assert_close(model(x), copy.deepcopy(model)(x))

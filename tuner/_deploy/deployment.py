@@ -123,7 +123,7 @@ def requirements(result: Result) -> list[str]:
     """Which part of the gain the variables alone do not give."""
     lines = []
     for means in dict.fromkeys(filter(None, (needs(result, effect.name) for effect in result.effects))):
-        effects = [effect for effect in result.shares if needs(result, effect.name) == means]
+        effects = [effect for effect in result.effects if needs(result, effect.name) == means]
         named = (f"{e.name}={render(e.value)}" + (f" ({e.gain:.2f}x)" if e.gain else "") for e in effects)
         lines.append(f"Needs {means}: {', '.join(named)}.")
     if int8_path(result):

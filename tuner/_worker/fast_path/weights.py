@@ -25,6 +25,8 @@ _SAMPLED_BYTES = 64
 _CHECKPOINT = re.compile(rb'PK\x03\x04|.{8}\{"', re.DOTALL)
 _Base = torch._C.TensorBase
 _address, _storage_of = _Base.data_ptr, _Base.untyped_storage
+_OF_TENSORS = vars(torch.Tensor)
+_watched_doors: list[Any] = []
 _version = operator.attrgetter("_version")
 _holders = torch._C._storage_Use_Count
 
@@ -66,6 +68,7 @@ class Watch:
         self.open = set(self._checksums)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> bool:
+        _watch_doors()
         return (
             len(weights) != len(self._weights)
             or not all(map(operator.is_, weights, self._weights))
@@ -95,6 +98,10 @@ class Doorbell:
         self._memory = _MEMORIES.setdefault(storage._cdata, _Memory(storage))
         self._memory.watches.add(self)
         self.open: set[_Memory] = set()
+
+    def has_rung(self) -> bool:
+        _watch_doors()
+        return bool(self.open)
 
 
 def _without_doors(memories: list[_Memory]) -> set[_Memory]:
@@ -130,15 +137,26 @@ def _bytes_of(tensor: torch.Tensor, most: int | None = None) -> Any:
     return memoryview((ctypes.c_char * size).from_address(_address(tensor) + (spanned - size) // 2))
 
 
-@functools.cache
 def _watch_doors() -> None:
-    data: Any = vars(_Base)["data"]
-    torch.Tensor.data = property(_noting(data.__get__), _noting(data.__set__))  # type: ignore[assignment]
-    for name in _DOORS:
+    """Another library may replace a door at any time, as importing IPEX does. Anything may have passed meanwhile."""
+    if list(map(_OF_TENSORS.get, _DOORS)) == _watched_doors:
+        return
+    _watch_other_doors()
+    for name in (name for name in _DOORS if _OF_TENSORS.get(name) not in _watched_doors):
         door = _noting(getattr(torch.Tensor, name))
         # Pickle finds it by this name.
         door.__module__, door.__qualname__ = "torch", f"Tensor.{name}"
         setattr(torch.Tensor, name, door)
+    _watched_doors[:] = map(_OF_TENSORS.get, _DOORS)
+    for memory in list(_MEMORIES.values()):
+        for watch in list(memory.watches):
+            watch.open.add(memory)
+
+
+@functools.cache
+def _watch_other_doors() -> None:
+    data: Any = vars(_Base)["data"]
+    torch.Tensor.data = property(_noting(data.__get__), _noting(data.__set__))  # type: ignore[assignment]
     vars(torch)["to_dlpack"] = torch.utils.dlpack.to_dlpack = _noting(torch.utils.dlpack.to_dlpack)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_update)
 

@@ -58,7 +58,7 @@ class _Handed:
 
     def are(self, tensors: Sequence[Tensor]) -> bool:
         is_same = len(tensors) == len(self._tensors) > 0 and all(map(operator.is_, tensors, self._tensors))
-        is_same = is_same and not any(each.open for each in self._doorbells)
+        is_same = is_same and not any(each.has_rung() for each in self._doorbells)
         return is_same and [each._version for each in self._bases] == self._versions
 
 
