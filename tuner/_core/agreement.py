@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tuner._core.messages import Message
 
-LABELS, ORDER, EMBEDDINGS, WORDS = "labels", "order", "embeddings", "words"
+LABELS, ORDER, EMBEDDINGS = "labels", "order", "embeddings"
 REQUIRED = {LABELS: 0.99, ORDER: 0.98, EMBEDDINGS: 0.995}
 # With fewer inputs, an agreement says too little to take the place of the tolerance.
 FEWEST_INPUTS = 64
@@ -21,7 +21,6 @@ _PHRASES = {
     LABELS: "the same top label for {:.1%}",
     ORDER: "the same order for {:.1%} of the pairs",
     EMBEDDINGS: "a mean cosine of {:.4f}",
-    WORDS: "the same next token for {:.1%}",
 }
 
 

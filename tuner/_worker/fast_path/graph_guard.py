@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch.nn import Module
@@ -50,18 +50,12 @@ class GraphGuard(StandIn):
         if not self._may_serve(args, kwargs):
             return self._original(args, kwargs)
         began = time.perf_counter()
-        problem: Exception | None = None
-        try:
-            return self._by_graph(*self._narrowed(Call(args, kwargs)))
-        except Declined:
-            pass
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            problem = error.with_traceback(None)
+        outputs, problem = attempt(lambda: self._by_graph(*self._narrowed(Call(args, kwargs))))
+        if problem is None:
+            return outputs
         if isinstance(problem, Audited):
             return self._audited(problem, Call(args, kwargs), time.perf_counter() - began)
-        return self._original(args, kwargs) if problem is None else self._after(problem, args, kwargs)
+        return self._original(args, kwargs) if isinstance(problem, Declined) else self._after(problem, args, kwargs)
 
     def prepare(self, call: Call) -> None:
         """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
@@ -195,6 +189,18 @@ class GraphGuard(StandIn):
             if not isinstance(earlier, StandIn):
                 GraphGuard(part, self._context, part, least=self._least)
         return parts
+
+
+def attempt(fast_path: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """Its outputs, or what it raised. The original can then run outside the handler, and raise without that context."""
+    try:
+        return fast_path(), None
+    except Declined as declined:
+        return None, declined.with_traceback(None)
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        return None, error.with_traceback(None)
 
 
 def _is_final(problem: Exception) -> bool:

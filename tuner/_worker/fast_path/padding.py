@@ -62,7 +62,7 @@ class Padding:
         self._checked: dict[tuple[Any, ...], tuple[int, int]] = {}
 
     def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
-        """None if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
+        """Empty if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
         mask = inputs[self._mask]
         rows, width = mask.shape
         if any(len(inputs[i]) != rows for i in self._by_row) or any(inputs[i].shape[1] != width for i in self._tokens):

@@ -22,7 +22,6 @@ from tuner._backends.support.calls import Call
 from tuner._backends.support.exporting import in_converter
 from tuner._backends.support.layers import REDUCED
 from tuner._backends.support.process import PREPARING, on_one_thread, undisturbed
-from tuner._backends.support.signals import is_from_signal_handler
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.audit import Audit, Slower
 from tuner._worker.fast_path.context import Context
@@ -43,7 +42,7 @@ from tuner._worker.fast_path.decoding.step import (
     with_mask,
 )
 from tuner._worker.fast_path.graph import Declined
-from tuner._worker.fast_path.graph_guard import GraphGuard, obstacle_in_modes
+from tuner._worker.fast_path.graph_guard import GraphGuard, attempt, obstacle_in_modes
 from tuner._worker.fast_path.stages import Extremes, extremes_of
 from tuner._worker.fast_path.stand_in import ATTRIBUTE, StandIn
 from tuner._worker.fast_path.weights import MOST_PREPARATIONS
@@ -95,18 +94,12 @@ class DecodingGuard(StandIn):
         if (step := self._as_a_step(args, kwargs)) is None:
             is_other = self._others is not None and not stock.is_in_generate()
             return self._others.serve(args, kwargs) if self._others and is_other else self._original(args, kwargs)
-        problem: Exception | None = None
-        try:
-            return self._by_runtime(step)
-        except Declined:
-            pass
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            problem = error.with_traceback(None)
+        outputs, problem = attempt(lambda: self._by_runtime(step))
+        if problem is None:
+            return outputs
         # If this raises too, the call was at fault and not the backend.
         outputs = self._original(args, kwargs)
-        if problem is not None:
+        if not isinstance(problem, Declined):
             self._leave(problem)
         return outputs
 
@@ -116,11 +109,7 @@ class DecodingGuard(StandIn):
             if self._others and not stock.is_in_generate():
                 self._others.prepare(call)
         elif not self._must_step_aside():
-            try:
-                self._prepared_for(taken_apart(step))
-            except Exception as error:
-                if is_from_signal_handler(error):
-                    raise
+            attempt(lambda: self._prepared_for(taken_apart(step)))
 
     def _as_a_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The call's arguments by name, if it is of the kind that `generate` makes."""
