@@ -52,9 +52,9 @@ def _best_of(
         return None
     if best.score >= 0 or not space.changes(best.settings):
         return Confirmed(space.baseline, Interval(), 0, winner.reference, winner.reference)
-    experiment.observer.step(f"measuring the best {what}")
     with contextlib.suppress(NotConfirmed):
         if experiment.can_spare_time_for(FEWEST_PAIRS):
+            experiment.observer.step(f"measuring the best {what}")
             return compare(experiment, space.plan(best.settings), space.baseline_plan, FEWEST_PAIRS, whole=True)
     return None
 

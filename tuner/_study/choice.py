@@ -15,7 +15,7 @@ from tuner._study.contest import Contest, Price
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Sides
-from tuner._study.thresholds import RESERVED_LAUNCHES, TIE
+from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS, RESERVED_LAUNCHES, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
@@ -26,6 +26,8 @@ _WORTH_A_SECOND = 0.00003
 _LEAST_SECONDS = 2.0
 _MOST_COMPARISONS = 28
 _MOST_FOR_CORES = 8
+# The finals stay in proportion to the search: it is followed by this many comparisons a trial, or by the fewest.
+_COMPARISONS_A_TRIAL, _FEWEST_COMPARISONS = 1.4, 8
 # So many of the fastest settings lend their values to the best one.
 _LEADERS = 8
 # Effects that are smaller than this are taken to add up, and so can share a pair.
@@ -43,7 +45,9 @@ class Choice:
         self._variants = Variants(space, ledger.trials)
         self._comparisons = sum(pair.after_trials == len(ledger.trials) for pair in ledger.pairs(Purpose.CHOICE))
         self._has_failed, self._random = False, random.Random(self._comparisons)
-        self._most, self._has_checked_loser = _MOST_COMPARISONS, False
+        in_proportion = max(_FEWEST_COMPARISONS, round(_COMPARISONS_A_TRIAL * len(ledger.trials)))
+        self._most_for_speed = self._most = min(_MOST_COMPARISONS, in_proportion)
+        self._has_checked_loser = False
         self.out_of_time = False
 
     def best(self) -> Settings | None:
@@ -65,7 +69,9 @@ class Choice:
         return tuple(sorted(effects, key=lambda effect: -(effect.gain or 0)))
 
     def _price(self, settings: Settings) -> float:
-        each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), _MOST_PRICE)
+        # A short study cannot tell its settings apart, and would drop several that pay together.
+        most = _LEAST_PRICE if self._experiment.is_short else _MOST_PRICE
+        each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), most)
         return each * self._variants.changes_in(settings)
 
     def _incumbent(self) -> Settings | None:
@@ -105,7 +111,7 @@ class Choice:
         worth /= [max(_LEAST_SECONDS, contest.seconds(pair)) for pair in pairs]
         if worth.max() < _WORTH_A_SECOND:
             return False
-        if not self._experiment.can_spare_time_for(1 + RESERVED_LAUNCHES):
+        if not self._has_time():
             self.out_of_time = True
             return False
         one, other = pairs[int(worth.argmax())]
@@ -114,6 +120,11 @@ class Choice:
         if SURPRISE < abs(self._measure(one, other) - expected) < math.inf:
             self._measure(one, other)
         return True
+
+    def _has_time(self) -> bool:
+        """For one more comparison and then the confirmation, which may run past an aim but not past --timeout."""
+        reserved = FEWEST_CONFIRMING_PAIRS if self._experiment.is_short else RESERVED_LAUNCHES
+        return self._experiment.can_spare_time_for(1 + reserved)
 
     def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
         """Pairs that share out the small changes of several rivals. Each tells as much as a pair of its own would."""
@@ -149,7 +160,7 @@ class Choice:
 
     def _on_fewest_cores(self, best: Settings) -> Settings:
         """Bisects for the start of the plateau."""
-        fastest, self._most = best, _MOST_COMPARISONS + _MOST_FOR_CORES
+        fastest, self._most = best, self._most_for_speed + _MOST_FOR_CORES
         for name in THREAD_COUNTS if self._space.changes(best).keys() - {INHERITED} and self.may_gain(best) else ():
             fewer = self._variants.fewer_threads(best, name)
             while fewer:
@@ -167,7 +178,7 @@ class Choice:
         contest = self._contest
         # The model knows a count that never ran only from its neighbours, and a plateau begins abruptly.
         is_unknown = contest.may_win(smaller) and key_of(smaller) not in contest.measured
-        if is_unknown and self._comparisons < self._most and self._experiment.can_spare_time_for(1 + RESERVED_LAUNCHES):
+        if is_unknown and self._comparisons < self._most and self._has_time():
             self._measure(smaller, fastest)
         while contest.may_win(smaller) and self._compare(fastest, [smaller], price):
             pass

@@ -88,7 +88,7 @@ def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> C
     add(FEWEST_CONFIRMING_PAIRS)
     measured = so_far()
     # A study that has had its time adds pairs only where the answer is still open.
-    is_due = experiment.aim < math.inf and not experiment.can_spare_time_for(PAIRS - len(done))
+    is_due = experiment.is_short and not experiment.can_spare_time_for(PAIRS - len(done))
     if _is_plain(measured) or (is_due and not measured.set_aside and is_decided(measured) and not _is_open(measured)):
         return measured
     add(PAIRS)

@@ -84,6 +84,11 @@ class Experiment:
         return min(self.deadline, self.aim) - self.clock()
 
     @property
+    def is_short(self) -> bool:
+        """Whether it aims at a few minutes, as a study does that was given neither --trials nor --timeout."""
+        return self.aim < math.inf
+
+    @property
     def can_screen(self) -> bool:
         return isinstance(self.measurer, Screener)
 

@@ -65,7 +65,7 @@ class Finals:
         result = replace(result, candidate=best, candidate_applied=sample.applied if sample else {})
         if not (choice.may_gain(best) or experiment.limits.broken_by(result.baseline_sample)):
             return replace(result, reason=f"None of the settings that were tried gained {LEAST_GAIN - 1:.0%}.")
-        if choice.out_of_time and experiment.aim == math.inf:
+        if choice.out_of_time and not experiment.is_short:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
         return self._with_winner(result, self._confirm(result, best), choice.effects(best))

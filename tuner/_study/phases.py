@@ -1,6 +1,5 @@
 """A whole study: the search, then the finals, then what is stored."""
 
-import math
 import time
 from collections import Counter
 from dataclasses import replace
@@ -44,7 +43,7 @@ def run_study(
     stored = store.result()
     space = watch_and_screen(experiment, space, ledger, is_open_ended=total is None)
     screened = experiment.clock()
-    if stored and stored.is_final and experiment.aim < math.inf:
+    if stored and stored.is_final and experiment.is_short:
         # The study has had the time that it aims at.
         most = len(ledger.trials)
     search = Search(

@@ -49,9 +49,8 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
         wanted = [each for each in wanted if may_compile or not backend_in(each).compiles]
         if not (batch := wanted[: experiment.screened_at_once]):
             return
-        experiment.observer.step(
-            f"screening {' and '.join(backend_in(each).name for each in batch)} on a sample of its calls"
-        )
+        backends = dict.fromkeys(backend_in(each).name for each in batch)
+        experiment.observer.step(f"screening {' and '.join(backends)} on a sample of its calls")
         cutoff, limit = _CLEARLY_WORSE * ranking.best_ratio, None if left == math.inf else left
         request = Request(space.baseline_plan, space.baseline_plan, Purpose.SCREEN, cutoff=cutoff, time_limit=limit)
         requests = [replace(request, plan=space.plan(each)) for each in batch]

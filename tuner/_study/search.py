@@ -36,6 +36,8 @@ _CLEARLY_WORSE = 1.06
 _MOST_LUCK = 1.1
 # Of --timeout, the search leaves the finals what they need, but no more than this share.
 _FINALS_SHARE = 0.6
+# After screening, comparing the leaders again tells more than further trials do.
+_AIMED_FINALS_SHARE = 0.75
 # One thread waits for each Dask worker.
 _MOST_WORKERS = 1024
 _RECIPE_AFTER = 2
@@ -143,7 +145,7 @@ class Search:
 
     def _has_time_for_one_more(self) -> bool:
         experiment = self._experiment
-        is_needed = experiment.aim < math.inf and len(self._started()) < self.first_guesses
+        is_needed = experiment.is_short and len(self._started()) < self.first_guesses
         return is_needed or self._spare_time() >= experiment.launch_seconds * (1 + len(self._group))
 
     def _has_room(self) -> bool:
@@ -209,7 +211,8 @@ class Search:
             finals_seconds(self._space, self.trials, len(self.trials), launch)
             + experiment.scenario.closing_launches * launch
         )
-        return experiment.spare_time - min(seconds, _FINALS_SHARE * self._allowance)
+        share = _AIMED_FINALS_SHARE if experiment.is_short else _FINALS_SHARE
+        return experiment.spare_time - min(seconds, share * self._allowance)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings

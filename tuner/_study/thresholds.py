@@ -43,5 +43,5 @@ def expected_launches(trials: int) -> int:
 
 
 def aimed_seconds(context: Context) -> float:
-    """Five minutes on two cores. More cores have more layouts to try, and a server's rate must be held."""
-    return 300 * (max(1.0, math.log2(len(context.hardware.cores))) + context.serves)
+    """Four minutes on two cores. More cores have more layouts to try, and a server's rate must be held."""
+    return 240 * (max(1.0, math.log2(len(context.hardware.cores))) + context.serves)

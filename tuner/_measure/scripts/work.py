@@ -32,11 +32,11 @@ from tuner._worker.protocol import Brief
 
 # Preparing for less time than this matters to no job that could be timed by its steps.
 _NOTICEABLE_SECONDS = 0.5
-# A job that is no longer than this is confirmed on whole runs, if there is time for so many of them. A study can
-# always spare the last figure for that.
+# A job that is no longer than this is confirmed on whole runs, if there is time for so many of them. They cannot take
+# turns, so a noisy host needs several times the fewest pairs. A study can always spare the last figure for that.
 _SHORT_SECONDS = 40.0
-_WHOLE_RUNS = 8
-_LEAST_SPARE_SECONDS = 100.0
+_WHOLE_RUNS = 24
+_LEAST_SPARE_SECONDS = 240.0
 # Where no study has watched the job, it is given this long to end, and no more than this share of the time left.
 _LENGTH_SECONDS = 45.0
 _TIME_SHARE = 0.3
