@@ -1,8 +1,8 @@
 """Default studies of ordinary programs with empty caches, and then their exports, timed from outside on other inputs.
 
-SOURCES holds clones of pytorch/examples as `examples` and of timm as `timm`, and the four scripts that `corpus.py` names
-in `own`. It needs espeak-ng and the [bench] extra, and the programs' models in Hugging Face's cache. FOLDER keeps each
-study, its log and its row, so a run can be resumed.
+SOURCES holds clones of pytorch/examples as `examples` and of timm as `timm`, and in `own` the four scripts that
+docs/benchmarks.md describes. It needs espeak-ng, the [bench] extra, and the programs' models in Hugging Face's cache.
+FOLDER keeps each study, its log and its row, so a run can be resumed.
 
 python -m benchmarks.programs SOURCES FOLDER [NAME...]
 """

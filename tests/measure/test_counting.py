@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import needs_two_cpus, tune, tune_json, write
 from tests.measuring import applied, measure, program
 from tuner._measure.scenarios import scenario_of
+from tuner._measure.scripts import work
 from tuner._measure.scripts.look import look_at
 from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
@@ -266,3 +267,12 @@ def test_a_study_finds_the_known_ratio_of_steps_and_confirms_it_on_whole_runs():
     # Start-up is the same on both sides, so the job gains less than its steps.
     assert 1.1 < result["speedup"]["estimate"] < 3.5
     assert result["latency"]["recommended"]["p50"] == pytest.approx(0.05, rel=0.15)
+
+
+def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(monkeypatch):
+    monkeypatch.setattr(work, "_LENGTH_SECONDS", 2.0)
+    steps = "for _ in range(300):\n    model(torch.ones(4, 1), float(sys.argv[1]))"
+    measurement = measure(program(SLEEPER + steps, "{nap}"), "nap=0.1,0.02", whole=True, fresh=True, likely_gain=5)
+    counting = measurement.sample.counting
+    assert counting.length.steps == 300 and counting.length.stepping_seconds == pytest.approx(30, rel=0.1)
+    assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup

@@ -112,9 +112,9 @@ def test_the_gate_follows_the_references_tokens(shift, same_text):
     model.shift = shift
     if same_text is None:
         with pytest.raises(WrongAnswer, match=r"logits.* moved"):
-            gate.judge(Tolerance(None, is_lossy=True))
+            gate.judge(lambda: Tolerance(None, is_lossy=True))
     else:
-        error, is_same = gate.judge(Tolerance(None, is_lossy=True))
+        error, is_same = gate.judge(lambda: Tolerance(None, is_lossy=True))
         assert 0 < error < 0.001 and is_same == same_text
 
 

@@ -108,3 +108,14 @@ def test_a_model_that_is_loaded_in_bf16_is_called_so_and_fp32_is_searched():
 
 def test_a_single_trial_goes_to_the_best_screened_settings():
     assert study(Screens(), trials=2)[1].trials()[1].settings["backend"] == "compile"
+
+
+def test_native_decoding_is_screened_for_a_model_that_generates_in_bf16():
+    measurer = Screens(survey=replace(SURVEY, dtype="bf16", generates=True))
+    result, _ = study(measurer, "dtype=bf16,fp32")
+    assert (result.plan.backend.name, result.plan.env["TUNE_DTYPE"]) == ("openvino", "fp32")
+
+
+def test_the_baselines_row_has_no_figure_from_screening_with_switches():
+    result, _ = study(Screens(survey=replace(SURVEY, has_convolutions=True)))
+    assert [row.screened for row in result.backends if row.basis == "baseline"] == [None]

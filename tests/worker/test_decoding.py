@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import shutil
 import threading
 import weakref
 
@@ -10,7 +11,10 @@ import pytest
 import torch
 
 from tests.worker.support import fast, observed
-from tuner._worker.fast_path.decoding import runtime
+from tuner._backends.support.calls import Call
+from tuner._core.agreement import REQUIRED, WORDS
+from tuner._worker.fast_path.decoding import models, runtime
+from tuner._worker.options import INT8_MODELS
 
 transformers = pytest.importorskip("transformers")
 TOKENS = torch.tensor([[5, 17, 33, 9, 41, 8], [0, 0, 0, 12, 7, 60]])
@@ -103,6 +107,7 @@ def test_weights_of_16_bits_stay_so_and_write_the_text_of_fp32():
     got, want = (written(each, ONE, output_logits=True, return_dict_in_generate=True) for each in (model, wide))
     torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
     assert context.uses == 8 and not context.refusals and model.dtype is torch.bfloat16
+    assert context.tolerance_in_effect.limit > context.tolerance.limit
 
 
 @pytest.mark.parametrize("change", ["weight", "attribute", "hook", "method", "class"])
@@ -224,3 +229,73 @@ def test_a_long_text_grows_its_cache_in_place(monkeypatch):
     plain, context = both(model := llama())
     assert written(model, PADDED, max_new_tokens=30).equal(written(plain, PADDED, max_new_tokens=30))
     assert context.uses > 8 and not context.refusals
+
+
+def steps_of(model, prompts):
+    """The calls with which the model writes its first two tokens after each prompt."""
+    calls = []
+    with model.register_forward_pre_hook(lambda _, *call: calls.append(Call(*call).copied().kwargs), with_kwargs=True):
+        for prompt in prompts:
+            model.generate(**ONE | {"input_ids": prompt}, max_new_tokens=2, min_new_tokens=2)
+    return calls
+
+
+def judged_by_words(model, plain):
+    prompts = torch.randint(3, 97, (8, 1, 6), generator=torch.Generator().manual_seed(0))
+    context = fast(model, calibration=steps_of(plain, prompts), tolerance=None, backend="openvino", dtype="int8")
+    context.judges = True
+    written(model, ONE)
+    return context
+
+
+@pytest.mark.parametrize("make", [llama, t5])
+def test_int8_is_judged_by_its_words_and_only_that_model_is_deployed(make, tmp_path, monkeypatch):
+    monkeypatch.setenv(INT8_MODELS, str(tmp_path / "study/int8"))
+    # Random weights give many near ties.
+    monkeypatch.setitem(REQUIRED, WORDS, 0.8)
+    plain = make()
+    context = judged_by_words(model := copy.deepcopy(plain), plain)
+    agreement = context.agreement
+    assert not context.refusals and agreement.task == WORDS and agreement.inputs >= 64
+    assert "tokens of fp32's text" in agreement.describe() and agreement.bound < agreement.value
+    assert observed(context, lambda: written(model, ONE)).int8_share > 0.2
+
+    shutil.move(tmp_path / "study", tmp_path / "production")
+    monkeypatch.setenv(INT8_MODELS, str(tmp_path / "production/int8"))
+    deployed = fast(same := copy.deepcopy(plain), tolerance=None, backend="openvino", dtype="int8")
+    assert written(same, ONE).equal(written(model, ONE)) and deployed.agreement == agreement
+
+    retrained = copy.deepcopy(plain)
+    retrained.lm_head.weight.data[3] += 0.01
+    want, refused = written(retrained, ONE), fast(retrained, tolerance=None, backend="openvino", dtype="int8")
+    assert written(retrained, ONE).equal(want) and "no int8 model that was judged" in refused.refusals[0]
+
+
+def with_an_outlier(layer):
+    """One input of the layer is always zero, and its weights are so large that int8 leaves nothing of the others."""
+    model = llama()
+    with torch.no_grad():
+        model.model.norm.weight[0] = 0
+        model.lm_head.weight[:, 0] = 300 * (layer == "last")
+        for each in model.model.layers if layer == "all" else ():
+            each.input_layernorm.weight[0] = each.post_attention_layernorm.weight[0] = 0
+            for linear in (each.self_attn.v_proj, each.mlp.up_proj, each.mlp.gate_proj):
+                linear.weight[:, 0] = 300
+    return model
+
+
+def test_a_layer_that_changes_the_words_stays_in_floating_point(tmp_path, monkeypatch):
+    monkeypatch.setenv(INT8_MODELS, str(tmp_path / "a/int8"))
+    monkeypatch.setitem(REQUIRED, WORDS, 0.8)
+    plain = with_an_outlier("last")
+    context = judged_by_words(model := copy.deepcopy(plain), plain)
+    assert not context.refusals and 0 < observed(context, lambda: written(model, ONE)).int8_share < 1
+
+
+def test_int8_that_writes_other_words_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv(INT8_MODELS, str(tmp_path / "a/int8"))
+    monkeypatch.setattr(models, "LEFT", (0,))
+    plain = with_an_outlier("all")
+    context = judged_by_words(model := copy.deepcopy(plain), plain)
+    assert "int8 gave the same next token for" in context.wrong_answer and not list(tmp_path.glob("a/**/*.xml"))
+    assert written(model, ONE).equal(written(plain, ONE))

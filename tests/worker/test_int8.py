@@ -84,6 +84,7 @@ def test_each_task_counts_what_it_is_for():
 
 def test_the_audit_bears_a_rare_other_label_and_leaves_at_many():
     want, tally = torch.eye(2).repeat(50, 1), task.Tally(LABELS)
+    tally.add([1 - want[:1]], [want[:1]])
     for _ in range(20):
         tally.add([torch.cat([1 - want[:1], want[1:]])], [want])
     with pytest.raises(WrongAnswer, match="the same top label"):

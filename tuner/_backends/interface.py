@@ -125,3 +125,7 @@ class Backend:
     needs_system_malloc: bool = False
     # It is the fastest on none of the benchmarks' models, and so is searched only where the user names it.
     is_outclassed: bool = False
+
+    def widens(self, generates: bool) -> bool:
+        """Whether it can run a model in fp32 that is loaded in 16 bits."""
+        return bool(self.prepare_linear) or (self.decodes and generates)

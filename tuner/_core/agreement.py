@@ -6,13 +6,15 @@ import math
 from dataclasses import dataclass
 
 from tuner._core.messages import Message
+from tuner._core.tolerance import Tolerance
 
-LABELS, ORDER, EMBEDDINGS = "labels", "order", "embeddings"
-REQUIRED = {LABELS: 0.99, ORDER: 0.98, EMBEDDINGS: 0.995}
+LABELS, ORDER, EMBEDDINGS, WORDS = "labels", "order", "embeddings", "words"
+REQUIRED = {LABELS: 0.99, ORDER: 0.98, EMBEDDINGS: 0.995, WORDS: 0.95}
 # With fewer inputs, an agreement says too little to take the place of the tolerance.
 FEWEST_INPUTS = 64
 # Where the task or the user's accuracy decides, outputs may move this far. Further is a fault, whatever the score.
 GROSS_ERROR = 0.5
+GROSS = Tolerance(GROSS_ERROR, is_lossy=True)
 # The folder of judged models beside an env file, and the file in which each has its agreement.
 INT8_FOLDER, AGREEMENT_FILE = "int8", "agreement.json"
 # Standard errors, for a one-sided bound of 95%.
@@ -21,6 +23,7 @@ _PHRASES = {
     LABELS: "the same top label for {:.1%}",
     ORDER: "the same order for {:.1%} of the pairs",
     EMBEDDINGS: "a mean cosine of {:.4f}",
+    WORDS: "the same next token for {:.1%}",
 }
 
 
@@ -40,13 +43,22 @@ class Agreement(Message):
         bound = f"{self.bound:.4f}" if self.task == EMBEDDINGS else f"{self.bound:.1%}"
         neighbours = "" if self.neighbours is None else f" {self.neighbours:.0%} kept their nearest neighbour."
         return (
-            f"Against fp32, on {self.inputs} inputs that it was not calibrated on, int8 gave "
+            f"Against fp32, on {self._counted} that it was not calibrated on, int8 gave "
             f"{_PHRASES[self.task].format(self.value)} (at least {bound}, with 95% confidence).{neighbours}"
         )
 
     def shortfall(self) -> str:
         phrase = _PHRASES[self.task].format(self.value)
-        return f"on {self.inputs} inputs int8 gave {phrase}, and it must give {REQUIRED[self.task]:g}"
+        return f"on {self._counted} int8 gave {phrase}, and it must give {REQUIRED[self.task]:g}"
+
+    @property
+    def _counted(self) -> str:
+        return f"{self.inputs} tokens of fp32's text" if self.task == WORDS else f"{self.inputs} inputs"
+
+
+def is_judged_otherwise(agreement: Agreement | None, is_widened: bool) -> bool:
+    """By its task, or against fp32 where the original has 16 bits. The original then bounds only a gross error."""
+    return is_widened or bool(agreement and agreement.model)
 
 
 def bounds_of_share(share: float, count: int, errors: float = _BOUND) -> tuple[float, float]:

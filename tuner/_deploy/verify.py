@@ -105,7 +105,7 @@ def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -
     batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
     try:
         plan = replace(deployment.plan, env=batch | deployment.plan.env)
-        measured = confirm(experiment, plan, recorded.baseline)
+        measured = confirm(experiment, plan, recorded.baseline, recorded.speedup.estimate)
         measured = replace(measured, sample=held(experiment, plan, measured.sample))
     except NotConfirmed as reason:
         assert reason.measurement and reason.measurement.failure

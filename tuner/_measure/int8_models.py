@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from tuner._core.agreement import GROSS_ERROR
+from tuner._core.agreement import GROSS_ERROR, is_judged_otherwise
 from tuner._core.folders import cache_folder
 from tuner._measure.job import Job
 from tuner._space.plan import LaunchPlan
@@ -24,4 +24,5 @@ def variables_for(job: Job, plan: LaunchPlan) -> dict[str, str]:
 
 
 def allowed_error(asked: float | None, fast_path: FastPath | None) -> float | None:
-    return GROSS_ERROR if fast_path and fast_path.judged_model else asked
+    """For a whole program's answers against the baseline's."""
+    return GROSS_ERROR if fast_path and is_judged_otherwise(fast_path.agreement, fast_path.is_widened) else asked

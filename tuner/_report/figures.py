@@ -147,10 +147,7 @@ def _latency(result: Result) -> Figure | None:
 def _backends(result: Result) -> Figure | None:
     rows = [row for row in reversed(result.backends) if row.dtype]
     is_screened = any(row.screened for row in rows)
-    gains = [
-        1.0 if row.basis == "baseline" and not row.screened else row.screened if is_screened else row.own_speedup
-        for row in rows
-    ]
+    gains = [1.0 if row.basis == "baseline" else row.screened if is_screened else row.own_speedup for row in rows]
     drawn = [(row, gain) for row, gain in zip(rows, gains, strict=True) if gain or row.refused]
     names = [_label(f"{row.backend} {row.dtype}", _AXIS_WIDTH) for row, _ in drawn]
     lengths = [gain or 0 for _, gain in drawn]

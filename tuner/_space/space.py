@@ -120,7 +120,7 @@ class Space:
         axes = self.axes | {"dtype": replace(axis, values=values, held=False, ruled_out=())}
         space = replace(self, axes=axes, baseline=self.baseline | {"dtype": dtype}, own_dtype=dtype)
         backends = self.axes["backend"].values if "backend" in self.axes and not self.axes["backend"].explicit else ()
-        graphs = [name for name in backends[1:] if not backend_in({"backend": name}).prepare_linear]
+        graphs = [name for name in backends[1:] if not backend_in({"backend": name}).widens(survey.generates)]
         return space.without("backend", dict.fromkeys(graphs, f"it needs a model that is loaded in fp32, not {dtype}"))
 
     def without(self, name: str, reasons: Mapping[Value, str]) -> "Space":

@@ -27,8 +27,9 @@ def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair
         groups.setdefault(_model_of(trial.settings), []).append(trial)
     rows = {key: _row(space, *key, group) for key, group in groups.items()}
     for pair in screened:
-        key = _model_of(pair.settings)
-        rows[key] = _with_screening(rows.get(key) or BackendRow(*key), pair.measurement)
+        # The baseline's backend is screened with switches on, and that figure is not the baseline's.
+        if (key := _model_of(pair.settings)) != _model_of(space.baseline):
+            rows[key] = _with_screening(rows.get(key) or BackendRow(*key), pair.measurement)
     ranked = sorted(rows.values(), key=lambda row: (-(row.screened or 0), -(row.speedup or 0)))
     return (*ranked, *_untried(space, {backend for backend, _ in rows}, survey))
 

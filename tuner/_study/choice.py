@@ -15,7 +15,7 @@ from tuner._study.contest import Contest, Price
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Sides
-from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS, RESERVED_LAUNCHES, TIE
+from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS, PAIRS, RESERVED_LAUNCHES, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
@@ -37,6 +37,8 @@ _MIXES = 12
 _TAKEN = 0.75
 # Settings with less chance of a gain than this are not confirmed. It is low, since the noise is known only roughly.
 _LEAST_CHANCE = 0.002
+# A smaller gain usually takes a second round of pairs to confirm.
+_QUICKLY_CONFIRMED = 1.15
 
 
 class Choice:
@@ -60,6 +62,10 @@ class Choice:
                     simplest = self._variants.without_the_idle(fewest)
                     return simplest if self._contest.may_win(simplest) else fewest
         return None
+
+    def gain(self, settings: Settings) -> float:
+        """By the runs that chose them, which flatter them."""
+        return math.exp(-self._contest.model.differences([settings], self._space.baseline).mean[0])
 
     def may_gain(self, settings: Settings) -> bool:
         return bool(self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE)
@@ -111,7 +117,7 @@ class Choice:
         worth /= [max(_LEAST_SECONDS, contest.seconds(pair)) for pair in pairs]
         if worth.max() < _WORTH_A_SECOND:
             return False
-        if not self._has_time():
+        if not self._has_time(incumbent):
             self.out_of_time = True
             return False
         one, other = pairs[int(worth.argmax())]
@@ -121,9 +127,11 @@ class Choice:
             self._measure(one, other)
         return True
 
-    def _has_time(self) -> bool:
+    def _has_time(self, leader: Settings) -> bool:
         """For one more comparison and then the confirmation, which may run past an aim but not past --timeout."""
-        reserved = FEWEST_CONFIRMING_PAIRS if self._experiment.is_short else RESERVED_LAUNCHES
+        reserved = RESERVED_LAUNCHES
+        if self._experiment.is_short:
+            reserved = FEWEST_CONFIRMING_PAIRS if self.gain(leader) > _QUICKLY_CONFIRMED else 2 * PAIRS
         return self._experiment.can_spare_time_for(1 + reserved)
 
     def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
@@ -178,7 +186,7 @@ class Choice:
         contest = self._contest
         # The model knows a count that never ran only from its neighbours, and a plateau begins abruptly.
         is_unknown = contest.may_win(smaller) and key_of(smaller) not in contest.measured
-        if is_unknown and self._comparisons < self._most and self._has_time():
+        if is_unknown and self._comparisons < self._most and self._has_time(fastest):
             self._measure(smaller, fastest)
         while contest.may_win(smaller) and self._compare(fastest, [smaller], price):
             pass

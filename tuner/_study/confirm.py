@@ -72,13 +72,14 @@ def compare_briefly(experiment: Experiment, plan: LaunchPlan, reference: LaunchP
     return summary_of(plan, done)
 
 
-def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> Confirmed:
+def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, likely_gain: float = 1.0) -> Confirmed:
     """In long turns, since production is never paused and pausing can hide throttling."""
     done: list[Measurement] = []
 
     def add(total: int, *, profile: bool = False) -> list[Measurement]:
         known, least = len(done), min(total, FEWEST_CONFIRMING_PAIRS)
-        _add_pairs(experiment, plan, baseline, done, total, least, whole=True, sliced=False, profile=profile)
+        options = {"whole": True, "sliced": False, "profile": profile, "likely_gain": likely_gain}
+        _add_pairs(experiment, plan, baseline, done, total, least, **options)
         return done[known:]
 
     def so_far() -> Confirmed:
@@ -119,7 +120,7 @@ def _add_pairs(
     done: list[Measurement],
     total: int,
     least: int,
-    **options: bool,
+    **options: float,
 ) -> None:
     """Until there are `total`, as time allows, and no fewer than `least`."""
     while len(done) < total and (len(done) < least or experiment.has_time_for(1)):

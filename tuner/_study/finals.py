@@ -68,7 +68,7 @@ class Finals:
         if choice.out_of_time and not experiment.is_short:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
-        return self._with_winner(result, self._confirm(result, best), choice.effects(best))
+        return self._with_winner(result, self._confirm(result, best, choice.gain(best)), choice.effects(best))
 
     def _without_leader(self, result: Result) -> Result:
         others = [trial for trial in self._trials[1:] if trial.sample]
@@ -92,13 +92,13 @@ class Finals:
             return replace(result, reason="All other settings that ran may change the text.")
         return replace(result, reason="The best settings crashed in an earlier run of this study.")
 
-    def _confirm(self, result: Result, settings: Settings) -> Confirmed:
+    def _confirm(self, result: Result, settings: Settings, likely_gain: float) -> Confirmed:
         """Raises `_Stopped` unless the settings are worth exporting."""
         experiment, space = self._experiment, self._space
         experiment.observer.step("confirming on fresh processes")
         experiment.watch_the_host_anew()
         try:
-            measured = confirm(experiment, space.plan(settings), space.baseline_plan)
+            measured = confirm(experiment, space.plan(settings), space.baseline_plan, likely_gain)
             if is_gain(measured) or experiment.limits.broken_by(measured.reference):
                 measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
         except NotConfirmed as reason:

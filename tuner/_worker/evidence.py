@@ -11,6 +11,8 @@ import os
 import re
 import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Generator
 
 from tuner._core.linux import bound_nodes, descendants, masks_of
@@ -22,6 +24,8 @@ _LARGE_BLOCK = 40 << 20
 _IS_MMAPPED = 2
 # Enough to rank the operators; the profiler makes each step slow.
 _PROFILED_STEPS = 3
+# A step that takes this long says enough on its own.
+_PROFILED_SECONDS = 0.5
 # A few more than the report draws, since the two sides' lists differ.
 _TOP_OPERATORS = 12
 
@@ -96,12 +100,21 @@ def profile_steps() -> Generator[None, int, Profiled]:
     """It is sent the samples of each step as that ends."""
     import torch
 
-    samples = 0
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    samples, began = 0, time.monotonic()
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
         for _ in range(_PROFILED_STEPS):
             samples += yield
-    seconds = {row.key: row.self_cpu_time_total / 1e6 / samples for row in profile.key_averages()}
-    return Profiled(dict(sorted(seconds.items(), key=lambda row: -row[1])[:_TOP_OPERATORS]))
+            if time.monotonic() > began + _PROFILED_SECONDS:
+                break
+    # torch's own table of averages takes many seconds for a few tokens of a language model.
+    nanoseconds: Counter[str] = Counter()
+    events = profile.kineto_results.experimental_event_tree()
+    while events:
+        event = events.pop()
+        children = event.children
+        nanoseconds[event.name] += event.duration_time_ns - sum(child.duration_time_ns for child in children)
+        events += children
+    return Profiled({name: own / 1e9 / samples for name, own in nanoseconds.most_common(_TOP_OPERATORS)})
 
 
 def _library_of(symbol: str) -> str | None:

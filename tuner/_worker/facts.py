@@ -55,6 +55,8 @@ class FastPath(Message):
     skip_padding: bool = False
     # Of int8 with the original, where it was judged by its task.
     agreement: Agreement | None = None
+    # Whether a model of 16 bits computed in fp32, and so was audited against fp32.
+    is_widened: bool = False
 
     @property
     def judged_model(self) -> str | None:

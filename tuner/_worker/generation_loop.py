@@ -64,7 +64,7 @@ class GenerationLoop(Loop):
                 gate = GenerationGate(self._tap, self._forward, calls) if spec.passed_with is None else None
             Events([ModelSettings(options, tolerance)])
             if gate:
-                error, self._same_text = gate.judge(tolerance)
+                error, self._same_text = gate.judge(lambda: CONTEXTS[-1].tolerance_in_effect)
             for call in () if gate else calls:
                 # Preparing for a kind of call must not fall into the measurement.
                 self._generate(call, _PROFILED_TOKENS)

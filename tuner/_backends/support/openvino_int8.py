@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tuner._core.linux import cpu_flags
 
 # The shares of the layers that are left in floating point, in turn, until the answers agree. NNCF's own search takes
 # one layer at a time, needs ten times as long, and keeps corrections that no longer fit once a layer is put back.
-_LEFT = (0, 0.25, 0.5, 0.75)
+LEFT = (0, 0.25, 0.5, 0.75)
 _WEIGHTED = ("MatMul", "Convolution", "GroupConvolution")
 _RANKING_BATCHES = 8
 
@@ -30,12 +31,44 @@ def quantized(model: Any, calibration: list[Any], aim: Any) -> Any:
     score_rows, task, most_lost = aim
     want, layers = _answers(model, batches), _most_sensitive_first(model, batches[:_RANKING_BATCHES])
     tried = []
-    for count in sorted({round(share * len(layers)) for share in _LEFT}):
+    for count in sorted({round(share * len(layers)) for share in LEFT}):
         candidate = _with_ranges(model, batches, layers[:count])
         tried.append((1 - float(score_rows(task, _answers(candidate, batches), want).mean()), count, candidate))
         if tried[-1][0] <= most_lost:
             break
     return min(tried)[2]
+
+
+def with_int8_weights(source: Path, target: Path, left: float) -> None:
+    """Only the weights get eight bits, which needs no calibration. The share `left` of them stays as it is."""
+    nncf, model = openvino.load("nncf"), openvino.core().read_model(source)
+    layers = [(op.get_friendly_name(), each) for op in model.get_ordered_ops() if (each := _weight_of(op)) is not None]
+    room, names = left * sum(weight.numel() for _, weight in layers), []
+    # The last layer's error goes straight into the choice of a token. Elsewhere one range serves a whole row.
+    for name, weight in [*layers[-1:], *sorted(layers[:-1], key=lambda layer: -_peak_over_usual(layer[1]))]:
+        if room > 0:
+            names.append(name)
+            room -= weight.numel()
+    ignored = nncf.IgnoredScope(names=names, validate=False)
+    compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM, ignored_scope=ignored)
+    openvino.load().save_model(compressed, target, compress_to_fp16=False)
+
+
+def _weight_of(op: Any) -> torch.Tensor | None:
+    """Of a linear layer."""
+    source = op.input_value(1).get_node() if op.get_type_name() == "MatMul" else op
+    while source.get_type_name() in ("Convert", "Transpose"):
+        source = source.input_value(0).get_node()
+    if source is op or source.get_type_name() != "Constant":
+        return None
+    numbers = torch.from_numpy(source.data)
+    # NumPy has no bf16, so OpenVINO hands those bits over as fp16.
+    return numbers.view(torch.bfloat16) if source.get_element_type().get_type_name() == "bf16" else numbers
+
+
+def _peak_over_usual(weight: torch.Tensor) -> float:
+    sizes = weight.float().abs()
+    return float(sizes.amax(-1).mean() / sizes.mean())
 
 
 def _with_ranges(model: Any, batches: list[Any], left: list[str] | None) -> Any:

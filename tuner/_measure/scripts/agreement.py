@@ -49,10 +49,11 @@ def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
         return judge.whole_error(np.array(got.losses[:count]), np.array(want.losses[:count])) if count else math.inf
     errors = []
     for ours, theirs in _pairs(got, want):
-        # Texts that have parted ways cannot be compared, and are reported as such.
-        if ours.tokens == theirs.tokens:
-            tables = zip(ours.outputs, theirs.outputs, strict=False)
-            errors += [judge.error(np.array(one), np.array(other), tolerance) for one, other in tables]
+        # Texts that have parted ways are reported as such. A later token may be the same by chance, after other words.
+        if ours.tokens != theirs.tokens:
+            break
+        tables = zip(ours.outputs, theirs.outputs, strict=False)
+        errors += [judge.error(np.array(one), np.array(other), tolerance) for one, other in tables]
     return max(errors, default=None)
 
 

@@ -3,9 +3,19 @@
 from collections.abc import Sequence
 
 from tuner._measure.interface import Length
+from tuner._measure.scripts.look import Look
 
 # At least this share of the job's stepping is taken to be unlike the timed steps, and so perhaps to gain nothing.
 _LEAST_UNLIKE = 0.15
+
+
+def length_by(faster: Look, baseline: Look) -> Length | None:
+    """The baseline's, from its pace so far and from a faster run that reached the end."""
+    if faster.length is None or faster.kind != baseline.kind:
+        return None
+    stepping = baseline.step_seconds * (faster.length.steps - 1)
+    ending = faster.length.seconds - faster.start_seconds - faster.length.stepping_seconds
+    return Length(baseline.start_seconds + stepping + ending, stepping, faster.length.steps)
 
 
 def job_costs(

@@ -23,7 +23,7 @@ from tuner._measure.scripts.runner import Deadline, FreeRunner, Pace, PacedRunne
 from tuner._measure.scripts.samples import preparation_of, sample_of
 from tuner._measure.scripts.stretch import on_the_same_stretch
 from tuner._measure.scripts.watching import Watching
-from tuner._measure.scripts.whole_job import job_costs
+from tuner._measure.scripts.whole_job import job_costs, length_by
 from tuner._measure.steps.run import Setup
 from tuner._measure.watch.held import HeldRun
 from tuner._space.plan import LaunchPlan
@@ -40,6 +40,9 @@ _LEAST_SPARE_SECONDS = 240.0
 # Where no study has watched the job, it is given this long to end, and no more than this share of the time left.
 _LENGTH_SECONDS = 45.0
 _TIME_SHARE = 0.3
+# Settings that gain this much may end a job that outlasted the watch, and start-up then takes much of their gain.
+_LARGE_GAIN = 2.0
+_FOLLOWED_SECONDS = 25.0
 _BATCHES_READ_AHEAD = 2
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
@@ -53,7 +56,8 @@ class ScriptWork(Work[Any]):
     def __init__(self, scenario: SteppedScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._job = scenario, scenario.job
         self._setup = Setup(scenario, host, memory_room)
-        self._has_looked = self._has_watched = self._has_measured = False
+        self._has_looked = self._has_watched = self._has_followed = self._has_measured = False
+        self._look: Look
         self._watching: Watching | None = None
         self._confirms_whole: bool | None = None
         # A backend that was cut off would go on from its cache next time, and seem quicker than it is.
@@ -84,6 +88,8 @@ class ScriptWork(Work[Any]):
             deadline = deadline_for(self._scenario, request, None)
             self._take(look_at(self._setup, request.baseline or request.reference, deadline, seconds))
             self._has_watched = needs_length
+        if request.likely_gain >= _LARGE_GAIN and not (self._look.length or self._has_followed):
+            self._follow(request)
         self._whole_runs = self._look.whole_runs or self._why_confirmed_whole(request, self._limit)
 
     def close(self) -> None:
@@ -146,6 +152,15 @@ class ScriptWork(Work[Any]):
         if backend.name in self._too_slow and len(role.requests) == 1:
             raise Failed(Cause.PREPARATION, detail)
         return Deadline(2 * self._look.start_seconds + length.stepping_seconds, detail)
+
+    def _follow(self, request: Request) -> None:
+        """Lets the faster settings run on, to learn how long the job is."""
+        self._has_followed = True
+        seconds = min(_FOLLOWED_SECONDS, _TIME_SHARE * (self._limit - time.monotonic()))
+        # The baseline was never seen that far, and might fail there too.
+        with contextlib.suppress(Failed):
+            faster = look_at(self._setup, request.plan, deadline_for(self._scenario, request, None), seconds)
+            self._look = replace(self._look, length=length_by(faster, self._look))
 
     def _end_watching(self) -> None:
         watching, self._watching = self._watching, None

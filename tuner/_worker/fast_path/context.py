@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner._backends import BACKENDS
-from tuner._core.agreement import GROSS_ERROR, Agreement
+from tuner._core.agreement import GROSS, Agreement, is_judged_otherwise
 from tuner._core.tolerance import Tolerance
 from tuner._worker.options import INT8_MODELS, ModelOptions
 from tuner._worker.protocol import CHANNEL
@@ -30,6 +30,8 @@ class Context:
         self.agreement: Agreement | None = None
         # Whether this process makes and judges them, as screening does.
         self.judges = False
+        # Whether a model of 16 bits computes in fp32.
+        self.is_widened = False
         # Whether a batch has run without its padding; and whether stderr has been told why one could not.
         self.skipped_padding = self.has_kept_padding = False
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
@@ -48,8 +50,8 @@ class Context:
 
     @property
     def tolerance_in_effect(self) -> Tolerance:
-        """A model that was judged by its task is held only to a gross error beside that."""
-        return Tolerance(GROSS_ERROR, is_lossy=True) if self.agreement and self.agreement.model else self.tolerance
+        """For the whole model's answers against the original's."""
+        return GROSS if is_judged_otherwise(self.agreement, self.is_widened) else self.tolerance
 
     def note_agreement(self, agreement: Agreement) -> None:
         if self.agreement is None or agreement.value < self.agreement.value:

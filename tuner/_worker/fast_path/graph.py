@@ -19,6 +19,7 @@ from tuner._backends.interface import Kept, Refusal
 from tuner._backends.support.calls import is_ordinary
 from tuner._backends.support.process import on_one_thread
 from tuner._backends.support.sandbox import copy_of, outside_inference_mode
+from tuner._core.agreement import GROSS
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path import heap, outputs
 from tuner._worker.fast_path.audit import Audit
@@ -165,7 +166,7 @@ class Graph:
             unpadded,
             Watch([inputs[index] for index in program.frozen]),
             Audit(
-                context.tolerance_in_effect if judged else context.tolerance,
+                GROSS if judged else context.tolerance,
                 is_scheduled=not context.is_trial,
                 task=task if judged else None,
             ),

@@ -31,7 +31,7 @@ class Guard(StandIn):
         decodes = host is model and context.backend.decodes and is_of_generate(model)
         self._swaps_kernels = host is model and not decodes and _needs_no_graph(model, context)
         if decodes:
-            DecodingGuard(model, context)
+            DecodingGuard(model, context, calibration)
         elif self._swaps_kernels:
             for layer in layers_worth_packing(model):
                 LinearGuard(layer, context, type(model).__name__)

@@ -79,6 +79,7 @@ class Observation:
             refusal=next((reason for context in contexts for reason in context.refusals), None),
             static_cache=static_cache.was_used,
             skip_padding=any(context.skipped_padding for context in contexts),
+            is_widened=any(context.is_widened for context in contexts),
             agreement=next((context.agreement for context in contexts if context.agreement), None),
         )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tuner._core.agreement import EMBEDDINGS, LABELS, ORDER, REQUIRED, Agreement, bounds_of_mean, bounds_of_share
+from tuner._core.agreement import EMBEDDINGS, LABELS, ORDER, REQUIRED, WORDS, Agreement, bounds_of_mean, bounds_of_share
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.wanted import EMBEDDING
 
@@ -54,7 +54,7 @@ def by_row(task: str, got: Tensor, want: Tensor) -> Tensor:
     if task == ORDER:
         ours, theirs = ((each.flatten()[:, None] - each.flatten()).sign() for each in (got, want))
         return torch.ones(()) - (ours * theirs < 0).double().sum(1) / max(1, len(want) - 1)
-    return (got.argmax(-1) == want.argmax(-1)).double()
+    return (got.argmax(-1) == want.argmax(-1)).double().flatten()
 
 
 def expected_by_row(task: str, got: Tensor, want: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def expected_by_row(task: str, got: Tensor, want: Tensor) -> Tensor:
 
     For labels it is the probability that does not move, which is how often two such models draw the same label.
     """
-    if task != LABELS:
+    if task not in (LABELS, WORDS):
         return by_row(task, got, want)
     return torch.minimum(got.double().softmax(1), want.double().softmax(1)).sum(1)
 
@@ -85,7 +85,9 @@ class Tally:
         for ours, theirs in zip(got, want):
             if theirs.numel():
                 self._rows = torch.cat([self._rows[-_MOST_ROWS:], by_row(self._task, ours, theirs)])
-        if len(self._rows) and _bounds(self._task, self._rows, _SURE)[1] < REQUIRED[self._task]:
+        # Any first row may be one of the few that differ, and the bound does not hold for a single such row.
+        others = self._rows.sort().values[int(self._task != EMBEDDINGS) :]
+        if len(others) and _bounds(self._task, others, _SURE)[1] < REQUIRED[self._task]:
             found = Agreement(self._task, float(self._rows.mean()), 0.0, len(self._rows))
             raise WrongAnswer(found.shortfall())
 

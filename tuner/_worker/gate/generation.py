@@ -56,10 +56,13 @@ class GenerationGate:
             outputs = self._run(call, lambda step, logits=logits: logits.append(step.clone()))  # type: ignore[misc]
             self._expected.append((call, logits, outputs))
 
-    def judge(self, tolerance: Tolerance) -> tuple[float, bool]:
-        """The worst prompt's error, and whether the model, left to itself, writes the same for all."""
+    def judge(self, tolerance: Callable[[], Tolerance]) -> tuple[float, bool]:
+        """The worst prompt's error, and whether the model, left to itself, writes the same for all.
+
+        The tolerance is known only once the model has been prepared, which its first call does.
+        """
         worst = max(self._error(call, logits) for call, logits, _ in self._expected)
-        judge.require_within(worst, tolerance, "its logits, along the original's tokens,")
+        judge.require_within(worst, tolerance(), "its logits, along the original's tokens,")
         return worst, all(_same(self._run(call, lambda step: None), outputs) for call, _, outputs in self._expected)
 
     def _error(self, call: Call, expected: list[torch.Tensor]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from tuner._backends import openvino
 from tuner._backends.support.layers import REDUCED
+from tuner._backends.support.openvino_int8 import with_int8_weights
 from tuner._core.imports import hidden
 from tuner._worker.fast_path.decoding.step import ENCODED, Form, Step, dimensions_of, in_torch
 
@@ -46,9 +48,9 @@ class _Widening(Module):
 
 
 def convert(job: dict[str, Any], folder: Path) -> None:
-    model, form, is_int8 = job["model"].float(), job["form"], job["dtype"] == "int8"
+    model, form = job["model"].float(), job["form"]
     # An encoder takes as long as its arithmetic does.
-    if form.cache_name and not is_int8:
+    if form.cache_name:
         _narrow_weights(model)
     _attend_as_torch_does()
     _mask_without_vmap()
@@ -66,9 +68,17 @@ def convert(job: dict[str, Any], folder: Path) -> None:
         converted.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
         models = _with_state(converted, form) if form.cache_name else {MODEL: converted}
         for name, each in models.items():
-            ov.save_model(_with_int8_weights(each) if is_int8 else each, folder / name, compress_to_fp16=False)
+            ov.save_model(each, folder / name, compress_to_fp16=False)
         openvino.try_on_one_thread(folder / MODEL)
     (folder / FACTS).write_text(json.dumps({"longest": _longest(given[0].shape[0].node.shape_env)}))
+
+
+def narrow_to_int8(job: dict[str, Any], folder: Path) -> None:
+    """Makes a copy of converted models, in which the one that runs for each token has int8 weights."""
+    shutil.copy(job["exact"] / FACTS, folder)
+    for file in job["exact"].glob(f"{Path(ACROSS).stem}.*"):
+        shutil.copy(file, folder)
+    with_int8_weights(job["exact"] / MODEL, folder / MODEL, job["left"])
 
 
 def _attend_as_torch_does() -> None:
@@ -203,8 +213,3 @@ def _narrow_weights(model: Module) -> None:
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.dtype in REDUCED.values():
                 parametrize.register_parametrization(module, name, _Widening(), unsafe=True)
-
-
-def _with_int8_weights(model: Any) -> Any:
-    nncf = openvino.load("nncf")
-    return nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)

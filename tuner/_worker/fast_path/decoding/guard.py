@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tuner._backends import openvino
 from tuner._backends.interface import Refusal
-from tuner._backends.support import cache
 from tuner._backends.support.calls import Call
-from tuner._backends.support.exporting import in_converter
 from tuner._backends.support.layers import REDUCED
 from tuner._backends.support.process import PREPARING, on_one_thread, undisturbed
+from tuner._core.agreement import GROSS, WORDS
 from tuner._core.judge import WrongAnswer
 from tuner._worker.fast_path.audit import Audit, Slower
 from tuner._worker.fast_path.context import Context
 from tuner._worker.fast_path.decoding import stock
-from tuner._worker.fast_path.decoding.convert import convert
+from tuner._worker.fast_path.decoding.models import Models
 from tuner._worker.fast_path.decoding.runtime import Runtime
 from tuner._worker.fast_path.decoding.step import (
     CACHE_NAMES,
@@ -41,6 +38,7 @@ from tuner._worker.fast_path.decoding.step import (
     taken_apart,
     with_mask,
 )
+from tuner._worker.fast_path.decoding.words import Word, texts_after
 from tuner._worker.fast_path.graph import Declined
 from tuner._worker.fast_path.graph_guard import GraphGuard, attempt, obstacle_in_modes
 from tuner._worker.fast_path.stages import Extremes, extremes_of
@@ -74,11 +72,12 @@ class _Prepared:
 
 
 class DecodingGuard(StandIn):
-    def __init__(self, model: Any, context: Context) -> None:
+    def __init__(self, model: Any, context: Context, calibration: Sequence[Call] = ()) -> None:
+        """int8 is judged on the texts that follow from the calls in `calibration`."""
         # It takes the calls that are no part of generation, such as those that score a text.
         self._others = GraphGuard(model, context, model) if model.dtype is torch.float32 else None
         super().__init__(model, context)
-        self._is_encoder = not model.can_generate()
+        self._is_encoder, self._calibration = not model.can_generate(), calibration
         self._stock: stock.Stock | None = None
         self._places: stock.Places = {}
         self._forms: dict[Form, _Prepared | None] = {}
@@ -261,23 +260,29 @@ class DecodingGuard(StandIn):
         fields = list(outputs) if isinstance(outputs, dict) else []
         if not fields or not set(fields[1:]) <= {own.form.cache_name, "encoder_last_hidden_state"}:
             raise Refusal("it is asked for more than its logits and its cache")
-        versions = openvino.load().__version__, sys.modules["transformers"].__version__
-        stored = ("int8", metadata.version("nncf")) if options.dtype == "int8" else ("exact",)
-        job = {"model": model, "form": step.form, "dtype": stored[0]}
-        name = cache.key("decoding", stock.described(model), step.form, stored, versions)
-        context.prepared.append(repr((name, options.dtype)))
-        runtime = cache.cached(
-            name, lambda folder: in_converter(convert, job, folder), lambda folder: Runtime(folder, options.dtype)
-        )
+        positions = next(filter(None, (getattr(model.config, each, None) for each in _POSITIONS)), math.inf)
+        models = Models(model, step.form, context)
+        context.prepared.append(repr((models.key, options.dtype)))
+        judged = models.judged(lambda: self._texts(step.form, positions))
+        runtime = judged or models.converted()
+        context.is_widened |= self._dtype is not torch.float32
         self._preparations += 1
         self._stock = stock.Stock(model, self._places)
-        positions = next(filter(None, (getattr(model.config, each, None) for each in _POSITIONS)), math.inf)
         greatest = {name: _greatest(model, name, positions) for name in step.tensors}
-        audit = Audit(context.tolerance, is_scheduled=not context.is_trial)
+        tolerance, task = (GROSS, WORDS) if judged else (context.tolerance, None)
+        audit = Audit(tolerance, is_scheduled=not context.is_trial, task=task)
         prepared = _Prepared(runtime, audit, type(outputs), fields, greatest, min(positions, runtime.longest))
         with contextlib.suppress(Declined):
             self._results(prepared, own, step, want)
         return prepared
+
+    def _texts(self, form: Form, longest: float) -> list[list[Word]]:
+        steps = []
+        for arguments in filter(None, (self._as_a_step(*call) for call in self._calibration)):
+            with contextlib.suppress(Refusal):
+                steps.append(with_mask(taken_apart(arguments)))
+        ends = self._host().generation_config.eos_token_id
+        return texts_after([step for step in steps if step.form == form], self._in_fp32, ends, longest)
 
 
 def _greatest(model: Any, name: str, positions: float) -> float:
