@@ -271,8 +271,8 @@ def test_a_study_finds_the_known_ratio_of_steps_and_confirms_it_on_whole_runs():
 
 def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(monkeypatch):
     monkeypatch.setattr(work, "_LENGTH_SECONDS", 2.0)
-    steps = "for _ in range(300):\n    model(torch.ones(4, 1), float(sys.argv[1]))"
-    measurement = measure(program(SLEEPER + steps, "{nap}"), "nap=0.1,0.02", whole=True, fresh=True, likely_gain=5)
+    steps = "for _ in range(500):\n    model(torch.ones(4, 1), float(sys.argv[1]))"
+    measurement = measure(program(SLEEPER + steps, "{nap}"), "nap=0.1,0.01", whole=True, fresh=True, likely_gain=5)
     counting = measurement.sample.counting
-    assert counting.length.steps == 300 and counting.length.stepping_seconds == pytest.approx(30, rel=0.1)
+    assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
     assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup

@@ -299,3 +299,23 @@ def test_int8_that_writes_other_words_is_refused(tmp_path, monkeypatch):
     context = judged_by_words(model := copy.deepcopy(plain), plain)
     assert "int8 gave the same next token for" in context.wrong_answer and not list(tmp_path.glob("a/**/*.xml"))
     assert written(model, ONE).equal(written(plain, ONE))
+
+
+def test_the_programs_garbage_is_not_taken_for_the_models_code():
+    class Garbage:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            if len(left) < 100_000 and not context.uses:
+                left.append(Garbage() and None)
+
+    plain, context = both(model := llama())
+    left, thresholds = [], gc.get_threshold()
+    Garbage()
+    gc.set_threshold(50, 10**6, 10**6)
+    try:
+        assert written(model, ONE).equal(written(plain, ONE))
+    finally:
+        gc.set_threshold(*thresholds)
+    assert left and context.uses == 8 and not context.refusals

@@ -7,6 +7,7 @@ out, and be run a second time for an audit.
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -131,11 +132,16 @@ def libraries_only(places: Places) -> Iterator[None]:
     earlier = sys.getprofile()
     if earlier is not None:
         raise Refusal("a profiler is watching it")
+    # A collection would run the program's finalisers in this thread, and they would be taken for the model's code.
+    was_collecting = gc.isenabled()
+    gc.disable()
     sys.setprofile(stop)
     try:
         yield
     finally:
         sys.setprofile(None)
+        if was_collecting:
+            gc.enable()
     # The library may have caught it.
     if found:
         raise Refusal(found[0])
