@@ -23,8 +23,8 @@ from benchmarks.tables import store, this_machine
 from tests.helpers import TUNE, environment
 from tuner._space.values import render
 
-# A program that never ends is timed between these two of its lines of progress.
-STRETCH = 3, 11
+# A program that never ends is timed between these two of its lines of progress, which follow its first audit.
+STRETCH = 5, 15
 HEADER = ["Program", "The study", "Its answer", "Deployed", "Settings"]
 
 

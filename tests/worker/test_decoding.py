@@ -20,6 +20,7 @@ transformers = pytest.importorskip("transformers")
 TOKENS = torch.tensor([[5, 17, 33, 9, 41, 8], [0, 0, 0, 12, 7, 60]])
 PADDED = {"input_ids": TOKENS, "attention_mask": (TOKENS > 0).long()}
 ONE = {"input_ids": TOKENS[:1], "attention_mask": torch.ones(1, 6, dtype=torch.long)}
+WHISPER = {"layers": 2, "attention_heads": 4, "ffn_dim": 64}
 LENGTH = {"max_new_tokens": 8, "min_new_tokens": 8}
 
 
@@ -98,6 +99,20 @@ def test_an_encoder_decoder_with_padding_and_beams():
         torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
         assert got.sequences.equal(want.sequences) and context.uses == uses + 9
     assert not context.refusals
+
+
+def test_whisper_with_the_mask_that_a_pipeline_gives_it():
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER.items()}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(
+        vocab_size=97, d_model=32, num_mel_bins=8, max_source_positions=15, init_std=0.3, **sizes, **tokens
+    )
+    config.begin_suppress_tokens = None
+    plain, context = both(model := transformers.WhisperForConditionalGeneration(config).eval())
+    for rows in (1, 2):
+        inputs = {"input_features": torch.randn(rows, 8, 30), "attention_mask": torch.ones(rows, 30, dtype=torch.int32)}
+        assert written(model, inputs).equal(written(plain, inputs))
+    assert context.uses >= 18 and not context.refusals
 
 
 def test_weights_of_16_bits_stay_so_and_write_the_text_of_fp32():

@@ -53,6 +53,8 @@ class Look:
     length: Length | None
     # For how long it was seen to run, where its length is not known.
     longer_than: float
+    # For how long it is then known to go on, as by the batches that its DataLoader has left.
+    seconds_ahead: float
     survey: ModelSurvey | None
     answers: Answers | None
 
@@ -128,6 +130,7 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
         (last - first) / max(1, steps - 1),
         length,
         0.0 if length else watched,
+        _seconds_ahead(run),
         run.report.evidence.survey if run.report else None,
         run.report.answers if run.report else None,
     )
@@ -160,8 +163,12 @@ def _kind(run: ProgramRun, job: Job) -> str:
 
 def _has_watched_for(run: ProgramRun, seconds: float) -> bool:
     """A job that is known to outlast the watch need not be waited for."""
-    watched, ahead = _watched_for(run), max(process.progress.seconds_ahead for process in run.processes.values())
+    watched, ahead = _watched_for(run), _seconds_ahead(run)
     return watched >= seconds or (watched >= _TELLING_SECONDS and watched + ahead > _OUTLASTS * seconds)
+
+
+def _seconds_ahead(run: ProgramRun) -> float:
+    return max(process.progress.seconds_ahead for process in run.processes.values())
 
 
 def _watched_for(run: ProgramRun) -> float:

@@ -157,6 +157,8 @@ class ScriptWork(Work[Any]):
         """Lets the faster settings run on, to learn how long the job is."""
         self._has_followed = True
         seconds = min(_FOLLOWED_SECONDS, _TIME_SHARE * (self._limit - time.monotonic()))
+        if self._look.seconds_ahead > request.likely_gain * seconds:
+            return
         # The baseline was never seen that far, and might fail there too.
         with contextlib.suppress(Failed):
             faster = look_at(self._setup, request.plan, deadline_for(self._scenario, request, None), seconds)
@@ -204,6 +206,8 @@ class ScriptWork(Work[Any]):
             times, costs = steady, list(map(self._scenario.objective.cost, steady))
             if look.length and self._job.objective == "throughput":
                 extras = [(preparation_of(run) - _uncached_seconds(run) * request.whole) / run.replicas for run in runs]
+                # Production audits one of the first calls of a model that was prepared, which a trial does not.
+                extras[0] += costs[1] * _samples_a_step(reference) * (preparations[0] > preparations[1])
                 samples = look.length.steps * _samples_a_step(reference)
                 costs, job_range = job_costs(look.length, samples, costs, extras, with_start_up=request.whole)
         counting = Counting(look.step, look.knows_samples, whole_runs, self._look.length, look.longer_than)

@@ -19,7 +19,7 @@ from tuner._backends import openvino
 from tuner._backends.support.layers import REDUCED
 from tuner._backends.support.openvino_int8 import with_int8_weights
 from tuner._core.imports import hidden
-from tuner._worker.fast_path.decoding.step import ENCODED, Form, Step, dimensions_of, in_torch
+from tuner._worker.fast_path.decoding.step import ENCODED, FEATURES_MASK, Form, Step, dimensions_of, in_torch
 
 MODEL, ACROSS, FACTS = "model.xml", "across.xml", "facts.json"
 # torch would take a size of 1 for fixed, and two equal sizes for one.
@@ -39,7 +39,11 @@ class _Exported(Module):
         names = self._form.names
         step = Step(self._form, dict(zip(names, inputs)), {}, list(inputs[len(names) :]), [])
         _, results, grown = in_torch(self.model, step)
-        return (results.output,) if results.added is None else (results.output, results.added, *grown, *results.across)
+        output = results.output
+        if FEATURES_MASK in names:
+            # OpenVINO drops an input that nothing reads, and Whisper does not read this one. The term is zero.
+            output = output + step.tensors[FEATURES_MASK].float().amin().clamp(max=0)
+        return (output,) if results.added is None else (output, results.added, *grown, *results.across)
 
 
 class _Widening(Module):

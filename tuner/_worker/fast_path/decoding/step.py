@@ -27,11 +27,14 @@ _DIMENSIONS = {
     "decoder_attention_mask": ("rows", "all"),
     "encoder_outputs": ("rows", "source"),
     "input_features": ("rows",),
+    "features_attention_mask": ("rows",),
 }
 # The first has replaced the second.
 CACHE_NAMES = ("cache", "past_key_values")
 ENCODED = "encoder_outputs"
 MASK = "attention_mask"
+# Our name for a mask that covers the frames of a recording, and not what the encoder makes of them.
+FEATURES_MASK = "features_attention_mask"
 # What a model calls of its cache.
 _METHODS = {"update", "get_seq_length", "get_mask_sizes", "lazy_initialization"}
 
@@ -84,6 +87,8 @@ def taken_apart(kwargs: dict[str, Any]) -> Step:
             past, across = (_tensors_of(each) for each in halves_of(value, is_paired=ENCODED in kwargs))
         else:
             tensors[name] = _tensor_of(name, value)
+    if _masks_features(tensors):
+        tensors = {FEATURES_MASK if name == MASK else name: tensor for name, tensor in tensors.items()}
     sizes, kinds = {"past": past[0].shape[2] if past else 0}, []
     for name, tensor in tensors.items():
         dimensions = dimensions_of(name, tensors)
@@ -94,6 +99,12 @@ def taken_apart(kwargs: dict[str, Any]) -> Step:
     if sizes.setdefault("all", length) != length or not all(each.numel() for each in tensors.values()):
         raise Refusal("its inputs are empty, or its mask does not cover the cache and the new tokens")
     return Step(Form(tuple(plain), tuple(kinds), cache_name), tensors, sizes, past, across)
+
+
+def _masks_features(tensors: Mapping[str, Tensor]) -> bool:
+    if MASK not in tensors:
+        return False
+    return "input_features" in tensors or (ENCODED in tensors and tensors[ENCODED].shape[1] != tensors[MASK].shape[1])
 
 
 def with_mask(step: Step) -> Step:
@@ -132,6 +143,8 @@ def fill(cache: Any, tensors: Sequence[Tensor]) -> None:
 def in_torch(model: Module, step: Step) -> tuple[Any, Results, list[Tensor]]:
     """Makes the call with a cache of its own. It gives the model's outputs, their tensors, and the grown cache."""
     kwargs: dict[str, Any] = {**dict(step.form.plain), **step.tensors}
+    if FEATURES_MASK in kwargs:
+        kwargs[MASK] = kwargs.pop(FEATURES_MASK)
     if ENCODED in kwargs:
         kwargs[ENCODED] = sys.modules["transformers.modeling_outputs"].BaseModelOutput(kwargs[ENCODED])
     if not step.form.cache_name:
