@@ -46,7 +46,8 @@ def headline(result: Result) -> str:
         )
     if counting and counting.job_range:
         steps = f"Its steps were {counting.step_speedup:.2f}x as fast, confirmed on {pairs}."
-        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{busy}"
+        whole = f" One pair of whole runs gave {counting.whole_speedup:.2f}x." if counting.whole_speedup else ""
+        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{whole}{busy}"
     where = " in its warm steps" if counting and not counting.whole_runs else ""
     return f"Faster: {result.speedup}{where}, confirmed on {pairs}.{busy}"
 

@@ -18,6 +18,7 @@ from tuner._study.holding import about_a_server, held
 from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
 from tuner._study.thresholds import LEAST_GAIN, MOST_PAIRS
+from tuner._study.worked_out import with_its_error
 
 # Fewer launches than this would not hold a few comparisons and a confirmation.
 _LEAST_LAUNCHES = 12
@@ -99,8 +100,11 @@ class Finals:
         experiment.watch_the_host_anew()
         try:
             measured = confirm(experiment, space.plan(settings), space.baseline_plan, likely_gain)
-            if is_gain(measured) or experiment.limits.broken_by(measured.reference):
+            self._has_gained = is_gain(measured)
+            if self._has_gained or experiment.limits.broken_by(measured.reference):
                 measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
+            if self._has_gained:
+                measured = with_its_error(experiment, space.plan(settings), space.baseline_plan, measured)
         except NotConfirmed as reason:
             raise _Stopped(self._unconfirmed(result, reason)) from None
         result = replace(
@@ -115,20 +119,15 @@ class Finals:
             raise _Stopped(replace(result, reason="In confirmation the best settings wrote other text."))
         if measured.sample.curve and not measured.sample.throughput:
             raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
-        if not is_gain(measured) and not experiment.limits.broken_by(measured.reference):
+        if not self._has_gained and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
-        return self._with_the_error_of_working_out(result, measured)
-
-    def _with_the_error_of_working_out(self, result: Result, measured: Confirmed) -> Confirmed:
-        """More pairs would not narrow it, so it joins the interval only once they have been judged."""
-        counting, speedup, self._has_gained = measured.sample.counting, measured.speedup, is_gain(measured)
-        if not (counting and counting.job_range and self._has_gained):
-            return measured
-        speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
-        if speedup.low < 1:
-            reason = f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing."
-            raise _Stopped(replace(result, candidate_speedup=speedup, reason=reason))
-        return replace(measured, speedup=speedup)
+        if self._has_gained and measured.speedup.low < 1 and (counting := measured.sample.counting):
+            text = (
+                f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing. "
+                "If production's job is longer than this one, tune a longer one."
+            )
+            raise _Stopped(replace(result, reason=text))
+        return measured
 
     def _unconfirmed(self, result: Result, reason: NotConfirmed) -> Result:
         if reason.measurement is None:

@@ -115,9 +115,8 @@ class ScriptWork(Work[Any]):
         first_step = self._first_step_of(role)
         seconds = length.seconds if length and self._whole_runs else look.start_seconds + 10 * look.step_seconds
         deadline = max(deadline_for(self._scenario, request, seconds, len(requests)) for request in requests)
-        run = ProgramRun(
-            self._setup, role.plan, replace(self._brief(role.plan, look), paced=role.takes_turns), deadline
-        )
+        brief = replace(self._brief(role.plan, look), paced=role.takes_turns, keeps_order=first.to_the_end)
+        run = ProgramRun(self._setup, role.plan, brief, deadline)
         workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
         run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
         if role.takes_turns:
@@ -179,6 +178,8 @@ class ScriptWork(Work[Any]):
     def _why_confirmed_whole(self, request: Request, limit: float) -> str | None:
         """Decided once, so that all pairs of a confirmation measure the same thing."""
         length = self._look.length
+        if request.to_the_end:
+            return "they check what was worked out"
         if request.whole and self._confirms_whole is None:
             seconds = length.seconds if length and self._job.objective == "throughput" else math.inf
             at_hand = min(limit - time.monotonic(), max(_LEAST_SPARE_SECONDS, request.spare_time))

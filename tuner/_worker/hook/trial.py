@@ -54,7 +54,8 @@ class Trial(Listener):
 
             self._watcher = Watcher(self._aside, lambda: self._own().clock())
             self.listeners += self._watcher.listeners
-        typical_order.patch()
+        if not brief.keeps_order:
+            typical_order.patch()
         self._seed()
         _before(torch.optim.Optimizer, "__init__", self._on_optimizer)
         _before(torch, "set_num_threads", self._on_set_num_threads)

@@ -1,0 +1,44 @@
+"""A whole job's gain that was worked out from its steps: its error, and its check on a pair of whole runs."""
+
+import math
+from dataclasses import replace
+
+from tuner._measure.interface import Counting, Purpose
+from tuner._results.result import Confirmed, Interval
+from tuner._space.plan import LaunchPlan
+from tuner._study.confirm import NotConfirmed
+from tuner._study.experiment import Experiment
+
+# Where preparing takes this share of a job, small costs that no step shows can undo the gain.
+_NOTICEABLE_SHARE = 0.05
+_LONGEST_CHECKED = 40.0
+# A pair of whole runs takes about as long as this many pairs of steps.
+_LAUNCHES = 3
+
+
+def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, measured: Confirmed) -> Confirmed:
+    """More pairs would not narrow that error, so it joins the interval only once they have been judged.
+
+    It raises `NotConfirmed` if the settings fail in a whole run.
+    """
+    counting, speedup = measured.sample.counting, measured.speedup
+    if not (counting and counting.job_range):
+        return measured
+    speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
+    if speedup.low >= 1 and (whole := _on_whole_runs(experiment, plan, baseline, counting)):
+        speedup = Interval(math.sqrt(speedup.estimate * whole), min(speedup.low, whole), max(speedup.high, whole))
+        counting = replace(counting, whole_speedup=whole)
+    return replace(measured, speedup=speedup, sample=replace(measured.sample, counting=counting))
+
+
+def _on_whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, counting: Counting) -> float | None:
+    seconds = counting.length.seconds if counting.length else math.inf
+    is_doubtful = seconds <= _LONGEST_CHECKED and counting.preparation > _NOTICEABLE_SHARE * seconds
+    if not (is_doubtful and experiment.has_time_for(_LAUNCHES)):
+        return None
+    experiment.observer.step("checking the estimate on a pair of whole runs")
+    request = experiment.request(plan, baseline, purpose=Purpose.CLAIM, fresh=True, whole=True, to_the_end=True)
+    measurement = experiment.measure(request)
+    if (failure := measurement.failure) and not (failure.is_passing or experiment.time_left <= 0):
+        raise NotConfirmed(f"it failed in a whole run: {failure.detail}", measurement)
+    return None if failure else math.exp(-measurement.log_ratio)
