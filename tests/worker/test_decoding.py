@@ -122,6 +122,7 @@ def test_weights_of_16_bits_stay_so_and_write_the_text_of_fp32():
     got, want = (written(each, ONE, output_logits=True, return_dict_in_generate=True) for each in (model, wide))
     torch.testing.assert_close(got.logits, want.logits, rtol=1e-3, atol=1e-3)
     assert context.uses == 8 and not context.refusals and model.dtype is torch.bfloat16
+    assert observed(context, lambda: written(model, ONE)).dtype == "fp32"
     assert context.tolerance_in_effect.limit > context.tolerance.limit
 
 

@@ -54,9 +54,9 @@ class Observation:
         layers += ["float" for operator in observed.operators if _FLOAT_LAYER.match(operator.name)]
         dtypes = {*layers, *(dtype for operator in observed.operators for dtype in operator.dtypes)}
         if contexts[0].options.widens and runners:
-            # Only its linear layers compute in fp32, so only those can show it.
+            # The program's own tensors keep their 16 bits, so only the linear layers can show it, here or in a runtime.
             linear = [each.dtypes for each in observed.operators if _LINEAR.match(each.name)]
-            dtypes = set() if frozenset() in linear else dtypes
+            dtypes = set(layers) if reports or frozenset() in linear else dtypes
         seconds = sum(context.prepare_seconds for context in contexts)
         prepared = sorted(part for context in contexts for part in context.prepared)
         first_seconds = seconds
