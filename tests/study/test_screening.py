@@ -119,3 +119,9 @@ def test_native_decoding_is_screened_for_a_model_that_generates_in_bf16():
 def test_the_baselines_row_has_no_figure_from_screening_with_switches():
     result, _ = study(Screens(survey=replace(SURVEY, has_convolutions=True)))
     assert [row.screened for row in result.backends if row.basis == "baseline"] == [None]
+
+
+def test_only_the_dtypes_that_were_named_are_screened():
+    measurer = Screens(survey=replace(SURVEY, dtype="bf16", generates=True))
+    study(measurer, "dtype=bf16,int8")
+    assert {each["dtype"] for each in measurer.screened} == {"int8"}

@@ -111,13 +111,14 @@ def properties(dtype: str) -> dict[str, Any]:
 
 
 def report(compiled: Any, *, by_weights: bool = False) -> RuntimeReport:
-    """With `by_weights`, a layer that keeps its weights in int8 counts as int8, whatever its arithmetic."""
+    """With `by_weights`, a layer that keeps its weights in int8 counts as int8, and any other by its arithmetic."""
     layers = []
     for op in compiled.get_runtime_model().get_ops():
         if op.get_rt_info()["layerType"].astype(str) in _LAYERS:
-            weights = op.get_input_element_type(1).get_type_name()
-            is_narrow = by_weights and weights in ("i8", "u8")
-            layers.append(weights if is_narrow else op.get_rt_info()["runtimePrecision"].astype(str))
+            rows, weights = (op.get_input_element_type(index).get_type_name() for index in (0, 1))
+            # OpenVINO names a layer after weights of 16 bits, even where it widens them.
+            own = weights if weights in ("i8", "u8") else rows
+            layers.append(own if by_weights else op.get_rt_info()["runtimePrecision"].astype(str))
     threads = int(compiled.get_property("INFERENCE_NUM_THREADS"))
     return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
 

@@ -143,7 +143,8 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
 
     backends = sorted(_values(space, "backend"), key=place)
     # Only eager can leave a model in its own 16 bits.
-    own = space.start.get("dtype") if space.own_dtype == "fp32" else "fp32"
+    changed = [each for each in _values(space, "dtype") if each != space.own_dtype]
+    own = space.start.get("dtype") if space.own_dtype == "fp32" else next(iter(changed), space.own_dtype)
     plain = space.start.get("backend")
     found = [for_the_model(space, backend, own) for backend in backends]
     others = [dtype for dtype in _values(space, "dtype") if dtype != own]
