@@ -222,7 +222,8 @@ class ScriptWork(Work[Any]):
         sample = sample_of(trial, look, stretches[0], times[0], costs[0], own)
         beside = sample_of(reference, look, stretches[1], times[1], costs[1], counting)
         error, warnings = self._gate.judge(trial, reference)
-        applied = sample.applied | ({} if error is None else {"error against fp32": f"{error:.2%}"})
+        dtype = look.survey.dtype if look.survey else "fp32"
+        applied = sample.applied | ({} if error is None else {f"error against {dtype}": f"{error:.2%}"})
         warnings = (*sample.warnings, *warnings, *[_NO_VIEW] * self._scenario.protection.uses_real_files)
         sample = replace(sample, error=error, applied=applied, warnings=warnings, lateness=request.lateness(times[0]))
         sample = replace(sample, same_text=self._gate.same_text(trial, reference))
