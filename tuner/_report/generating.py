@@ -24,7 +24,7 @@ def _about_the_export(result: Result) -> Iterator[str]:
     if result.sample.same_text:
         yield "Greedy text is identical to the baseline's, for every prompt that was checked."
         return
-    yield "Greedy text is NOT identical to the baseline's, although the logits are within the tolerance."
+    yield "Greedy text is NOT identical to the baseline's."
     if where := result.sample.applied.get("text differs"):
         yield f"It had parted from the baseline's {where}."
     if (same := result.best_same_text) is None:

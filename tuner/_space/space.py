@@ -172,7 +172,7 @@ class Space:
             return None
         if any(choice.get(axis.name) in axis.ruled_out for axis in self.searched if axis.ruled_out):
             return None
-        if self.own_dtype == settings.get("dtype") != "fp32" and backend_in(settings).name != "eager":
+        if self.own_dtype != "fp32" and not self._runs_16_bits(settings):
             return None
         unpinnable = "pinned" in self.axes and True not in self.axes["pinned"].values
         return None if unpinnable and settings.get("pinned") else settings
@@ -236,6 +236,11 @@ class Space:
         return {
             name: settings.get(name) for name in names if render(settings.get(name)) != render(self.baseline.get(name))
         }
+
+    def _runs_16_bits(self, settings: Settings) -> bool:
+        """Only eager leaves such a model as it is, and only a decoder's own runtime takes it to a third dtype."""
+        dtype, backend = settings.get("dtype"), backend_in(settings)
+        return backend.name == "eager" if dtype == self.own_dtype else dtype == "fp32" or backend.decodes
 
     def _variables(self, setting: Setting, value: Value) -> dict[str, str]:
         if setting.name == "dtype" and self.own_dtype != setting.default:

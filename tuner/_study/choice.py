@@ -201,7 +201,7 @@ class Choice:
         if name in space.axes and not self._variants.may_put_back(name):
             reason = "as in every trial" if name == INHERITED else "set by you"
         elif simpler is None:
-            reason = "comes with the layout"
+            reason = "comes with the others"
         elif space.changes(simpler) and not self._contest.may_win(simpler):
             reason = "needed to run, or to keep to the limits"
         elif space.changes(simpler):

@@ -140,7 +140,8 @@ class DecodingGuard(StandIn):
         text, audit = prepared.runtime.text, prepared.audit
         with on_one_thread():
             extremes = self._checked_extremes(prepared, step)
-            is_audited = want is not None or audit.is_new(extremes, ()) or audit.is_due()
+            is_new = audit.is_new(extremes, ())
+            is_audited = want is not None or is_new or audit.is_due()
             text.load(step)
             if is_audited and own.past and self._dtype is not torch.float32:
                 own = own._replace(past=text.past(), across=text.across)
@@ -151,7 +152,7 @@ class DecodingGuard(StandIn):
             if not math.isfinite(results.output.sum()):
                 raise Declined
         if is_audited:
-            with self._context.setting_up():
+            with self._context.checking_once() if is_new else self._context.setting_up():
                 self._audit(audit, own, results, want, seconds)
             audit.note_checked(extremes)
         return results
