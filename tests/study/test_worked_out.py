@@ -25,8 +25,8 @@ class WorksOut(SimulatedMeasurer):
         return replace(measurement, sample=replace(measurement.sample, counting=self.counting))
 
 
-def study(*arguments):
-    return simulate(space_of({"A": [1, 1.3]}, {"A": 1}), WorksOut(*arguments), 2)[0]
+def study(*arguments, gain=1.3):
+    return simulate(space_of({"A": [1, gain]}, {"A": 1}), WorksOut(*arguments), 2)[0]
 
 
 def test_the_interval_holds_what_the_whole_runs_gave():
@@ -42,5 +42,7 @@ def test_nothing_is_exported_if_the_whole_run_gains_nothing_or_crashes():
     assert not result.winner and "failed in a whole run" in result.reason
 
 
-def test_settings_that_prepare_nothing_need_no_whole_run():
-    assert study(None, replace(COUNTING, preparation=0.0)).speedup.estimate == pytest.approx(1.3, abs=0.01)
+def test_of_settings_that_prepare_nothing_only_a_large_gain_is_checked():
+    counting = replace(COUNTING, preparation=0.0, job_range=(0.98, 1.02))
+    assert study(None, counting, gain=1.1).speedup.estimate == pytest.approx(1.1, abs=0.01)
+    assert study(Measurement(Sample(1), Sample(1.05)), counting).speedup.low == pytest.approx(1.05)

@@ -11,6 +11,8 @@ from tuner._study.experiment import Experiment
 
 # Where preparing takes this share of a job, small costs that no step shows can undo the gain.
 _NOTICEABLE_SHARE = 0.05
+# A job's first steps may gain far more than the later ones. Of a smaller gain, one pair could not show that.
+_LARGE_GAIN = 1.15
 _LONGEST_CHECKED = 40.0
 # A pair of whole runs takes about as long as this many pairs of steps.
 _LAUNCHES = 3
@@ -25,16 +27,20 @@ def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
     if not (counting and counting.job_range):
         return measured
     speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
-    if speedup.low >= 1 and (whole := _on_whole_runs(experiment, plan, baseline, counting)):
+    if _is_worth_checking(counting, speedup) and (whole := _on_whole_runs(experiment, plan, baseline)):
         speedup = Interval(math.sqrt(speedup.estimate * whole), min(speedup.low, whole), max(speedup.high, whole))
         counting = replace(counting, whole_speedup=whole)
     return replace(measured, speedup=speedup, sample=replace(measured.sample, counting=counting))
 
 
-def _on_whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, counting: Counting) -> float | None:
+def _is_worth_checking(counting: Counting, speedup: Interval) -> bool:
     seconds = counting.length.seconds if counting.length else math.inf
-    is_doubtful = seconds <= _LONGEST_CHECKED and counting.preparation > _NOTICEABLE_SHARE * seconds
-    if not (is_doubtful and experiment.has_time_for(_LAUNCHES)):
+    is_doubtful = counting.preparation > _NOTICEABLE_SHARE * seconds or speedup.estimate > _LARGE_GAIN
+    return seconds <= _LONGEST_CHECKED and speedup.low >= 1 and is_doubtful
+
+
+def _on_whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> float | None:
+    if not experiment.has_time_for(_LAUNCHES):
         return None
     experiment.observer.step("checking the estimate on a pair of whole runs")
     request = experiment.request(plan, baseline, purpose=Purpose.CLAIM, fresh=True, whole=True, to_the_end=True)
