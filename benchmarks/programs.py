@@ -82,6 +82,12 @@ def row_of(program, sources, root):
     return [*row, claim, f"{gain:.2f}x", settings]
 
 
+def store_rows(folder):
+    files = [folder / name / "row.json" for name in PROGRAMS]
+    rows = [json.loads(file.read_text()) for file in files if file.exists()]
+    store("programs", this_machine("torch", "transformers", "openvino"), HEADER, rows)
+
+
 if __name__ == "__main__":
     sources, folder = (Path(each).absolute() for each in sys.argv[1:3])
     for name in sys.argv[3:] or [name for name in PROGRAMS if not (folder / name / "row.json").exists()]:
@@ -89,7 +95,4 @@ if __name__ == "__main__":
         row = row_of(PROGRAMS[name], sources, folder / name)
         (folder / name / "row.json").write_text(json.dumps(row))
         print(row, flush=True)
-    files = [folder / name / "row.json" for name in PROGRAMS]
-    if all(file.exists() for file in files):
-        rows = [json.loads(file.read_text()) for file in files]
-        store("programs", this_machine("torch", "transformers", "openvino"), HEADER, rows)
+    store_rows(folder)

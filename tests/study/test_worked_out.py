@@ -31,7 +31,7 @@ def study(*arguments, gain=1.3):
 
 def test_the_interval_holds_what_the_whole_runs_gave():
     result = study(Measurement(Sample(1), Sample(1.1)))
-    assert result.speedup.low == pytest.approx(1.1) and result.speedup.estimate == pytest.approx(1.196, abs=0.01)
+    assert result.speedup.low == pytest.approx(1.1) and result.speedup.estimate == pytest.approx(1.155)
     assert "One pair of whole runs gave 1.10x" in headline(result)
 
 

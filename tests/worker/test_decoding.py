@@ -181,6 +181,21 @@ def test_a_wrong_runtime_is_caught_before_its_answer_is_used(monkeypatch):
     assert "moved" in context.wrong_answer and not context.uses
 
 
+@pytest.mark.parametrize(("error", "is_wrong"), [(1e-4, False), (1e-2, True)])
+def test_a_logit_near_zero_is_held_to_the_size_of_the_others(error, is_wrong, monkeypatch):
+    def with_an_error(*given):
+        logits, added = infer(*given)
+        logits[..., 5] += error
+        return logits, added
+
+    infer, model = runtime._infer, llama()
+    monkeypatch.setattr(runtime, "_infer", with_an_error)
+    model.lm_head.weight.data[5] = 0
+    _, context = both(model)
+    written(model, ONE)
+    assert bool(context.wrong_answer) == is_wrong
+
+
 def test_threads_write_their_own_texts_and_a_dropped_model_is_freed():
     plain, context = both(model := llama())
     prompts = [{"input_ids": TOKENS[:1, :length]} for length in (3, 4, 5, 6)]

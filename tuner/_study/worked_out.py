@@ -13,7 +13,9 @@ from tuner._study.experiment import Experiment
 _NOTICEABLE_SHARE = 0.05
 # A job's first steps may gain far more than the later ones. Of a smaller gain, one pair could not show that.
 _LARGE_GAIN = 1.15
-_LONGEST_CHECKED = 40.0
+_LONGEST_CHECKED = 60.0
+# One pair of whole runs is off by about this much. An estimate that lies further from it has missed something.
+_PAIR_ERROR = 1.05
 # A pair of whole runs takes about as long as this many pairs of steps.
 _LAUNCHES = 3
 
@@ -28,7 +30,8 @@ def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
         return measured
     speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
     if _is_worth_checking(counting, speedup) and (whole := _on_whole_runs(experiment, plan, baseline)):
-        speedup = Interval(math.sqrt(speedup.estimate * whole), min(speedup.low, whole), max(speedup.high, whole))
+        estimate = min(max(speedup.estimate, whole / _PAIR_ERROR), whole * _PAIR_ERROR)
+        speedup = Interval(estimate, min(speedup.low, whole), max(speedup.high, whole))
         counting = replace(counting, whole_speedup=whole)
     return replace(measured, speedup=speedup, sample=replace(measured.sample, counting=counting))
 

@@ -163,6 +163,9 @@ class DecodingGuard(StandIn):
         seconds = time.perf_counter() - began
         ours, theirs = ([each.output] for each in (got, expected))
         if got.added is not None and expected.added is not None and not self._context.tolerance.is_lossy:
+            # Among so many logits one always lies near zero, where rounding looms large and means nothing.
+            away = expected.output.abs().median().copysign(expected.output)
+            ours, theirs = [got.output + away], [expected.output + away]
             ours += [got.added, *([] if step.across else got.across)]
             theirs += [expected.added, *([] if step.across else expected.across)]
         if not audit.accepts(ours, theirs):
