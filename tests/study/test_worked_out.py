@@ -20,7 +20,7 @@ class WorksOut(SimulatedMeasurer):
 
     def measure(self, request):
         if request.to_the_end:
-            return self.whole_run
+            return self.whole_run.pop(0) if isinstance(self.whole_run, list) else self.whole_run
         measurement = super().measure(request)
         return replace(measurement, sample=replace(measurement.sample, counting=self.counting))
 
@@ -31,7 +31,7 @@ def study(*arguments, gain=1.3):
 
 def test_the_interval_holds_what_the_whole_runs_gave():
     result = study(Measurement(Sample(1), Sample(1.1)))
-    assert result.speedup.low == pytest.approx(1.1) and result.speedup.estimate == pytest.approx(1.155)
+    assert result.speedup.low < 1.1 and result.speedup.estimate == pytest.approx(1.155)
     assert "One pair of whole runs gave 1.10x" in headline(result)
 
 
@@ -45,4 +45,14 @@ def test_nothing_is_exported_if_the_whole_run_gains_nothing_or_crashes():
 def test_of_settings_that_prepare_nothing_only_a_large_gain_is_checked():
     counting = replace(COUNTING, preparation=0.0, job_range=(0.98, 1.02))
     assert study(None, counting, gain=1.1).speedup.estimate == pytest.approx(1.1, abs=0.01)
-    assert study(Measurement(Sample(1), Sample(1.05)), counting).speedup.low == pytest.approx(1.05)
+    assert study(Measurement(Sample(1), Sample(1.05)), counting).speedup.low < 1.05
+
+
+def test_a_stall_in_a_whole_run_neither_raises_the_claim_nor_ends_it():
+    assert study(Measurement(Sample(1), Sample(3))).speedup.estimate == pytest.approx(1.3, abs=0.01)
+    stalled_once = [Measurement(Sample(3), Sample(1.3)), Measurement(Sample(1), Sample(1.3))]
+    assert study(stalled_once).speedup.estimate == pytest.approx(1.3, abs=0.01)
+
+
+def test_the_memory_of_the_whole_run_counts():
+    assert study(Measurement(Sample(1, memory=1 << 40), Sample(1.3))).winner.sample.memory == 1 << 40

@@ -350,3 +350,13 @@ def test_the_programs_garbage_is_not_taken_for_the_models_code():
     finally:
         gc.set_threshold(*thresholds)
     assert left and context.uses == 8 and not context.refusals
+
+
+def test_steps_of_one_text_are_too_few_to_judge_by_however_many_they_are(tmp_path, monkeypatch):
+    monkeypatch.setenv(INT8_MODELS, str(tmp_path / "a/int8"))
+    plain = llama()
+    steps = steps_of(plain, [ONE["input_ids"]] * 8)
+    context = fast(model := copy.deepcopy(plain), calibration=steps, tolerance=None, backend="openvino", dtype="int8")
+    context.judges = True
+    written(model, ONE)
+    assert context.agreement is None and context.tolerance_in_effect == context.tolerance

@@ -122,8 +122,9 @@ class Finals:
         if not self._has_gained and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
         if self._has_gained and measured.speedup.low < 1 and (counting := measured.sample.counting):
+            whole = f" One pair of whole runs gave {counting.whole_speedup:.2f}x." if counting.whole_speedup else ""
             text = (
-                f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing. "
+                f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing.{whole} "
                 "If production's job is longer than this one, tune a longer one."
             )
             raise _Stopped(replace(result, reason=text))

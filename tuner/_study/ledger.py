@@ -71,9 +71,9 @@ class Ledger:
         if measurement.watch:
             self.watch = measurement.watch
             self._store.save_watch(self.watch)
-        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or (
-            measurement.failure and measurement.failure.is_passing
-        ):
+        is_passing = measurement.failure and measurement.failure.is_passing
+        # A check on whole runs must not be taken for one of a claim's pairs, nor one of those for it.
+        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or request.to_the_end or is_passing:
             return
         sides, kept = (request.plan.settings, request.reference.settings), replace(measurement, log="")
         pair = Pair(*sides, request.purpose, request.sliced, request.whole, kept, len(self.trials))
@@ -85,7 +85,7 @@ class Ledger:
         """A stored pair of a claim that was cut short. Each is used once, or one observation would count twice."""
         asked = key_of(request.plan.settings), key_of(request.reference.settings), request.sliced, request.whole
         with self._lock:
-            for pair in self._unused if request.purpose is Purpose.CLAIM else ():
+            for pair in self._unused if request.purpose is Purpose.CLAIM and not request.to_the_end else ():
                 if (key_of(pair.settings), key_of(pair.reference), pair.sliced, pair.whole) == asked:
                     self._unused.remove(pair)
                     return pair.measurement

@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 
-from tuner._measure.interface import Counting, Purpose
+from tuner._core.statistics import SURPRISE
+from tuner._measure.interface import Counting, Measurement, Purpose
 from tuner._results.result import Confirmed, Interval
 from tuner._space.plan import LaunchPlan
 from tuner._study.confirm import NotConfirmed
 from tuner._study.experiment import Experiment
+from tuner._study.thresholds import LEAST_GAIN
 
 # Where preparing takes this share of a job, small costs that no step shows can undo the gain.
 _NOTICEABLE_SHARE = 0.05
@@ -29,11 +31,26 @@ def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
     if not (counting and counting.job_range):
         return measured
     speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
-    if _is_worth_checking(counting, speedup) and (whole := _on_whole_runs(experiment, plan, baseline)):
-        estimate = min(max(speedup.estimate, whole / _PAIR_ERROR), whole * _PAIR_ERROR)
-        speedup = Interval(estimate, min(speedup.low, whole), max(speedup.high, whole))
-        counting = replace(counting, whole_speedup=whole)
-    return replace(measured, speedup=speedup, sample=replace(measured.sample, counting=counting))
+    measured = replace(measured, speedup=speedup)
+    pair = _whole_runs(experiment, plan, baseline) if _is_worth_checking(counting, speedup) else None
+    # Such a figure may be a stall, which only a repeat can show.
+    if pair and pair.log_ratio > max(0.0, SURPRISE - math.log(speedup.estimate)):
+        pair = _whole_runs(experiment, plan, baseline) or pair
+    return _held_to(pair, measured) if pair else measured
+
+
+def _held_to(pair: Measurement, measured: Confirmed) -> Confirmed:
+    """One pair can lower a claim, and cannot raise it. It alone has seen the job's end, so its limits count too."""
+    whole, speedup, own = math.exp(-pair.log_ratio), measured.speedup, measured.sample
+    assert pair.sample and own.counting
+    speedup = Interval(min(speedup.estimate, whole * _PAIR_ERROR), min(speedup.low, whole / LEAST_GAIN), speedup.high)
+    sample = replace(
+        own,
+        counting=replace(own.counting, whole_speedup=whole),
+        memory=max(own.memory, pair.sample.memory),
+        same_text=own.same_text and pair.sample.same_text,
+    )
+    return replace(measured, speedup=speedup, sample=sample)
 
 
 def _is_worth_checking(counting: Counting, speedup: Interval) -> bool:
@@ -42,7 +59,7 @@ def _is_worth_checking(counting: Counting, speedup: Interval) -> bool:
     return seconds <= _LONGEST_CHECKED and speedup.low >= 1 and is_doubtful
 
 
-def _on_whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> float | None:
+def _whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan) -> Measurement | None:
     if not experiment.has_time_for(_LAUNCHES):
         return None
     experiment.observer.step("checking the estimate on a pair of whole runs")
@@ -50,4 +67,4 @@ def _on_whole_runs(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
     measurement = experiment.measure(request)
     if (failure := measurement.failure) and not (failure.is_passing or experiment.time_left <= 0):
         raise NotConfirmed(f"it failed in a whole run: {failure.detail}", measurement)
-    return None if failure else math.exp(-measurement.log_ratio)
+    return None if failure else measurement

@@ -11,7 +11,7 @@ _LEAST_UNLIKE = 0.15
 
 def length_by(faster: Look, baseline: Look) -> Length | None:
     """The baseline's, from its pace so far and from a faster run that reached the end."""
-    if faster.length is None or faster.kind != baseline.kind:
+    if faster.length is None or (faster.kind, faster.batch) != (baseline.kind, baseline.batch):
         return None
     stepping = baseline.step_seconds * (faster.length.steps - 1)
     ending = faster.length.seconds - faster.start_seconds - faster.length.stepping_seconds

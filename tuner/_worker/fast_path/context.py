@@ -53,6 +53,10 @@ class Context:
         """For the whole model's answers against the original's."""
         return GROSS if is_judged_otherwise(self.agreement, self.is_widened) else self.tolerance
 
+    def note_dtype(self, is_fp32: bool) -> None:
+        """Of the original. A lower precision gets no allowance for an original that has 16 bits."""
+        self.is_widened |= not (is_fp32 or self.tolerance.is_lossy)
+
     def note_agreement(self, agreement: Agreement) -> None:
         if self.agreement is None or agreement.value < self.agreement.value:
             self.agreement = agreement

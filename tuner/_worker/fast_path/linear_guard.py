@@ -130,5 +130,5 @@ class LinearGuard(StandIn):
             audit = Audit(context.tolerance, is_scheduled=not context.is_trial, free_seconds=_FREE_SECONDS)
             self._packed = Watch(weights), kernel, audit
         context.prepare_seconds += time.monotonic() - began
-        context.is_widened |= rows.dtype is not torch.float32
+        context.note_dtype(rows.dtype is torch.float32)
         return self._packed

@@ -269,7 +269,7 @@ class DecodingGuard(StandIn):
         context.prepared.append(repr((models.key, options.dtype)))
         judged = models.judged(lambda: self._texts(step.form, positions))
         runtime = judged or models.converted()
-        context.is_widened |= self._dtype is not torch.float32
+        context.note_dtype(self._dtype is torch.float32)
         self._preparations += 1
         self._stock = stock.Stock(model, self._places)
         greatest = {name: _greatest(model, name, positions) for name in step.tensors}

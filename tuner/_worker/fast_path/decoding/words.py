@@ -21,6 +21,8 @@ _TOKENS = 400
 _SHORTEST, _LONGEST = 4, 32
 # A vocabulary is too large to keep for each token, so only this many of fp32's likeliest are.
 _CANDIDATES = 16
+# A step does not hold its earlier tokens, so a place in a text is known by its length and this many of those.
+_TELLING = 4
 
 InFp32 = Callable[[Step], tuple[Any, Results, list[Tensor]]]
 
@@ -40,7 +42,8 @@ def texts_after(steps: Sequence[Step], in_fp32: InFp32, ends: Any, longest: floa
     """How the model goes on from each of these steps, greedily, until a row has one of the tokens `ends`."""
     rows = max(1, sum(step.sizes["rows"] for step in steps))
     length = min(_LONGEST, max(_SHORTEST, _TOKENS // rows))
-    return [_text_after(step, in_fp32, ends, min(length, longest - step.sizes["all"] + 1)) for step in steps]
+    seen: set[tuple[int, ...]] = set()
+    return [_text_after(step, in_fp32, ends, min(length, longest - step.sizes["all"] + 1), seen) for step in steps]
 
 
 def tokens_in(text: Sequence[Word]) -> int:
@@ -58,16 +61,22 @@ def tables_along(texts: Sequence[Sequence[Word]], runtime: Runtime) -> tuple[Ten
     return torch.cat(got), torch.cat(want)
 
 
-def _text_after(step: Step, in_fp32: InFp32, ends: Any, length: float) -> list[Word]:
+def _text_after(step: Step, in_fp32: InFp32, ends: Any, length: float, seen: set[tuple[int, ...]]) -> list[Word]:
+    """Steps of one text go on alike, so a row also ends where it reaches a place in `seen`."""
     text: list[Word] = []
     rows, last_tokens = torch.ones(step.sizes["rows"], dtype=torch.bool), torch.tensor([] if ends is None else ends)
     while rows.any() and len(text) < length:
         _, results, grown = in_fp32(step)
         logits = results.output[:, -1].float()
         candidates = logits.topk(min(_CANDIDATES, logits.shape[1])).indices
-        text.append(
-            Word(step._replace(past=[], across=[]) if text else step, rows, candidates, _table(logits, candidates))
-        )
+        rows = rows.clone()
+        for row, likeliest in enumerate(candidates[:, :_TELLING].tolist()):
+            place = step.sizes["all"], *likeliest
+            rows[row] &= place not in seen
+            seen.add(place)
+        if rows.any():
+            own = step._replace(past=[], across=[]) if text else step
+            text.append(Word(own, rows, candidates, _table(logits, candidates)))
         rows = rows & ~torch.isin(candidates[:, 0], last_tokens)
         step = _next_step(step, candidates[:, :1])._replace(past=grown, across=results.across)
     return text
