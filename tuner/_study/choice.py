@@ -26,8 +26,8 @@ _WORTH_A_SECOND = 0.00003
 _LEAST_SECONDS = 2.0
 _MOST_COMPARISONS = 28
 _MOST_FOR_CORES = 8
-# The finals stay in proportion to the search: it is followed by this many comparisons a trial, or by the fewest.
-_COMPARISONS_A_TRIAL, _FEWEST_COMPARISONS = 1.4, 8
+# The finals stay in proportion to the search: so many comparisons follow a trial, or as many as fit in these seconds.
+_COMPARISONS_A_TRIAL, _SPARED_SECONDS = 1.4, 120.0
 # So many of the fastest settings lend their values to the best one.
 _LEADERS = 8
 # Effects that are smaller than this are taken to add up, and so can share a pair.
@@ -47,7 +47,8 @@ class Choice:
         self._variants = Variants(space, ledger.trials)
         self._comparisons = sum(pair.after_trials == len(ledger.trials) for pair in ledger.pairs(Purpose.CHOICE))
         self._has_failed, self._random = False, random.Random(self._comparisons)
-        in_proportion = max(_FEWEST_COMPARISONS, round(_COMPARISONS_A_TRIAL * len(ledger.trials)))
+        quick = _SPARED_SECONDS / max(_LEAST_SECONDS, ledger.pair_seconds())
+        in_proportion = round(max(quick, _COMPARISONS_A_TRIAL * len(ledger.trials)))
         self._most_for_speed = self._most = min(_MOST_COMPARISONS, in_proportion)
         self._has_checked_loser = False
         self.out_of_time = False
