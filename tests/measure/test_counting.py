@@ -276,3 +276,12 @@ def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(
     counting = measurement.sample.counting
     assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
     assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup
+
+
+def test_a_model_that_takes_the_sequence_first_has_the_same_batch_within_a_graph():
+    code = """model = nn.Sequential(nn.Embedding(9, 4), nn.LSTM(4, 4)).eval()
+torch.set_grad_enabled(False)
+while True:
+    model(torch.ones(35, 20, dtype=torch.long))"""
+    measurement = measure(program(code), "backend=eager,traced")
+    assert applied(measurement) and (measurement.sample.batch, measurement.reference.batch) == (20, 20)

@@ -84,6 +84,8 @@ class ModelSurvey(Message):
     generates: bool = False
     # Whether its batches have padding, and no value at a padded position reaches the program.
     can_skip_padding: bool = False
+    # The classes of the models whose batch is the second dimension of their input.
+    sequence_first: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuner._core.messages import Message
 from tuner._worker.facts import Answers, Evidence, Watched
@@ -56,6 +56,8 @@ class Brief(Message):
     watches: bool = False
     # Whether a library's batches stay in its own order, and are not taken in an even mix.
     keeps_order: bool = False
+    # As in the baseline's survey.
+    sequence_first: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,8 @@ class ScriptWork(Work[Any]):
         self._look, self._gate, self._has_looked = look, Gate(self._job, look), True
 
     def _brief(self, plan: LaunchPlan, look: Look) -> Brief:
-        return Brief(look.kind, False, stated_samples(self._job, plan) if look.knows_samples else 1)
+        samples = stated_samples(self._job, plan) if look.knows_samples else 1
+        return Brief(look.kind, False, samples, sequence_first=look.survey.sequence_first if look.survey else [])
 
     def _why_confirmed_whole(self, request: Request, limit: float) -> str | None:
         """Decided once, so that all pairs of a confirmation measure the same thing."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -33,7 +33,9 @@ def _is_image(value: Any) -> bool:
 class BatchDimensions:
     """torch's recurrent and attention layers take the sequence first, and so do many models that are made of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, sequence_first: Collection[str]) -> None:
+        """No layer is seen within a graph, so the baseline has named the classes that take the sequence first."""
+        self.sequence_first = set(sequence_first)
         self._dimensions: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
 
     def is_known(self, model: Any) -> bool:
@@ -56,7 +58,10 @@ class BatchDimensions:
             if inner and shape[:2] == (inner, inner):
                 return inner
             # Attention over windows sees several for each sample.
-            fits = [0] if inner is None else [index for index, size in enumerate(shape[:2]) if size == inner]
+            unseen = int(type(model).__name__ in self.sequence_first)
+            fits = [unseen] if inner is None else [index for index, size in enumerate(shape[:2]) if size == inner]
             self._dimensions[model] = fits[0] if fits else 0 if inner and shape[0] and inner % shape[0] == 0 else None
+            if self._dimensions[model] == 1:
+                self.sequence_first.add(type(model).__name__)
         dimension = self._dimensions[model]
         return shape[dimension] if dimension is not None and dimension < len(shape) else None

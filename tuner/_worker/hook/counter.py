@@ -62,9 +62,9 @@ class _Thread(threading.local):
 
 
 class Counter(Listener):
-    def __init__(self, kind: str | None, report: Callable[[Step], None]) -> None:
+    def __init__(self, kind: str | None, report: Callable[[Step], None], dimensions: BatchDimensions) -> None:
         self._kinds, self._report = (kind,) if kind else KINDS, report
-        self._thread, self._dimensions = _Thread(), BatchDimensions()
+        self._thread, self._dimensions = _Thread(), dimensions
         self._has_several_optimizers = self._optimizers_alternate = False
 
     def finish(self) -> None:

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Callable
 
 import torch
@@ -22,6 +23,7 @@ from tuner._worker.facts import Generated, Watched, WorkFacts
 from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.hook import loaders, typical_order
 from tuner._worker.hook.answers import Recorder
+from tuner._worker.hook.batches import BatchDimensions
 from tuner._worker.hook.counter import Counter
 from tuner._worker.hook.events import Listener
 from tuner._worker.options import ModelOptions
@@ -36,7 +38,8 @@ class Trial(Listener):
         self._overrides: list[str] = []
         self._reporter: Reporter | None = None
         self._lock = threading.Lock()
-        self._recorder, self._counter = Recorder(self._aside), Counter(brief.kind, lambda step: self._own().step(step))
+        self._recorder, self._dimensions = Recorder(self._aside), BatchDimensions(brief.sequence_first)
+        self._counter = Counter(brief.kind, lambda step: self._own().step(step), self._dimensions)
         self._witness = self._surveyor = self._watcher = None
         if ModelOptions.from_environment() != ModelOptions():
             from tuner._worker.hook.witness import Witness
@@ -98,6 +101,7 @@ class Trial(Listener):
         facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
+        survey = survey and replace(survey, sequence_first=sorted(self._dimensions.sequence_first))
         found = evidence.collect(facts, step_trace, fast_path, survey)
         return Report(found, self._recorder.answers, self._rank)
 
