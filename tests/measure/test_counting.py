@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import needs_two_cpus, tune, tune_json, write
 from tests.measuring import applied, measure, program
+from tuner._measure.interface import Purpose
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.scripts import work
 from tuner._measure.scripts.look import look_at
@@ -276,6 +277,24 @@ def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(
     counting = measurement.sample.counting
     assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
     assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup
+    assert 3 < counting.whole_speedups[0] < counting.step_speedup
+
+
+def test_only_a_run_that_checks_a_claim_audits_as_production_does():
+    code = """model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
+torch.set_grad_enabled(False)
+batch = torch.ones(8, 256)
+for _ in range(60):
+    time.sleep(0.02)
+    model(batch)
+    if audit := sys.modules.get("tuner._worker.fast_path.audit"):
+        if not hasattr(audit, "noted"):
+            audit.noted = audit.Audit.note_times
+            audit.Audit.note_times = lambda *args: print("audited", flush=True) or audit.noted(*args)"""
+    job = program(code)
+    checked, tried = (measure(job, "backend=eager,traced", purpose=each) for each in (Purpose.CHECK, Purpose.TRIAL))
+    assert applied(checked) and applied(tried) and checked.sample.counting.whole_runs
+    assert "audited" in checked.log and "audited" not in tried.log
 
 
 def test_a_model_that_takes_the_sequence_first_has_the_same_batch_within_a_graph():

@@ -1,58 +1,113 @@
-"""A gain that is worked out from steps is held against a pair of whole runs. All simulated."""
+"""A gain that is worked out from steps is held against whole runs. All simulated."""
 
 from dataclasses import replace
 
+import optuna
 import pytest
 
-from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import EVERYTHING, JOB, Machine, SimulatedMeasurer, machine, simulate, space_of
 from tuner._core.failures import Cause, Failure
-from tuner._measure.interface import Counting, Length, Measurement, Sample
+from tuner._measure.interface import Counting, Length, Measurement, Purpose, Sample
 from tuner._report.wording import headline
+from tuner._space.narrow import narrow
+from tuner._space.setting import Context
+from tuner._space.spec import Entry, SpaceSpec
+from tuner._storage.store import Store
 
 pytestmark = pytest.mark.quick
 COUNTING = Counting("one call", True, None, Length(20, 12, 60), 0, 4.0, step_speedup=2.4, job_range=(0.9, 1.05))
 
 
 class WorksOut(SimulatedMeasurer):
-    def __init__(self, whole_run, counting=COUNTING):
-        super().__init__(Machine(lambda settings: 1 / settings["A"], noise=0.005))
-        self.whole_run, self.counting = whole_run, counting
+    """Each whole run is the next of `whole_runs`: a gain, a measurement, or an exception to raise."""
+
+    def __init__(self, whole_runs, counting=COUNTING, cost=lambda settings: 1 / settings["A"]):
+        super().__init__(Machine(cost, noise=0.005))
+        self.whole_runs, self.counting = list(whole_runs), counting
 
     def measure(self, request):
-        if request.to_the_end:
-            return self.whole_run.pop(0) if isinstance(self.whole_run, list) else self.whole_run
+        if request.purpose is Purpose.CHECK:
+            whole = self.whole_runs.pop(0)
+            if isinstance(whole, BaseException):
+                raise whole
+            return whole if isinstance(whole, Measurement) else Measurement(Sample(1), Sample(whole))
         measurement = super().measure(request)
-        return replace(measurement, sample=replace(measurement.sample, counting=self.counting))
+        return replace(measurement, sample=replace(measurement.sample, counting=self.counting_of(request.plan)))
+
+    def counting_of(self, plan):
+        return self.counting
 
 
-def study(*arguments, gain=1.3):
-    return simulate(space_of({"A": [1, gain]}, {"A": 1}), WorksOut(*arguments), 2)[0]
+def study(*whole_runs, counting=COUNTING, gain=1.3, store=None):
+    """It must ask for exactly these whole runs."""
+    measurer = WorksOut(whole_runs, counting)
+    result = simulate(space_of({"A": [1, gain]}, {"A": 1}), measurer, 2, store=store)[0]
+    assert not measurer.whole_runs
+    return result
 
 
-def test_the_interval_holds_what_the_whole_runs_gave():
-    result = study(Measurement(Sample(1), Sample(1.1)))
-    assert result.speedup.low < 1.1 and result.speedup.estimate == pytest.approx(1.155)
-    assert "One pair of whole runs gave 1.10x" in headline(result)
+def test_one_pair_is_enough_if_it_bears_the_estimate_out():
+    assert study(1.27).speedup.estimate == pytest.approx(1.3, abs=0.01)
 
 
-def test_nothing_is_exported_if_the_whole_run_gains_nothing_or_crashes():
-    result = study(Measurement(Sample(1), Sample(0.98)))
+def test_an_estimate_that_whole_runs_do_not_bear_out_yields_to_them():
+    result = study(1.12, 1.16, 1.14)
+    assert result.speedup.estimate == pytest.approx(1.14) and result.speedup.low < 1.1 < result.speedup.high < 1.25
+    assert "From start to exit it measured 1.12x, 1.16x, 1.14x." in headline(result)
+
+
+def test_one_lucky_pair_does_not_carry_a_job_that_gains_nothing():
+    result = study(1.10, 0.97, 0.96, gain=1.16)
     assert result.verdict == "no_gain" and "whole job may gain nothing" in result.reason
+
+
+def test_nothing_is_exported_if_the_whole_runs_lose_or_crash():
+    assert study(0.98, 0.95).verdict == "no_gain"
     result = study(Measurement(failure=Failure(Cause.CRASH, "it exited with 1")))
     assert not result.winner and "failed in a whole run" in result.reason
 
 
 def test_of_settings_that_prepare_nothing_only_a_large_gain_is_checked():
     counting = replace(COUNTING, preparation=0.0, job_range=(0.98, 1.02))
-    assert study(None, counting, gain=1.1).speedup.estimate == pytest.approx(1.1, abs=0.01)
-    assert study(Measurement(Sample(1), Sample(1.05)), counting).speedup.low < 1.05
+    assert study(counting=counting, gain=1.1).speedup.estimate == pytest.approx(1.1, abs=0.01)
+    assert study(1.1, 1.1, 1.1, counting=counting).speedup.estimate == pytest.approx(1.1)
 
 
 def test_a_stall_in_a_whole_run_neither_raises_the_claim_nor_ends_it():
-    assert study(Measurement(Sample(1), Sample(3))).speedup.estimate == pytest.approx(1.3, abs=0.01)
-    stalled_once = [Measurement(Sample(3), Sample(1.3)), Measurement(Sample(1), Sample(1.3))]
-    assert study(stalled_once).speedup.estimate == pytest.approx(1.3, abs=0.01)
+    assert study(3).speedup.estimate == pytest.approx(1.3, abs=0.01)
+    assert study(0.4, 1.3, 1.3).speedup.estimate == pytest.approx(1.3, abs=0.01)
+
+
+def test_the_run_that_found_a_long_jobs_end_holds_its_estimate():
+    counting = replace(COUNTING, length=Length(200, 190, 60), whole_speedups=(2.0,))
+    assert study(counting=counting, gain=3).speedup.estimate == pytest.approx(2)
 
 
 def test_the_memory_of_the_whole_run_counts():
     assert study(Measurement(Sample(1, memory=1 << 40), Sample(1.3))).winner.sample.memory == 1 << 40
+
+
+def test_a_resumed_study_keeps_the_whole_runs_that_it_made():
+    store = Store(optuna.storages.InMemoryStorage(), "simulated", None)
+    with pytest.raises(KeyboardInterrupt):
+        study(1.12, KeyboardInterrupt(), store=store)
+    assert study(1.16, 1.14, store=store).winner.sample.counting.whole_speedups == pytest.approx((1.12, 1.16, 1.14))
+
+
+class PreparesTheModel(WorksOut):
+    def counting_of(self, plan):
+        return COUNTING if plan.changes_model else replace(COUNTING, preparation=0.0, job_range=(0.99, 1.01))
+
+
+@pytest.mark.parametrize(("plain_gain", "settings"), [(1.1, {"A": 1.1, "TUNE_BACKEND": "eager"}), (1.001, None)])
+def test_where_a_changed_model_does_not_repay_its_start_the_other_settings_are_confirmed(plain_gain, settings):
+    entries = {"A": Entry("env", (1, plain_gain)), "TUNE_BACKEND": Entry("env", ("eager", "packed"))}
+    spec = SpaceSpec(entries, {"A": 1, "TUNE_BACKEND": "eager"})
+    space = narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
+    measurer = PreparesTheModel([0.95, 0.96], cost=lambda s: 1 / s["A"] / (1.3 if s["TUNE_BACKEND"] == "packed" else 1))
+    result = simulate(space, measurer, 4)[0]
+    if settings is None:
+        assert result.verdict == "no_gain" and "whole job may gain nothing" in result.reason
+        return
+    assert settings.items() <= result.plan.settings.items() and result.speedup.estimate == pytest.approx(1.1, abs=0.01)
+    assert any("packed was ahead" in str(each) and "0.95x, 0.96x" in str(each) for each in result.warnings)

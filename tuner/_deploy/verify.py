@@ -27,6 +27,7 @@ from tuner._study.confirm import NotConfirmed, confirm, is_gain
 from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.holding import held
 from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, UNDECIDED_GAIN
+from tuner._study.worked_out import with_its_error
 
 # Hosts of one kind differ, so a file passes while it may still give this share of the logarithm of its gain.
 _KEPT_SHARE = 0.75
@@ -107,6 +108,7 @@ def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -
         plan = replace(deployment.plan, env=batch | deployment.plan.env)
         measured = confirm(experiment, plan, recorded.baseline, recorded.speedup.estimate)
         measured = replace(measured, sample=held(experiment, plan, measured.sample))
+        measured = with_its_error(experiment, plan, recorded.baseline, measured)
     except NotConfirmed as reason:
         assert reason.measurement and reason.measurement.failure
         failure = reason.measurement.failure

@@ -24,6 +24,8 @@ class Purpose(StrEnum):
     CHOICE = "choice"
     # A figure that is reported, and so plays no part in choosing.
     CLAIM = "claim"
+    # A program from its start to its exit, as it would be deployed. It can only lower a claim.
+    CHECK = "check"
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,6 @@ class Request:
     time_limit: float | None = None
     # Measure what the whole job gains, start-up included, where its length can be found out.
     whole: bool = False
-    # Run a program from its start to its exit, in its own order, however long that takes.
-    to_the_end: bool = False
     # What earlier runs say that the plan gains.
     likely_gain: float = 1.0
     # Where the sides run one after the other.
@@ -103,8 +103,8 @@ class Counting:
     step_speedup: float | None = None
     # Where the whole job's gain is worked out: the factors by which the truth may lie below and above it.
     job_range: tuple[float, float] | None = None
-    # What one pair of whole runs gave, where that figure was checked by one.
-    whole_speedup: float | None = None
+    # What each whole run gave that the figure was checked on.
+    whole_speedups: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

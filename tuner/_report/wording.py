@@ -9,7 +9,7 @@ from tuner._report.counting import about_the_job
 from tuner._report.generating import about_the_text
 from tuner._report.serving import about_the_server
 from tuner._results.front import pareto_front
-from tuner._results.result import BackendRow, Confirmed, Result, Trial
+from tuner._results.result import BackendRow, Confirmed, Result, Trial, about_whole_runs
 from tuner._space.catalog import CATALOG
 from tuner._space.values import changes, render
 
@@ -46,8 +46,7 @@ def headline(result: Result) -> str:
         )
     if counting and counting.job_range:
         steps = f"Its steps were {counting.step_speedup:.2f}x as fast, confirmed on {pairs}."
-        whole = f" One pair of whole runs gave {counting.whole_speedup:.2f}x." if counting.whole_speedup else ""
-        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{whole}{busy}"
+        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{about_whole_runs(counting)}{busy}"
     where = " in its warm steps" if counting and not counting.whole_runs else ""
     return f"Faster: {result.speedup}{where}, confirmed on {pairs}.{busy}"
 

@@ -11,7 +11,7 @@ from tuner._core.statistics import standard_error
 from tuner._core.tolerance import is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample
+from tuner._measure.interface import Counting, Diagnosis, Measurement, Purpose, Sample
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
@@ -243,3 +243,9 @@ class Result:
 
 def is_fp32(settings: Settings) -> bool:
     return not is_lossy(settings)
+
+
+def about_whole_runs(counting: Counting) -> str:
+    """A sentence with a space before it, or nothing."""
+    gains = ", ".join(f"{gain:.2f}x" for gain in counting.whole_speedups)
+    return f" From start to exit it measured {gains}." if gains else ""

@@ -24,8 +24,11 @@ Price = Callable[[Settings], float]
 
 
 class Contest:
-    def __init__(self, experiment: Experiment, space: Space, ledger: Ledger, crashed: Iterable[Settings]) -> None:
-        self._experiment, self._space, self._ledger = experiment, space, ledger
+    def __init__(
+        self, experiment: Experiment, space: Space, ledger: Ledger, crashed: Iterable[Settings], *, keeps_model: bool
+    ) -> None:
+        """With `keeps_model`, only settings that leave the model as it is may win."""
+        self._experiment, self._space, self._ledger, self._keeps_model = experiment, space, ledger, keeps_model
         self._crashed = set(map(key_of, crashed))
         self.read()
 
@@ -53,6 +56,8 @@ class Contest:
         self._out.add(key_of(settings))
 
     def may_win(self, settings: Settings) -> bool:
+        if self._keeps_model and self._space.plan(settings).changes_model:
+            return False
         return key_of(settings) not in self._out and bool(self._space.changes(settings))
 
     def ranked(self, candidates: Iterable[Settings], price: Price) -> list[Settings]:

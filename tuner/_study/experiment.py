@@ -1,5 +1,6 @@
 """What every phase measures through: the work, its measurer, its limits and the time left."""
 
+import contextlib
 import logging
 import math
 import time
@@ -70,6 +71,7 @@ class Experiment:
     warnings: dict[StudyWarning, None] = field(default_factory=dict)
     # Over the whole study, and since each confirmation began.
     crowding: list[float] = field(default_factory=lambda: [0.0])
+    _reserved: float = field(default=0.0, init=False)
 
     @cached_property
     def scenario(self) -> Scenario:
@@ -81,7 +83,7 @@ class Experiment:
 
     @property
     def spare_time(self) -> float:
-        return min(self.deadline, self.aim) - self.clock()
+        return min(self.deadline, self.aim) - self._reserved - self.clock()
 
     @property
     def is_short(self) -> bool:
@@ -116,6 +118,15 @@ class Experiment:
     def watch_the_host_anew(self) -> None:
         """A quiet search must not hide a crowded confirmation."""
         self.crowding.append(0.0)
+
+    @contextlib.contextmanager
+    def reserving(self, seconds: float) -> Iterator[None]:
+        """So many seconds are not spare, since a later step needs them."""
+        self._reserved = seconds
+        try:
+            yield
+        finally:
+            self._reserved = 0.0
 
     def has_time_for(self, measurements: int) -> bool:
         return self.time_left > self._seconds_for(measurements)

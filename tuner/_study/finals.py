@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tuner._core.warnings import WarningKind
-from tuner._results.result import Confirmed, Effect, Result
+from tuner._results.result import Confirmed, Effect, Result, about_whole_runs
 from tuner._space.space import Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._storage.store import Store
@@ -18,7 +18,7 @@ from tuner._study.holding import about_a_server, held
 from tuner._study.ledger import Ledger
 from tuner._study.same_text import is_held_back
 from tuner._study.thresholds import LEAST_GAIN, MOST_PAIRS
-from tuner._study.worked_out import with_its_error
+from tuner._study.worked_out import seconds_to_check, with_its_error
 
 # Fewer launches than this would not hold a few comparisons and a confirmation.
 _LEAST_LAUNCHES = 12
@@ -57,11 +57,33 @@ class Finals:
         return replace(result, crashed=tuple({key_of(each): each for each in (*result.crashed, *crashed)}.values()))
 
     def _decide(self, result: Result) -> Result:
+        """Where a changed model gains in its steps and not in the job, the best of the other settings get a turn."""
+        try:
+            return self._choose_and_confirm(result, keeps_model=False) or self._without_leader(result)
+        except _NotRepaid as stopped:
+            first = stopped.result
+        assert first.candidate
+        if not self._space.plan(first.candidate).changes_model:
+            return first
+        try:
+            second = self._choose_and_confirm(result, keeps_model=True) or first
+        except _Stopped as stopped:
+            second = stopped.result
+        if second.conclusive and not second.winner:
+            return first
+        return second.warned(WarningKind.NOT_CONFIRMED, f"{self._named(first.candidate)} was ahead. {first.reason}")
+
+    def _choose_and_confirm(self, result: Result, *, keeps_model: bool) -> Result | None:
+        """None if no settings may win."""
         experiment, space = self._experiment, self._space
-        contest = Contest(experiment, space, self._ledger, result.crashed)
+        contest = Contest(experiment, space, self._ledger, result.crashed, keeps_model=keeps_model)
         choice = Choice(experiment, space, self._ledger, contest)
-        if (best := choice.best()) is None:
-            return self._without_leader(result)
+        leader = min(self._trials, key=lambda trial: trial.score if contest.may_win(trial.settings) else math.inf)
+        checking = seconds_to_check(leader.sample, leader.speedup or 1) if leader.sample else 0.0
+        with experiment.reserving(checking):
+            best = choice.best()
+        if best is None:
+            return None
         sample = contest.samples.get(key_of(best))
         result = replace(result, candidate=best, candidate_applied=sample.applied if sample else {})
         if not (choice.may_gain(best) or experiment.limits.broken_by(result.baseline_sample)):
@@ -69,7 +91,7 @@ class Finals:
         if choice.out_of_time and not experiment.is_short:
             text = "--timeout left no time to check that each setting pays."
             result = result.warned(WarningKind.OUT_OF_TIME, text, is_final=False)
-        return self._with_winner(result, self._confirm(result, best, choice.gain(best)), choice.effects(best))
+        return self._with_winner(result, self._confirm(result, best, choice.gain(best), checking), choice.effects(best))
 
     def _without_leader(self, result: Result) -> Result:
         others = [trial for trial in self._trials[1:] if trial.sample]
@@ -93,13 +115,14 @@ class Finals:
             return replace(result, reason="All other settings that ran may change the text.")
         return replace(result, reason="The best settings crashed in an earlier run of this study.")
 
-    def _confirm(self, result: Result, settings: Settings, likely_gain: float) -> Confirmed:
-        """Raises `_Stopped` unless the settings are worth exporting."""
+    def _confirm(self, result: Result, settings: Settings, likely_gain: float, checking: float) -> Confirmed:
+        """Raises `_Stopped` unless the settings are worth exporting. Whole runs will take `checking` seconds."""
         experiment, space = self._experiment, self._space
         experiment.observer.step("confirming on fresh processes")
         experiment.watch_the_host_anew()
         try:
-            measured = confirm(experiment, space.plan(settings), space.baseline_plan, likely_gain)
+            with experiment.reserving(checking):
+                measured = confirm(experiment, space.plan(settings), space.baseline_plan, likely_gain)
             self._has_gained = is_gain(measured)
             if self._has_gained or experiment.limits.broken_by(measured.reference):
                 measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))
@@ -122,12 +145,11 @@ class Finals:
         if not self._has_gained and not experiment.limits.broken_by(measured.reference):
             raise _Stopped(self._without_gain(result, measured))
         if self._has_gained and measured.speedup.low < 1 and (counting := measured.sample.counting):
-            whole = f" One pair of whole runs gave {counting.whole_speedup:.2f}x." if counting.whole_speedup else ""
             text = (
-                f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing.{whole} "
-                "If production's job is longer than this one, tune a longer one."
+                f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing."
+                f"{about_whole_runs(counting)} If production's job is longer than this one, tune a longer one."
             )
-            raise _Stopped(replace(result, reason=text))
+            raise _NotRepaid(replace(result, reason=text))
         return measured
 
     def _unconfirmed(self, result: Result, reason: NotConfirmed) -> Result:
@@ -213,3 +235,7 @@ class _Stopped(Exception):
 
     def __init__(self, result: Result) -> None:
         self.result = result
+
+
+class _NotRepaid(_Stopped):
+    """The steps gain, but the job is too short for that to show."""

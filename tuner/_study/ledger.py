@@ -14,6 +14,7 @@ from tuner._study.budget import FRESH_PAIR, seconds_alone
 
 # Fitting is cubic in the observations, and a long study's slow trials say little about its best.
 _MOST_TRIALS = 100
+_OF_A_CLAIM = Purpose.CLAIM, Purpose.CHECK
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Ledger:
         # Once a result is final, any later claim needs pairs of its own.
         stored = store.result()
         spent = sum(stored.trials.values()) if stored and stored.is_final else -1
-        self._unused = [pair for pair in self.pairs(Purpose.CLAIM) if pair.after_trials > spent]
+        self._unused = [pair for pair in self._pairs if pair.purpose in _OF_A_CLAIM and pair.after_trials > spent]
 
     def pairs(self, purpose: Purpose) -> list[Pair]:
         return [pair for pair in self._pairs if pair.purpose is purpose]
@@ -72,8 +73,7 @@ class Ledger:
             self.watch = measurement.watch
             self._store.save_watch(self.watch)
         is_passing = measurement.failure and measurement.failure.is_passing
-        # A check on whole runs must not be taken for one of a claim's pairs, nor one of those for it.
-        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or request.to_the_end or is_passing:
+        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or is_passing:
             return
         sides, kept = (request.plan.settings, request.reference.settings), replace(measurement, log="")
         pair = Pair(*sides, request.purpose, request.sliced, request.whole, kept, len(self.trials))
@@ -83,10 +83,11 @@ class Ledger:
 
     def take(self, request: Request) -> Measurement | None:
         """A stored pair of a claim that was cut short. Each is used once, or one observation would count twice."""
-        asked = key_of(request.plan.settings), key_of(request.reference.settings), request.sliced, request.whole
+        sides = key_of(request.plan.settings), key_of(request.reference.settings)
         with self._lock:
-            for pair in self._unused if request.purpose is Purpose.CLAIM and not request.to_the_end else ():
-                if (key_of(pair.settings), key_of(pair.reference), pair.sliced, pair.whole) == asked:
+            for pair in self._unused:
+                is_alike = (pair.purpose, pair.sliced, pair.whole) == (request.purpose, request.sliced, request.whole)
+                if is_alike and (key_of(pair.settings), key_of(pair.reference)) == sides:
                     self._unused.remove(pair)
                     return pair.measurement
         return None

@@ -54,8 +54,8 @@ class Brief(Message):
     ends_with_proof: bool = False
     # Split the time, keep a sample of the calls, and wait for orders before exiting.
     watches: bool = False
-    # Whether a library's batches stay in its own order, and are not taken in an even mix.
-    keeps_order: bool = False
+    # Whether models are audited as often as in production, and a library's batches stay in its own order.
+    as_deployed: bool = False
     # As in the baseline's survey.
     sequence_first: list[str] = field(default_factory=list)
 

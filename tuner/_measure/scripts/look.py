@@ -70,10 +70,11 @@ def stated_samples(job: Job, plan: LaunchPlan) -> int | None:
     return int(text) if text else None
 
 
-def start_look(setup: Setup, plan: LaunchPlan, deadline: float, *, watches: bool) -> ProgramRun:
-    return ProgramRun(
-        setup, plan, Brief(None, False, stated_samples(setup.job, plan), watches=watches), deadline, keeps=True
-    )
+def start_look(
+    setup: Setup, plan: LaunchPlan, deadline: float, *, watches: bool = False, as_deployed: bool = False
+) -> ProgramRun:
+    brief = Brief(None, False, stated_samples(setup.job, plan), watches=watches, as_deployed=as_deployed)
+    return ProgramRun(setup, plan, brief, deadline, keeps=True)
 
 
 def end_look(setup: Setup, run: ProgramRun) -> None:
@@ -83,8 +84,10 @@ def end_look(setup: Setup, run: ProgramRun) -> None:
         setup.scenario.protection.prune_kept(min(first_calls))
 
 
-def look_at(setup: Setup, plan: LaunchPlan, deadline: float, seconds: float = 0.0) -> Look:
-    run = start_look(setup, plan, deadline, watches=False)
+def look_at(
+    setup: Setup, plan: LaunchPlan, deadline: float, seconds: float = 0.0, *, as_deployed: bool = False
+) -> Look:
+    run = start_look(setup, plan, deadline, as_deployed=as_deployed)
     with contextlib.closing(run):
         look = look_within(run, setup.job, seconds, Prove(trace_step=False, survey_model=True))
     end_look(setup, run)

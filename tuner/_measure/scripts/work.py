@@ -11,7 +11,7 @@ from tuner._core.failures import Cause, Failed
 from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.interface import Counting, Measurement, Request, Watch
+from tuner._measure.interface import Counting, Measurement, Purpose, Request, Watch
 from tuner._measure.pairing.runner import Role, Work
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Round
 from tuner._measure.process.timeouts import deadline_for
@@ -33,15 +33,15 @@ from tuner._worker.protocol import Brief
 # Preparing for less time than this matters to no job that could be timed by its steps.
 _NOTICEABLE_SECONDS = 0.5
 # A job that is no longer than this is confirmed on whole runs, if there is time for so many of them. They cannot take
-# turns, so a noisy host needs several times the fewest pairs. A study can always spare the last figure for that.
+# turns, so a noisy host needs several times the fewest pairs. For a very short job, a study may run past its aim.
 _SHORT_SECONDS = 40.0
 _WHOLE_RUNS = 24
-_LEAST_SPARE_SECONDS = 240.0
+_VERY_SHORT_SECONDS = 10.0
 # Where no study has watched the job, it is given this long to end, and no more than this share of the time left.
 _LENGTH_SECONDS = 45.0
 _TIME_SHARE = 0.3
 # Settings that gain this much may end a job that outlasted the watch, and start-up then takes much of their gain.
-_LARGE_GAIN = 2.0
+_FOLLOWED_GAIN = 2.0
 _FOLLOWED_SECONDS = 25.0
 _BATCHES_READ_AHEAD = 2
 _NO_VIEW = StudyWarning(
@@ -60,6 +60,8 @@ class ScriptWork(Work[Any]):
         self._look: Look
         self._watching: Watching | None = None
         self._confirms_whole: bool | None = None
+        # The settings that were followed to the job's end, and what the job gained by that run.
+        self._followed: tuple[LaunchPlan, float] | None = None
         # A backend that was cut off would go on from its cache next time, and seem quicker than it is.
         self._too_slow: set[str] = set()
 
@@ -88,7 +90,7 @@ class ScriptWork(Work[Any]):
             deadline = deadline_for(self._scenario, request, None)
             self._take(look_at(self._setup, request.baseline or request.reference, deadline, seconds))
             self._has_watched = needs_length
-        if request.likely_gain >= _LARGE_GAIN and not (self._look.length or self._has_followed):
+        if request.likely_gain >= _FOLLOWED_GAIN and not (self._look.length or self._has_followed):
             self._follow(request)
         self._whole_runs = self._look.whole_runs or self._why_confirmed_whole(request, self._limit)
 
@@ -115,7 +117,8 @@ class ScriptWork(Work[Any]):
         first_step = self._first_step_of(role)
         seconds = length.seconds if length and self._whole_runs else look.start_seconds + 10 * look.step_seconds
         deadline = max(deadline_for(self._scenario, request, seconds, len(requests)) for request in requests)
-        brief = replace(self._brief(role.plan, look), paced=role.takes_turns, keeps_order=first.to_the_end)
+        brief = self._brief(role.plan, look)
+        brief = replace(brief, paced=role.takes_turns, as_deployed=first.purpose is Purpose.CHECK)
         run = ProgramRun(self._setup, role.plan, brief, deadline)
         workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
         run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
@@ -153,15 +156,18 @@ class ScriptWork(Work[Any]):
         return Deadline(2 * self._look.start_seconds + length.stepping_seconds, detail)
 
     def _follow(self, request: Request) -> None:
-        """Lets the faster settings run on, to learn how long the job is."""
+        """Lets the faster settings run on, to learn how long the job is and what it gains."""
         self._has_followed = True
         seconds = min(_FOLLOWED_SECONDS, _TIME_SHARE * (self._limit - time.monotonic()))
         if self._look.seconds_ahead > request.likely_gain * seconds:
             return
         # The baseline was never seen that far, and might fail there too.
         with contextlib.suppress(Failed):
-            faster = look_at(self._setup, request.plan, deadline_for(self._scenario, request, None), seconds)
-            self._look = replace(self._look, length=length_by(faster, self._look))
+            deadline = deadline_for(self._scenario, request, None)
+            faster = look_at(self._setup, request.plan, deadline, seconds, as_deployed=True)
+            if faster.length and (length := length_by(faster, self._look)):
+                self._look = replace(self._look, length=length)
+                self._followed = request.plan, length.seconds / faster.length.seconds
 
     def _end_watching(self) -> None:
         watching, self._watching = self._watching, None
@@ -179,11 +185,11 @@ class ScriptWork(Work[Any]):
     def _why_confirmed_whole(self, request: Request, limit: float) -> str | None:
         """Decided once, so that all pairs of a confirmation measure the same thing."""
         length = self._look.length
-        if request.to_the_end:
+        if request.purpose is Purpose.CHECK:
             return "they check what was worked out"
         if request.whole and self._confirms_whole is None:
             seconds = length.seconds if length and self._job.objective == "throughput" else math.inf
-            at_hand = min(limit - time.monotonic(), max(_LEAST_SPARE_SECONDS, request.spare_time))
+            at_hand = min(limit - time.monotonic(), math.inf if seconds < _VERY_SHORT_SECONDS else request.spare_time)
             self._confirms_whole = seconds <= _SHORT_SECONDS and _WHOLE_RUNS * seconds < at_hand
         return "the job is short enough" if request.whole and self._confirms_whole else None
 
@@ -219,6 +225,7 @@ class ScriptWork(Work[Any]):
             pays_after=pays_after,
             job_range=job_range if request.whole else None,
             step_speedup=rates[1] / rates[0] if rates else None,
+            whole_speedups=self._followed[1:] if self._followed and self._followed[0] == request.plan else (),
         )
         sample = sample_of(trial, look, stretches[0], times[0], costs[0], own)
         beside = sample_of(reference, look, stretches[1], times[1], costs[1], counting)

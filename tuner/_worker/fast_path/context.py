@@ -10,11 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tuner._backends import BACKENDS
 from tuner._core.agreement import GROSS, Agreement, is_judged_otherwise
+from tuner._core.messages import decode
 from tuner._core.tolerance import Tolerance
 from tuner._worker.options import INT8_MODELS, ModelOptions
-from tuner._worker.protocol import CHANNEL
+from tuner._worker.protocol import CHANNEL, TRIAL
 
 
 class Context:
@@ -23,6 +26,8 @@ class Context:
         self.options, self.tolerance, self.trains = options, tolerance, trains
         self.backend = BACKENDS[options.backend]
         self.is_trial = CHANNEL in os.environ
+        # Audits would blur a trial's timed steps.
+        self.schedules_audits = not self.is_trial or (TRIAL in os.environ and decode(os.environ[TRIAL]).as_deployed)
         self.is_bypassed = False
         # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
         folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" and self.backend.keeps_int8 else None
@@ -53,9 +58,9 @@ class Context:
         """For the whole model's answers against the original's."""
         return GROSS if is_judged_otherwise(self.agreement, self.is_widened) else self.tolerance
 
-    def note_dtype(self, is_fp32: bool) -> None:
+    def note_dtype(self, dtype: torch.dtype) -> None:
         """Of the original. A lower precision gets no allowance for an original that has 16 bits."""
-        self.is_widened |= not (is_fp32 or self.tolerance.is_lossy)
+        self.is_widened |= dtype is not torch.float32 and not self.tolerance.is_lossy
 
     def note_agreement(self, agreement: Agreement) -> None:
         if self.agreement is None or agreement.value < self.agreement.value:

@@ -167,7 +167,7 @@ class Graph:
             Watch([inputs[index] for index in program.frozen]),
             Audit(
                 GROSS if judged else context.tolerance,
-                is_scheduled=not context.is_trial,
+                is_scheduled=context.schedules_audits,
                 task=task if judged else None,
             ),
             rehearsal.is_random,

@@ -127,8 +127,8 @@ class LinearGuard(StandIn):
         with context.setting_up():
             prepare = context.backend.prepare_linear or _plain_linear
             kernel = prepare(*_in_fp32(layer), rows.numel() // rows.shape[-1])
-            audit = Audit(context.tolerance, is_scheduled=not context.is_trial, free_seconds=_FREE_SECONDS)
+            audit = Audit(context.tolerance, is_scheduled=context.schedules_audits, free_seconds=_FREE_SECONDS)
             self._packed = Watch(weights), kernel, audit
         context.prepare_seconds += time.monotonic() - began
-        context.note_dtype(rows.dtype is torch.float32)
+        context.note_dtype(rows.dtype)
         return self._packed

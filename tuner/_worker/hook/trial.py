@@ -57,7 +57,7 @@ class Trial(Listener):
 
             self._watcher = Watcher(self._aside, lambda: self._own().clock())
             self.listeners += self._watcher.listeners
-        if not brief.keeps_order:
+        if not brief.as_deployed:
             typical_order.patch()
         self._seed()
         _before(torch.optim.Optimizer, "__init__", self._on_optimizer)

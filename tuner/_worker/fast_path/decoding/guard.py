@@ -269,12 +269,12 @@ class DecodingGuard(StandIn):
         context.prepared.append(repr((models.key, options.dtype)))
         judged = models.judged(lambda: self._texts(step.form, positions))
         runtime = judged or models.converted()
-        context.note_dtype(self._dtype is torch.float32)
+        context.note_dtype(self._dtype)
         self._preparations += 1
         self._stock = stock.Stock(model, self._places)
         greatest = {name: _greatest(model, name, positions) for name in step.tensors}
         tolerance, task = (GROSS, WORDS) if judged else (context.tolerance, None)
-        audit = Audit(tolerance, is_scheduled=not context.is_trial, task=task)
+        audit = Audit(tolerance, is_scheduled=context.schedules_audits, task=task)
         prepared = _Prepared(runtime, audit, type(outputs), fields, greatest, min(positions, runtime.longest))
         with contextlib.suppress(Declined):
             self._results(prepared, own, step, want)

@@ -15,6 +15,8 @@ from torch.nn import Module
 from tuner._backends.interface import Refusal
 from tuner._backends.support.calls import PLAIN, is_ordinary
 
+# Our name for a mask that covers the frames of a recording, and not what the encoder makes of them.
+FEATURES_MASK = "features_attention_mask"
 # The tensors that a call may have, with their first dimensions. Any further ones are fixed.
 # "new" counts the call's own tokens, "all" adds those in the cache, and "source" is the encoder's length.
 _DIMENSIONS = {
@@ -27,14 +29,12 @@ _DIMENSIONS = {
     "decoder_attention_mask": ("rows", "all"),
     "encoder_outputs": ("rows", "source"),
     "input_features": ("rows",),
-    "features_attention_mask": ("rows",),
+    FEATURES_MASK: ("rows",),
 }
 # The first has replaced the second.
 CACHE_NAMES = ("cache", "past_key_values")
 ENCODED = "encoder_outputs"
 MASK = "attention_mask"
-# Our name for a mask that covers the frames of a recording, and not what the encoder makes of them.
-FEATURES_MASK = "features_attention_mask"
 # What a model calls of its cache.
 _METHODS = {"update", "get_seq_length", "get_mask_sizes", "lazy_initialization"}
 
