@@ -72,7 +72,7 @@ class Search:
         self._group: list[_Asked] = []
         self._allowance = experiment.spare_time
         self.trials = ledger.trials
-        self.out_of_time = False
+        self.out_of_time, self._has_hope = False, True
         self.first_guesses = needed_trials(space)
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
@@ -107,9 +107,11 @@ class Search:
                     for future in wait(self._running, return_when=FIRST_COMPLETED).done:
                         self._finish(self._running.pop(future), future.result())
                 else:
-                    return
+                    break
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if not self._has_hope:
+            experiment.observer.notice("The search ends here, since all untried settings are known to be far slower.")
 
     def _narrow(self) -> None:
         """The baseline's trial shows which settings cannot matter to the model."""
@@ -190,7 +192,10 @@ class Search:
         tried = set(map(key_of, started))
         if self._recipe and key_of(self._recipe) not in tried:
             return True
-        return next(self._sampler.candidates.untried(started, tried), None) is not None
+        if next(self._sampler.candidates.untried(started, tried), None) is None:
+            return False
+        self._has_hope = self._store.call(lambda: self._sampler.has_hope(self._store.study))
+        return self._has_hope
 
     def _settings_for(self, trial: optuna.Trial) -> Settings:
         if (wanted := self._store.enqueued_params(trial.number)) is not None:

@@ -40,7 +40,10 @@ def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial])
     for what, found in wanted.items():
         for best in found[:1]:
             settings = describe(space.changes(best.settings))
-            yield WarningKind.NOT_CONFIRMED, f"The best {what}, unconfirmed, gave {best.speedup:.2f}x with {settings}."
+            counting = best.sample and best.sample.counting
+            scope = ", not counting start-up," if counting and counting.length and not counting.whole_runs else ""
+            text = f"The best {what}, unconfirmed, gave {best.speedup:.2f}x{scope} with {settings}."
+            yield WarningKind.NOT_CONFIRMED, text
 
 
 def _about_the_space(result: Result, space: Space) -> _Found:

@@ -1,5 +1,6 @@
 """Our own sampler: the usual advice first, then a Gaussian process's best guesses, last the leader's neighbours."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,8 @@ _RANDOM_CANDIDATES = 150
 _NEIGHBOUR_SHARE = 0.15
 # The best fp32 settings are always reported, so one trial in this many goes to them while a reduced dtype leads.
 _FP32_EVERY = 6
+# So many trials have given the first guesses and the best fp32 settings their turns.
+_FEWEST_TO_END = 18
 
 
 class DefaultSampler(SpaceSampler):
@@ -67,16 +70,31 @@ class DefaultSampler(SpaceSampler):
 
         if len(tried) % _FP32_EVERY == 0 and (alternatives := to_explore(self._fp32_candidates(ranked))):
             return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
+
+        def may_lead(candidates: Iterable[Settings]) -> list[Settings]:
+            return list(itertools.filterfalse(is_slow.cannot_lead, candidates))
+
         found = []
         if ranked and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
-            found = to_explore(self.candidates.neighbours(ranked[0].settings))
-        found = found or to_explore(self._around(ranked[:_LEADERS]))
-        # Nearly all of a space that is too large to list has been tried.
-        found = found or distinct(self.candidates.untried(history.settings, tried))
+            found = may_lead(to_explore(self.candidates.neighbours(ranked[0].settings)))
+        found = found or may_lead(to_explore(self._around(ranked[:_LEADERS])))
+        if not found:
+            rest = distinct(self.candidates.untried(history.settings, tried))
+            found = may_lead(rest) or open_among(rest) or rest
         if not found:
             return None
         worth = self._model.predict(found)[1] / list(map(self._ledger.relative_seconds, found))
         return found[int(np.argmax(worth))]
+
+    def has_hope(self, study: Study) -> bool:
+        """Backends and dtypes that the user has named are tried to the end."""
+        axes = [self.space.axes.get(name) for name in ("backend", "dtype")]
+        if any(axis and axis.explicit for axis in axes):
+            return True
+        history = self._history(study)
+        untried = self.candidates.untried(history.settings, history.tried)
+        is_slow = KnownSlow(self.space, history.finished)
+        return len(history.tried) < _FEWEST_TO_END or not all(map(is_slow.cannot_lead, untried))
 
     def can_choose_now(self, study: Study) -> bool:
         history = self._history(study)

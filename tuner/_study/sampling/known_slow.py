@@ -47,6 +47,18 @@ class KnownSlow:
         adds_idle_workers = self._loads_quickly and settings.get("loader_workers") is not None
         return is_hobbled or has_lost or adds_idle_workers or self._cap_repeats_another(settings)
 
+    def cannot_lead(self, settings: Settings) -> bool:
+        """That holds too for fp32 once a lower precision has left it far behind, though its best is still reported."""
+        return (is_fp32(settings) and self._fp32_is_behind) or self(settings)
+
+    @cached_property
+    def _fp32_is_behind(self) -> bool:
+        exact = sorted(each.score for each in self._finished if is_fp32(each.settings))
+        reduced = sorted(each.score for each in self._finished if not is_fp32(each.settings))
+        if min(len(exact), len(reduced)) < _RUNS_TO_BELIEVE:
+            return False
+        return exact[0] - reduced[_RUNS_TO_BELIEVE - 1] > _FAR_BEHIND
+
     @cached_property
     def _loads_quickly(self) -> bool:
         """Whether the best trial so far would gain too little even if its batches took no time to load."""
