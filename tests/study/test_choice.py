@@ -152,3 +152,17 @@ def test_a_resume_loses_no_measurement(purpose):
     result, _ = simulate(TWO, resumed, 4, store=store)
     assert store.pairs()[: len(chosen_by)] == chosen_by
     assert resumed.claims == result.winner.pairs - 2 * (purpose is Purpose.CLAIM)
+
+
+def test_slow_comparisons_end_once_the_rivals_are_within_a_tie():
+    class Slow(Machine):
+        def run(self, settings):
+            self.now += 6
+            return super().run(settings)
+
+    counts = []
+    for seed in range(3):
+        result, store = simulate(SPACE, SimulatedMeasurer(Slow(cost_with(dtype=2), seed, noise=0.02)), 25, seed)
+        assert "dtype" in SPACE.changes(result.plan.settings)
+        counts.append(sum(pair.purpose is Purpose.CHOICE for pair in store.pairs()))
+    assert statistics.mean(counts) <= 14, counts

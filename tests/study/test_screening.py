@@ -17,6 +17,7 @@ from tuner._worker.facts import ModelSurvey
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
+ZEN = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq avx512_vnni avx512_bf16")
 SURVEY = ModelSurvey(False, False, False, is_frozen=True, loader_workers=[])
 GAINS = {"packed": 1.1, "openvino": 1.8, "onnxruntime": 0.7, "compile": 2.0}
 
@@ -58,12 +59,12 @@ class Screens(SimulatedSteps):
         return Measurement(*(Sample(self.machine.cost(plan.settings)) for plan in (request.plan, request.reference)))
 
 
-def study(measurer, *assignments, trials=None, **options):
+def study(measurer, *assignments, trials=None, hardware=SKYLAKE, **options):
     software = replace(
         EVERYTHING, versions=dict.fromkeys(("openvino", "nncf", "onnx", "onnxruntime", "onnxscript"), "1")
     )
     spec = with_overrides(built_in_space("script"), assignments)
-    space = narrow(spec, Context(SKYLAKE, software, ("python", "x.py"), hooked=True), {})
+    space = narrow(spec, Context(hardware, software, ("python", "x.py"), hooked=True), {})
     return simulate(space, measurer, trials, job=STEPS_JOB, **options)
 
 
@@ -125,3 +126,35 @@ def test_only_the_dtypes_that_were_named_are_screened():
     measurer = Screens(survey=replace(SURVEY, dtype="bf16", generates=True))
     study(measurer, "dtype=bf16,int8")
     assert {each["dtype"] for each in measurer.screened} == {"int8"}
+
+
+def with_quick_bf16(settings):
+    """Compiling is a little behind OpenVINO here."""
+    gains = GAINS | {"compile": 1.7}
+    return (0.5 if settings["dtype"] == "bf16" else 1) / gains.get(settings["backend"], 1)
+
+
+def test_a_default_study_screens_the_best_backend_in_the_best_dtype():
+    measurer = Screens(with_quick_bf16)
+    result, _ = study(measurer, hardware=ZEN)
+    assert ("openvino", "bf16") in [(each["backend"], each["dtype"]) for each in measurer.screened]
+    assert (result.plan.settings["backend"], result.plan.settings["dtype"]) == ("openvino", "bf16")
+
+
+def test_only_the_leading_dtype_is_compiled_and_gets_no_trial_unless_it_is_ahead():
+    measurer = Screens(with_quick_bf16)
+    _, store = study(measurer, trials=10, hardware=ZEN)
+    assert [each["dtype"] for each in measurer.screened if each["backend"] == "compile"] == ["bf16"]
+    assert "compile" not in [trial.settings["backend"] for trial in store.trials()]
+
+
+def test_the_search_ends_once_nothing_that_is_left_can_lead():
+    result, store = study(Screens(with_quick_bf16), trials=50, hardware=ZEN)
+    exact = [trial for trial in store.trials() if trial.settings["dtype"] == "fp32"]
+    assert result.conclusive and result.plan.settings["backend"] == "openvino" and result.best_fp32.pairs
+    assert len(store.trials()) < 30 and len(exact) < 10
+
+
+def test_the_search_goes_on_while_the_leader_has_untried_neighbours():
+    _, store = study(Screens(lambda settings: 0.5 if settings["dtype"] == "bf16" else 1), trials=30, hardware=ZEN)
+    assert len(store.trials()) == 30

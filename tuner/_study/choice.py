@@ -56,7 +56,10 @@ class Choice:
     def best(self) -> Settings | None:
         """The best of the settings that have been measured, other than the baseline's."""
         while incumbent := self._incumbent():
-            if not (self._compare(incumbent, self._rivals(incumbent), self._price) or self._checks_loser(incumbent)):
+            # Many rivals that are each within a tie could keep slow comparisons going for a long time.
+            least = TIE if self._comparisons * self._ledger.pair_seconds() > _SPARED_SECONDS else 0.0
+            has_compared = self._compare(incumbent, self._rivals(incumbent), self._price, least)
+            if not (has_compared or self._checks_loser(incumbent)):
                 fewest = self._on_fewest_cores(incumbent)
                 # It may have crashed in those comparisons.
                 if self._contest.may_win(fewest):
@@ -105,12 +108,14 @@ class Choice:
         self._measure(incumbent, self._space.baseline)
         return True
 
-    def _compare(self, incumbent: Settings, rivals: list[Settings], price: Price) -> bool:
-        """False if no comparison is worth its time, or there is none left."""
+    def _compare(self, incumbent: Settings, rivals: list[Settings], price: Price, least_stake: float = 0.0) -> bool:
+        """False if no comparison is worth its time, if no rival has so much at stake, or if there is none left."""
         if not rivals or self._comparisons >= self._most:
             return False
         contest = self._contest
         by_noise, by_running = contest.stakes(incumbent, rivals, price)
+        if (by_noise + by_running).max() < least_stake:
+            return False
         pairs = [(rival, incumbent) for rival in rivals]
         pairs += self._mixes(incumbent, [rivals[index] for index in np.argsort(-by_noise)])
         worth = contest.model.shares_told(pairs, rivals, incumbent) @ by_noise

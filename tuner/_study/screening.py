@@ -38,15 +38,19 @@ def can_be_screened(space: Space) -> bool:
 
 
 def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
-    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win."""
+    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win.
+
+    Compiling comes last, so that it is done only for the dtype that leads.
+    """
     ends = experiment.clock() + _SHARE * experiment.spare_time
     skipped: list[Settings] = []
     while (left := ends - experiment.clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
         ranking = Ranking(space, ledger)
         done = {key_of(each) for each in (*skipped, *(pair.settings for pair in ranking.pairs))}
-        wanted = distinct(_first_candidates(space), done) or distinct(ranking.combinations(), done)
+        rounds = _first_candidates(space), ranking.combinations()
+        first, combined = ([each for each in distinct(own, done) if not backend_in(each).compiles] for own in rounds)
         may_compile = left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS
-        wanted = [each for each in wanted if may_compile or not backend_in(each).compiles]
+        wanted = first or combined or distinct(ranking.compiled() if may_compile else (), done)
         if not (batch := wanted[: experiment.screened_at_once]):
             return
         backends = dict.fromkeys(backend_in(each).name for each in batch)
@@ -87,6 +91,15 @@ class Ranking:
             found = filter(None, (for_the_model(space, backend, dtype) for dtype in dtypes))
             yield from (each for each in found if space.plan(each).changes_model)
 
+    def compiled(self) -> Iterator[Settings | None]:
+        """Each backend that compiles, in the best dtype that it has."""
+        space = self._space
+        leading = [pair for pair in self._ran if self._cost(pair) < 1 and not backend_in(pair.settings).compiles]
+        dtypes = [pair.settings.get("dtype") for pair in leading] + _values(space, "dtype")
+        for name in _values(space, "backend"):
+            if backend_in({"backend": name}).compiles:
+                yield next(filter(None, (for_the_model(space, name, dtype) for dtype in dtypes)), None)
+
     def narrowed(self, *, is_short: bool) -> Space:
         """The space without the values that have lost, and with the best ones as its advice."""
         space = self._space
@@ -121,9 +134,12 @@ class Ranking:
         # fp32 competes only with fp32.
         rivals = [pair for pair in self._ran if is_fp32(pair.settings) or not any(is_fp32(p.settings) for p in own)]
         leading = min([1.0, *map(self._cost, rivals)])
+        counted = ", with its preparation counted" * (self.job_seconds < math.inf)
+        # Compiling costs every trial, and later every start.
+        if name == "backend" and backend_in(best.settings).compiles:
+            return f"it was not ahead in screening{counted}" if self._cost(best) > leading else None
         # A lower precision that gains nothing in itself gains nothing on any backend.
         is_behind = self._cost(best) > _FAR_BEHIND * (1 if name == "dtype" else leading)
-        counted = ", with its preparation counted" * (self.job_seconds < math.inf)
         return f"it was far behind in screening{counted}" if is_behind else None
 
 

@@ -194,7 +194,7 @@ class Search:
             return True
         if next(self._sampler.candidates.untried(started, tried), None) is None:
             return False
-        self._has_hope = self._store.call(lambda: self._sampler.has_hope(self._store.study))
+        self._has_hope = bool(self._store.call(lambda: self._sampler.has_hope(self._store.study)))
         return self._has_hope
 
     def _settings_for(self, trial: optuna.Trial) -> Settings:
