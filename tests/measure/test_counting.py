@@ -277,7 +277,7 @@ def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(
     counting = measurement.sample.counting
     assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
     assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup
-    assert 3 < counting.whole_speedups[0] < counting.step_speedup
+    assert 3 < counting.followed_speedup < counting.step_speedup
 
 
 def test_only_a_run_that_checks_a_claim_audits_as_production_does():

@@ -79,8 +79,10 @@ def test_a_stall_in_a_whole_run_neither_raises_the_claim_nor_ends_it():
 
 
 def test_the_run_that_found_a_long_jobs_end_holds_its_estimate():
-    counting = replace(COUNTING, length=Length(200, 190, 60), whole_speedups=(2.0,))
-    assert study(counting=counting, gain=3).speedup.estimate == pytest.approx(2)
+    counting = replace(COUNTING, length=Length(200, 190, 60), followed_speedup=2.0)
+    result = study(counting=counting, gain=3)
+    # The baseline never ran to its end, so nothing was measured from start to exit.
+    assert result.speedup.estimate == pytest.approx(2) and "start to exit" not in headline(result)
 
 
 def test_the_memory_of_the_whole_run_counts():

@@ -13,7 +13,7 @@ SAMPLERS = ("tune", "tpe", "gp", "random")
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions(Options, title="The study"):
     trials: int | None = option(
-        "Distinct settings in all. Default: until more are unlikely to pay, and at most 50.", "N", least=1
+        "The most settings to try, in all. Default: until more are unlikely to pay, and at most 50.", "N", least=1
     )
     timeout: float | None = option("Limit for the whole study, confirmation included.", quantity=DURATION)
     max_p99: float | None = option("A p99 latency of steps or requests to keep within.", quantity=LATENCY)

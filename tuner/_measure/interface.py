@@ -103,8 +103,10 @@ class Counting:
     step_speedup: float | None = None
     # Where the whole job's gain is worked out: the factors by which the truth may lie below and above it.
     job_range: tuple[float, float] | None = None
-    # What each whole run gave that the figure was checked on.
+    # What each pair of whole runs gave that the figure was checked on.
     whole_speedups: tuple[float, ...] = ()
+    # Where the baseline's length was worked out from a whole run of these settings: the gain by that run.
+    followed_speedup: float | None = None
 
 
 @dataclass(frozen=True)

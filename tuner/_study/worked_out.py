@@ -31,7 +31,9 @@ def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
     if not ((counting := sample.counting) and counting.job_range):
         return measured
     speedup = replace(speedup, low=speedup.low * counting.job_range[0], high=speedup.high * counting.job_range[1])
-    gains, seconds = list(counting.whole_speedups), seconds_to_check(sample, speedup.estimate)
+    if counting.followed_speedup:
+        speedup = _held_to([counting.followed_speedup], speedup)
+    gains, seconds = list[float](), seconds_to_check(sample, speedup.estimate)
     while seconds and speedup.low >= 1 and seconds < experiment.time_left:
         if not _needs_a_pair(gains, speedup, has_spare_time=seconds < experiment.spare_time):
             break

@@ -225,7 +225,7 @@ class ScriptWork(Work[Any]):
             pays_after=pays_after,
             job_range=job_range if request.whole else None,
             step_speedup=rates[1] / rates[0] if rates else None,
-            whole_speedups=self._followed[1:] if self._followed and self._followed[0] == request.plan else (),
+            followed_speedup=self._followed[1] if self._followed and self._followed[0] == request.plan else None,
         )
         sample = sample_of(trial, look, stretches[0], times[0], costs[0], own)
         beside = sample_of(reference, look, stretches[1], times[1], costs[1], counting)
