@@ -7,7 +7,7 @@ from dataclasses import replace
 from tuner._measure.interface import Diagnosis, Purpose, Request
 from tuner._results.result import Pair, is_fp32
 from tuner._space.catalog.model import backend_in
-from tuner._space.space import Space, key_of
+from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
@@ -38,19 +38,12 @@ def can_be_screened(space: Space) -> bool:
 
 
 def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
-    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win.
-
-    Compiling comes last, so that it is done only for the dtype that leads.
-    """
     ends = experiment.clock() + _SHARE * experiment.spare_time
     skipped: list[Settings] = []
     while (left := ends - experiment.clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
         ranking = Ranking(space, ledger)
         done = {key_of(each) for each in (*skipped, *(pair.settings for pair in ranking.pairs))}
-        rounds = _first_candidates(space), ranking.combinations()
-        first, combined = ([each for each in distinct(own, done) if not backend_in(each).compiles] for own in rounds)
-        may_compile = left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS
-        wanted = first or combined or distinct(ranking.compiled() if may_compile else (), done)
+        wanted = _next_candidates(space, ranking, done, left)
         if not (batch := wanted[: experiment.screened_at_once]):
             return
         backends = dict.fromkeys(backend_in(each).name for each in batch)
@@ -63,6 +56,19 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
             if measurement.failure and measurement.failure.in_reference:
                 return
         skipped += batch
+
+
+def _next_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey], seconds_left: float) -> list[Settings]:
+    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win.
+
+    Compiling comes last, so that it is done only for the dtype that leads.
+    """
+    for candidates in (_first_candidates(space), ranking.combinations()):
+        if quick := [each for each in distinct(candidates, done) if not backend_in(each).compiles]:
+            return quick
+    if seconds_left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS:
+        return distinct(ranking.compiled(), done)
+    return []
 
 
 def name_of(settings: Settings) -> str:

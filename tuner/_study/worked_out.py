@@ -56,8 +56,10 @@ def seconds_to_check(sample: Sample, gain: float) -> float:
 
 
 def _needs_a_pair(gains: Sequence[float], speedup: Interval, *, has_spare_time: bool) -> bool:
-    if not 0 < len(gains) < _MOST_PAIRS:
-        return not gains
+    if not gains:
+        return True
+    if len(gains) >= _MOST_PAIRS:
+        return False
     # One of two that lie so far apart has stalled, and only a third can tell which.
     if math.log(max(gains) / min(gains)) > SURPRISE:
         return True
