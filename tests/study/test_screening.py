@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from tests.helpers import write
 from tests.machines import AVX2, EVERYTHING, machine
 from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate
 from tuner._core.failures import Cause, Failure
@@ -12,7 +14,8 @@ from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample, Wa
 from tuner._report.wording import findings
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
-from tuner._space.spec import built_in_space, with_overrides
+from tuner._space.spec import built_in_space, read_space, with_overrides
+from tuner._study.screening import name_of
 from tuner._worker.facts import ModelSurvey
 
 pytestmark = pytest.mark.quick
@@ -23,7 +26,7 @@ GAINS = {"packed": 1.1, "openvino": 1.8, "onnxruntime": 0.7, "compile": 2.0}
 
 
 def cost(settings):
-    return (4 if settings["dtype"] == "bf16" else 1) / GAINS.get(settings["backend"], 1)
+    return (4 if settings.get("dtype") == "bf16" else 1) / GAINS.get(settings.get("backend"), 1)
 
 
 class SlowToStart(Machine):
@@ -54,16 +57,16 @@ class Screens(SimulatedSteps):
         return list(map(self._screened, requests))
 
     def _screened(self, request):
-        if request.plan.settings["backend"] == "ipex":
+        if request.plan.backend.name == "ipex":
             return Measurement(failure=Failure(Cause.ACCURACY, "its outputs moved"))
         return Measurement(*(Sample(self.machine.cost(plan.settings)) for plan in (request.plan, request.reference)))
 
 
-def study(measurer, *assignments, trials=None, hardware=SKYLAKE, **options):
+def study(measurer, *assignments, trials=None, hardware=SKYLAKE, spec=None, **options):
     software = replace(
         EVERYTHING, versions=dict.fromkeys(("openvino", "nncf", "onnx", "onnxruntime", "onnxscript"), "1")
     )
-    spec = with_overrides(built_in_space("script"), assignments)
+    spec = with_overrides(spec or built_in_space("script"), assignments)
     space = narrow(spec, Context(hardware, software, ("python", "x.py"), hooked=True), {})
     return simulate(space, measurer, trials, job=STEPS_JOB, **options)
 
@@ -105,6 +108,20 @@ def test_a_model_that_is_loaded_in_bf16_is_called_so_and_fp32_is_searched():
     result, _ = study(Screens(survey=replace(SURVEY, dtype="bf16")))
     assert (result.baseline.settings["dtype"], result.baseline.env) == ("bf16", {})
     assert result.plan.env["TUNE_DTYPE"] == "fp32" and result.plan.backend.name in ("eager", "packed")
+
+
+@pytest.mark.parametrize("loaded_in", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtypes", ["", "dtype = 'bf16'", "dtype = ['bf16', 'fp32']"])
+@pytest.mark.parametrize("backends", ["", "backend = 'packed'", "backend = ['eager', 'packed', 'compile']"])
+def test_a_space_file_may_leave_out_or_fix_the_backend_and_the_dtype(backends, dtypes, loaded_in):
+    text = f"[settings]\nallocator = ['system', 'tcmalloc']\n{backends}\n{dtypes}"
+    measurer = Screens(lambda settings: 1 / GAINS.get(settings.get("backend"), 1), replace(SURVEY, dtype=loaded_in))
+    _, store = study(measurer, trials=4, hardware=ZEN, spec=read_space(Path(write("space.toml", text))))
+    names = list(map(name_of, measurer.screened))
+    assert len(set(names)) == len(names)
+    assert backends or not any(
+        "backend" in each for each in (*measurer.screened, *(t.settings for t in store.trials()))
+    )
 
 
 def test_a_single_trial_goes_to_the_best_screened_settings():

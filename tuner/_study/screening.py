@@ -92,7 +92,7 @@ class Ranking:
         """Each backend that may still win, in each dtype that may."""
         space = self._space
         dtypes = [each for each in _values(space, "dtype") if not self._reason_against("dtype", each)]
-        backends = [backend_in(pair.settings).name for pair in self._ran] + _values(space, "backend")
+        backends = [pair.settings.get("backend") for pair in self._ran] + _values(space, "backend")
         for backend in (each for each in backends if not self._reason_against("backend", each)):
             found = filter(None, (for_the_model(space, backend, dtype) for dtype in dtypes))
             yield from (each for each in found if space.plan(each).changes_model)
