@@ -119,9 +119,10 @@ print(bool(guard and guard._context.uses), float((y - exact).norm() / exact.norm
 def test_a_real_gain_goes_from_its_diagnosis_through_faster_to_tune_run():
     command = program(f"import copy{IN_16_BITS}").command
     write("space.toml", "[settings]\ndtype = ['bf16', 'fp32']")
-    result = tune_json("--steps", "--space", "space.toml", "--timeout", "80s", "--", *command, "1000000")
+    result = tune_json("--steps", "--space", "space.toml", "--trials", "2", "--", *command, "1000000")
     check_report()
-    assert (result["verdict"], result["diagnosis"]["dtype"], result["env"]["TUNE_DTYPE"]) == ("faster", "bf16", "fp32")
+    assert result["verdict"] == "faster", result["reason"]
+    assert (result["diagnosis"]["dtype"], result["env"]["TUNE_DTYPE"]) == ("bf16", "fp32")
     assert result["applied"]["dtype"] == "fp32" and not result["warnings"]
     was_used, error = tune("run", result["env_file"], "--", *command, "3").stdout.split()
     assert was_used == "True" and float(error) < 0.01
