@@ -6,7 +6,6 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from tuner._cli.console import notice
 from tuner._measure.interface import Diagnosis
 from tuner._report import diagnosis as in_words
 from tuner._results.result import Trial
@@ -76,13 +75,3 @@ class ProgressView(Observer):
                 self._bar.update(self._task, description=text, refresh=True)
             else:
                 self.notice(f"  {text}")
-
-
-class WarningsView(Observer):
-    """For the commands that measure without a study: it shows notices and no progress."""
-
-    def step(self, description: str) -> None:
-        self.detail(description)
-
-    def notice(self, text: str) -> None:
-        notice(text)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tuner._cli.console import notice
-from tuner._cli.progress import WarningsView
+from tuner._cli.progress import ProgressView
 from tuner._core.errors import InputError
 from tuner._host.cpu_lock import CpuLock
 from tuner._host.host import Host
@@ -54,10 +54,11 @@ def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int,
     with (
         contextlib.closing(CpuLock(host.hardware.cpus, "a comparison", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
+        contextlib.closing(ProgressView()) as view,
     ):
-        experiment = Experiment(job, measurer, observer=WarningsView())
+        experiment = Experiment(job, measurer, observer=view)
         for name, plan in others:
-            notice(f"Measuring {name} beside {first}, on {pairs} fresh pairs.")
+            view.step(f"measuring {name} beside {first}, on {pairs} fresh pairs")
             try:
                 measured = compare(experiment, plan, reference, pairs)
             except NotConfirmed as reason:

@@ -10,7 +10,7 @@ import click
 
 from tuner._cli import options
 from tuner._cli.console import notice, show_json
-from tuner._cli.progress import WarningsView
+from tuner._cli.progress import ProgressView
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy import envfile
 from tuner._deploy.verify import host_for, recorded_in, verify
@@ -50,8 +50,9 @@ def command(argv: tuple[str, ...], /, file: Path, wait: bool, as_json: bool, **g
     with (
         contextlib.closing(CpuLock(host.hardware.cpus, f"tune verify {file}", notice if wait else None)),
         contextlib.closing(LocalMeasurer(job, host)) as measurer,
+        contextlib.closing(ProgressView()) as view,
     ):
-        experiment = Experiment(job, measurer, recorded.limits, WarningsView())
+        experiment = Experiment(job, measurer, recorded.limits, view)
         outcome = verify(experiment, deployment, recorded)
     if experiment.host_was_busy:
         say(f"warning: {HOST_BUSY}")

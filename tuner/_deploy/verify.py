@@ -104,6 +104,7 @@ def host_for(deployment: Deployment, host: Host) -> Host:
 
 def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -> Verification:
     batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
+    experiment.observer.step("measuring the file beside its baseline, on fresh processes")
     try:
         plan = replace(deployment.plan, env=batch | deployment.plan.env)
         measured = confirm(experiment, plan, recorded.baseline, recorded.speedup.estimate)

@@ -267,7 +267,9 @@ class Experiment:
 
 
 def _describe(request: Request, measurement: Measurement) -> str:
-    what = changes(request.plan.settings, request.reference.settings)
+    plan, beside = request.plan, request.reference
+    # A plan that was read from an env file has variables, and no settings.
+    what = changes(plan.settings, beside.settings) if plan.settings or plan == beside else "the file"
     if measurement.sample is None:
         return f"{what}: {measurement.failure and measurement.failure.detail}"
     gain, seen = math.exp(-measurement.log_ratio), describe(measurement.sample.applied)
