@@ -67,6 +67,17 @@ def test_nothing_is_exported_if_the_whole_runs_lose_or_crash():
     assert not result.winner and "failed in a whole run" in result.reason
 
 
+def test_a_timeout_that_ends_the_whole_runs_while_the_gain_is_open_is_inconclusive():
+    class UsesUpTheTime(WorksOut):
+        def measure(self, request):
+            if request.purpose is Purpose.CHECK:
+                self.machine.now += request.time_limit - 1
+            return super().measure(request)
+
+    result = simulate(space_of({"A": [1, 1.3]}, {"A": 1}), UsesUpTheTime([1.05]), 2, timeout=10_000)[0]
+    assert not result.conclusive and "--timeout ran out" in result.reason
+
+
 def test_of_settings_that_prepare_nothing_only_a_large_gain_is_checked():
     counting = replace(COUNTING, preparation=0.0, job_range=(0.98, 1.02))
     assert study(counting=counting, gain=1.1).speedup.estimate == pytest.approx(1.1, abs=0.01)

@@ -25,7 +25,7 @@ _MOST_PAIRS = 3
 def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, measured: Confirmed) -> Confirmed:
     """More pairs of steps would not narrow that error, so it joins the interval only once they have been judged.
 
-    It raises `NotConfirmed` if the settings fail in a whole run.
+    It raises `NotConfirmed` if the settings fail in a whole run, or if the time ends while those leave the gain open.
     """
     sample, speedup = measured.sample, measured.speedup
     if not ((counting := sample.counting) and counting.job_range):
@@ -34,10 +34,14 @@ def with_its_error(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPla
     if counting.followed_speedup:
         speedup = _held_to([counting.followed_speedup], speedup)
     gains, seconds = list[float](), seconds_to_check(sample, speedup.estimate)
-    while seconds and speedup.low >= 1 and seconds < experiment.time_left:
+    while seconds and speedup.low >= 1:
         if not _needs_a_pair(gains, speedup, has_spare_time=seconds < experiment.spare_time):
             break
-        if not (pair := _whole_runs(experiment, plan, baseline, reference_first=len(gains) % 2 == 0)):
+        has_time = seconds < experiment.time_left
+        pair = _whole_runs(experiment, plan, baseline, reference_first=len(gains) % 2 == 0) if has_time else None
+        if pair is None:
+            if gains and _held_to(gains, speedup).low < 1 and experiment.time_left <= seconds:
+                raise NotConfirmed("--timeout ran out")
             break
         gains.append(math.exp(-pair.log_ratio))
         sample = _with_the_limits_of(pair, sample)
