@@ -1,5 +1,6 @@
 """What is taken as a program's steps and samples. Where a rate is asserted, the program sleeps, so it is known."""
 
+import json
 import math
 import sys
 from dataclasses import replace
@@ -278,6 +279,14 @@ def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(
     assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
     assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup
     assert 3 < counting.followed_speedup < counting.step_speedup
+
+
+def test_a_job_that_stops_long_before_its_dataloader_does_is_watched_to_its_end():
+    steps = """for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(100_000, 1))):
+    model(batch, 0.1)
+    if step == 119:
+        break"""
+    assert json.loads(tune("diagnose", "--json", "--", *program(SLEEPER + steps).command).stdout)["job_seconds"] > 12
 
 
 def test_only_a_run_that_checks_a_claim_audits_as_production_does():

@@ -26,9 +26,6 @@ _TRAINING_WAIT = 30.0
 _LONG_CALL = 1.0
 # After this long, two steps are enough.
 _LONGEST_WAIT = 45.0
-# A watch of this length shows the split of the time.
-_TELLING_SECONDS = 10.0
-_OUTLASTS = 1.3
 # So that the first answers have all been recorded, and a second worker has been seen.
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 30.0
@@ -53,7 +50,7 @@ class Look:
     length: Length | None
     # For how long it was seen to run, where its length is not known.
     longer_than: float
-    # For how long it is then known to go on, as by the batches that its DataLoader has left.
+    # For how long it would then go on if it read its DataLoader to the end. Many programs stop before that.
     seconds_ahead: float
     survey: ModelSurvey | None
     answers: Answers | None
@@ -99,7 +96,7 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
     run.wait(lambda: run.is_held or _has_seen_enough(run, job))
     # A limit on one launch is for those that are measured.
     run.deadline = math.inf
-    run.wait(lambda: run.is_held or _has_watched_for(run, seconds))
+    run.wait(lambda: run.is_held or _watched_for(run) >= seconds)
     watched, holds = run.age, isinstance(last_order, Hold)
     if not (run.is_held or run.has_ended or (run.report and not holds)):
         run.order(last_order)
@@ -133,7 +130,7 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
         (last - first) / max(1, steps - 1),
         length,
         0.0 if length else watched,
-        _seconds_ahead(run),
+        max(process.progress.seconds_ahead for process in run.processes.values()),
         run.report.evidence.survey if run.report else None,
         run.report.answers if run.report else None,
     )
@@ -162,16 +159,6 @@ def _kind(run: ProgramRun, job: Job) -> str:
     longest = _LONG_CALL if job.objective == "throughput" else _LONGEST_WAIT / FEWEST_STEPS
     is_long = seconds > longest * max(1, calls) and run.steps(FORWARD) >= max(FEWEST_STEPS, 2 * calls)
     return FORWARD if is_long else CALL
-
-
-def _has_watched_for(run: ProgramRun, seconds: float) -> bool:
-    """A job that is known to outlast the watch need not be waited for."""
-    watched, ahead = _watched_for(run), _seconds_ahead(run)
-    return watched >= seconds or (watched >= _TELLING_SECONDS and watched + ahead > _OUTLASTS * seconds)
-
-
-def _seconds_ahead(run: ProgramRun) -> float:
-    return max(process.progress.seconds_ahead for process in run.processes.values())
 
 
 def _watched_for(run: ProgramRun) -> float:
