@@ -51,10 +51,10 @@ def build():
 BASELINE = LaunchPlan()
 
 
-def screened(job, *candidates):
+def screened(job, *candidates, **options):
     with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
         assert measurer.measure(Request(BASELINE, BASELINE, Purpose.WATCH, screens=True)).watch.survey
-        return measurer.screen([Request(LaunchPlan(env=env), BASELINE, Purpose.SCREEN) for env in candidates])
+        return measurer.screen([Request(LaunchPlan(env=e), BASELINE, Purpose.SCREEN, **options) for e in candidates])
 
 
 @pytest.mark.parametrize("kind", ["script", "factory"])
@@ -69,6 +69,13 @@ def test_each_candidate_gets_its_figure_its_check_or_its_crash_from_one_start(ki
     assert math.exp(-quick.log_ratio) == pytest.approx(3, rel=0.2)
     assert packed.sample.fast_path.backend == "packed" and packed.sample.error < 1e-4
     assert len(lines_of("starts")) == 1
+
+
+def test_a_candidate_that_is_not_ready_in_time_costs_the_others_nothing():
+    code = INFERS.replace("os.abort()", "time.sleep(600)")
+    candidates = {"TUNE_FLUSH_DENORMAL": "true"}, {"TUNE_DTYPE": "fp16"}
+    quick, late = screened(program(code, in_place=True), *candidates, time_limit=20, cutoff=1e-3)
+    assert quick.sample and late.failure.cause is Cause.TIMEOUT
 
 
 def test_a_candidate_with_wrong_answers_is_refused():

@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import write
 from tests.machines import AVX2, EVERYTHING, machine
 from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate
+from tuner._backends import BACKENDS
 from tuner._core.failures import Cause, Failure
 from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample, Watch
 from tuner._report.wording import findings
@@ -89,6 +90,21 @@ def test_the_same_command_measures_nothing_and_a_longer_timeout_goes_on_to_compi
     study(measurer, store=store)
     assert measurer.machine.now == spent
     assert study(measurer, store=store, timeout=spent + 1800)[0].plan.settings["backend"] == "compile"
+
+
+@pytest.mark.parametrize("late", [("openvino",), tuple(BACKENDS)])
+def test_a_backend_that_screening_had_no_time_for_is_left_for_a_longer_study(late):
+    class Late(Screens):
+        def _screened(self, request):
+            is_late = request.plan.backend.name in late
+            return Measurement(failure=Failure(Cause.TIMEOUT, "too late")) if is_late else super()._screened(request)
+
+    measurer = Late()
+    result, store = study(measurer)
+    assert result.conclusive and measurer.machine.now < 330 and "backend openvino" in result.untried
+    assert "openvino" not in [trial.settings["backend"] for trial in store.trials()]
+    study(measurer, store=store, timeout=measurer.machine.now + 1800)
+    assert "openvino" in [trial.settings["backend"] for trial in store.trials()]
 
 
 def test_a_screened_figure_is_never_the_claim():

@@ -4,6 +4,7 @@ import statistics
 import threading
 from dataclasses import dataclass, replace
 
+from tuner._core.failures import Cause
 from tuner._measure.interface import Measurement, Purpose, Request
 from tuner._results.result import Pair, Trial
 from tuner._space.catalog.model import backend_in
@@ -68,12 +69,16 @@ class Ledger:
         )
 
     def add(self, request: Request, measurement: Measurement) -> None:
-        """A failure that says nothing about the settings is not kept, so that a resume tries them again."""
+        """A failure that says nothing about the settings is not kept, so that a resume tries them again.
+
+        Settings that screening had no time for are kept, since a short study has no time for their trial either.
+        """
         if measurement.watch:
             self.watch = measurement.watch
             self._store.save_watch(self.watch)
         is_passing = measurement.failure and measurement.failure.is_passing
-        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or is_passing:
+        is_late = request.purpose is Purpose.SCREEN and was_late(measurement)
+        if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or (is_passing and not is_late):
             return
         sides, kept = (request.plan.settings, request.reference.settings), replace(measurement, log="")
         pair = Pair(*sides, request.purpose, request.sliced, request.whole, kept, len(self.trials))
@@ -91,6 +96,11 @@ class Ledger:
                     self._unused.remove(pair)
                     return pair.measurement
         return None
+
+
+def was_late(measurement: Measurement) -> bool:
+    failure = measurement.failure
+    return bool(failure and failure.cause is Cause.TIMEOUT and not failure.in_reference)
 
 
 def _relative_seconds(trials: list[Trial]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from tuner._results.result import Trial
 from tuner._space.space import Space
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
-from tuner._study.screening import COMPILING_IS_LEFT, Ranking, can_be_screened, screen
+from tuner._study.screening import SLOW_TO_PREPARE, Ranking, can_be_screened, screen
 from tuner._study.thresholds import aimed_seconds
 
 # A program is watched for this long after its first step, or for this share of the study's time.
@@ -51,20 +51,20 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
         elif is_new and can_be_screened(space):
             experiment.observer.notice(_NO_SAMPLE)
     ranking = Ranking(space, ledger)
-    if not ranking.pairs:
+    if not ranking.has_screened:
         experiment.aim = math.inf
     return ranking.narrowed(is_short=is_open_ended and min(experiment.aim, experiment.deadline) < aim + _LONGER_SECONDS)
 
 
 def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | None, *, is_cut_short: bool) -> str:
     """What a longer study would go on to, and what that might bring."""
-    compiling = [str(value) for out in space.left_out if out.reason == COMPILING_IS_LEFT for value in out.values]
+    slow = [str(value) for out in space.left_out if out.reason == SLOW_TO_PREPARE for value in out.values]
     names = [
         axis.name
         for axis in space.searched
         if is_cut_short and len({str(trial.settings.get(axis.name)) for trial in trials}) == 1
     ]
-    parts = [f"backend {name}" for name in compiling]
+    parts = [f"backend {name}" for name in slow]
     parts += names[:_NAMED] + [f"{len(names) - _NAMED} more settings"] * (len(names) > _NAMED)
     if not parts:
         return ""

@@ -10,7 +10,7 @@ from tuner._space.catalog.model import backend_in
 from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value
 from tuner._study.experiment import Experiment
-from tuner._study.ledger import Ledger
+from tuner._study.ledger import Ledger, was_late
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.first_guesses import MODEL_SWITCHES, for_the_model
 
@@ -25,7 +25,7 @@ _FAR_BEHIND = 1.25
 _CLEARLY_WORSE = 1.1
 # So many of the best get a trial before anything else does.
 _ADVISED = 2
-COMPILING_IS_LEFT = "it takes minutes to prepare, and is left for a longer study"
+SLOW_TO_PREPARE = "it takes long to prepare, and is left for a longer study"
 
 
 def can_be_screened(space: Space) -> bool:
@@ -80,7 +80,10 @@ class Ranking:
     """What the screened pairs say of each backend and dtype."""
 
     def __init__(self, space: Space, ledger: Ledger) -> None:
-        self._space, self.pairs = space, ledger.pairs(Purpose.SCREEN)
+        self._space, asked = space, ledger.pairs(Purpose.SCREEN)
+        self.has_screened = bool(asked)
+        self.pairs = [pair for pair in asked if not was_late(pair.measurement)]
+        self._late_backends = {pair.settings.get("backend") for pair in asked if was_late(pair.measurement)}
         self.job_seconds = _model_seconds(ledger.watch.diagnosis if ledger.watch else None)
         self._ran = sorted((pair for pair in self.pairs if pair.measurement.sample), key=self._cost)
 
@@ -109,7 +112,7 @@ class Ranking:
     def narrowed(self, *, is_short: bool) -> Space:
         """The space without the values that have lost, and with the best ones as its advice."""
         space = self._space
-        if not self.pairs:
+        if not self.has_screened:
             return space
         for name in ("backend", "dtype"):
             reasons = {value: why for value in _values(space, name) if (why := self._reason_against(name, value))}
@@ -117,11 +120,19 @@ class Ranking:
         if is_short:
             screened = {backend_in(pair.settings).name for pair in self.pairs}
             left = (each for each in _values(space, "backend") if each not in screened)
-            compiling = [each for each in left if backend_in({"backend": each}).compiles]
-            space = space.without("backend", dict.fromkeys(compiling, COMPILING_IS_LEFT))
+            slow = filter(self._is_slow_to_prepare, left)
+            space = space.without("backend", dict.fromkeys(slow, SLOW_TO_PREPARE))
         gaining = [_as_it_ran(pair) for pair in self._ran if self._cost(pair) < 1]
         # The best fp32 settings are always reported.
         return space.advised(distinct([*gaining[:_ADVISED], next(filter(is_fp32, gaining), None)]))
+
+    def _is_slow_to_prepare(self, backend: Value) -> bool:
+        is_late = backend in self._late_backends and not self._is_kept("backend", backend)
+        return is_late or backend_in({"backend": backend}).compiles
+
+    def _is_kept(self, name: str, value: Value) -> bool:
+        """The baseline's value, and one that the user named, stay whatever screening says."""
+        return value == self._space.baseline.get(name) or self._space.axes[name].explicit
 
     def _cost(self, pair: Pair) -> float:
         """Of the model's part of the job, as a multiple of the baseline's. A job that ends pays for the preparing."""
@@ -130,9 +141,9 @@ class Ranking:
         return math.exp(pair.measurement.log_ratio) + preparing / self.job_seconds
 
     def _reason_against(self, name: str, value: Value) -> str | None:
-        """None for the baseline's value, for one that the user named, and for one that was not screened."""
+        """None for a value that was not screened."""
         own = [pair for pair in self.pairs if pair.settings.get(name) == value]
-        if not own or value == self._space.baseline.get(name) or self._space.axes[name].explicit:
+        if not own or self._is_kept(name, value):
             return None
         best = min(own, key=self._cost)
         if failure := best.measurement.failure:

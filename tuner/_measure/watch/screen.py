@@ -24,7 +24,9 @@ from tuner._worker.protocol import Go, Profile, Prove
 # A fork that gives no sign for this long has hung, unless it is preparing its model.
 _SILENT_SECONDS = 60.0
 _PREPARING_SECONDS = 900.0
-_PROFILING_SECONDS = 15.0
+_PROFILING_SECONDS = 12.0
+# The time limit is for preparing. Turns get this share of it more, so that a late fork costs the others nothing.
+_OVERTIME = 0.25
 # Warm-up is over when a pass is no longer this much quicker than the last.
 _SETTLED = 1.15
 _MOST_WARM_PASSES = 4
@@ -52,11 +54,13 @@ class ForkRunner(Runner):
         return self._fork.operators or {}
 
     def renew(self, requests: Sequence[Request]) -> None:
-        self.turns, self._deadline = [], time.monotonic() + (requests[0].time_limit or math.inf)
+        limit = requests[0].time_limit or math.inf
+        self.turns, self._ready_by = [], time.monotonic() + limit
+        self._deadline = self._ready_by + _OVERTIME * limit
 
     def load(self) -> None:
         """Preparing is mostly one thread's work, so several forks do it at once."""
-        self._await(_PREPARING_SECONDS)
+        self._await(min(_PREPARING_SECONDS, self._ready_by - time.monotonic()))
 
     def warm(self) -> None:
         self._held.pause()
@@ -106,9 +110,10 @@ class ForkRunner(Runner):
             raise Failed(fork.failure.cause, fork.failure.detail)
         if self._held.run.has_ended:
             raise Failed(Cause.START, "the watched run has ended")
+        # One that is late would otherwise go on preparing during the others' turns.
+        self._held.signal(fork.pid, signal.SIGSTOP)
         if not (in_time and fork.is_waiting):
             raise Failed(Cause.TIMEOUT, "the time for screening ran out")
-        self._held.signal(fork.pid, signal.SIGSTOP)
 
 
 class ScreenWork(Work[ForkRunner]):
