@@ -17,7 +17,7 @@ from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, read_space, with_overrides
 from tuner._study.screening import name_of
-from tuner._worker.facts import ModelSurvey
+from tuner._worker.facts import FastPath, ModelSurvey
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
@@ -105,6 +105,27 @@ def test_a_backend_that_screening_had_no_time_for_is_left_for_a_longer_study(lat
     assert "openvino" not in [trial.settings["backend"] for trial in store.trials()]
     study(measurer, store=store, timeout=measurer.machine.now + 1800)
     assert "openvino" in [trial.settings["backend"] for trial in store.trials()]
+
+
+@pytest.mark.parametrize(("job_seconds", "skips"), [(30, False), (None, True)])
+def test_a_job_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none(job_seconds, skips):
+    class Prepares(Screens):
+        def measure(self, request):
+            found = super().measure(request)
+            if not found.watch:
+                return found
+            diagnosis = replace(found.watch.diagnosis, job_seconds=job_seconds)
+            return replace(found, watch=replace(found.watch, diagnosis=diagnosis))
+
+        def _screened(self, request):
+            settings = request.plan.settings
+            seconds = 20 * bool(settings.get("skip_padding"))
+            seen = FastPath("", "fp32", False, False, False, None, 1, None, 0, seconds, 0, None, skip_padding=True)
+            return Measurement(Sample(0.4 if seconds else 0.7, fast_path=seen), Sample(1))
+
+    _, store = study(Prepares(survey=replace(SURVEY, can_skip_padding=True)))
+    first = store.trials()[1].settings
+    assert (first["backend"], first["skip_padding"]) == ("packed", skips)
 
 
 def test_a_screened_figure_is_never_the_claim():

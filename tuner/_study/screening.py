@@ -23,6 +23,8 @@ _COMPILING_SECONDS = 180.0
 _FAR_BEHIND = 1.25
 # A candidate that is surely this much behind the best gets no more turns.
 _CLEARLY_WORSE = 1.1
+# A preparation that takes this share of the model's time in the job may cost more than it brings.
+_COSTLY_PREPARATION = 0.15
 # So many of the best get a trial before anything else does.
 _ADVISED = 2
 SLOW_TO_PREPARE = "it takes long to prepare, and is left for a longer study"
@@ -63,7 +65,7 @@ def _next_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey], s
 
     Compiling comes last, so that it is done only for the dtype that leads.
     """
-    for candidates in (_first_candidates(space), ranking.combinations()):
+    for candidates in ([*ranking.without_graphs(), *_first_candidates(space)], ranking.combinations()):
         if quick := [each for each in distinct(candidates, done) if not backend_in(each).compiles]:
             return quick
     if seconds_left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS:
@@ -90,6 +92,13 @@ class Ranking:
     @property
     def best_ratio(self) -> float:
         return math.exp(min([0.0, *(pair.measurement.log_ratio for pair in self._ran if is_fp32(pair.settings))]))
+
+    def without_graphs(self) -> Iterator[Settings | None]:
+        """A short job may not repay the graph that skipping padding needs. Some backends need none of their own."""
+        for pair in self._ran:
+            needs_none = backend_in(pair.settings).prepare_linear and is_fp32(pair.settings)
+            if needs_none and pair.settings.get("skip_padding") and self._preparing(pair) > _COSTLY_PREPARATION:
+                yield self._space.try_resolve(pair.settings | {"skip_padding": False})
 
     def combinations(self) -> Iterator[Settings]:
         """Each backend that may still win, in each dtype that may."""
@@ -136,9 +145,11 @@ class Ranking:
 
     def _cost(self, pair: Pair) -> float:
         """Of the model's part of the job, as a multiple of the baseline's. A job that ends pays for the preparing."""
+        return math.exp(pair.measurement.log_ratio) + self._preparing(pair)
+
+    def _preparing(self, pair: Pair) -> float:
         sample = pair.measurement.sample
-        preparing = sample.fast_path.first_prepare_seconds if sample and sample.fast_path else 0.0
-        return math.exp(pair.measurement.log_ratio) + preparing / self.job_seconds
+        return sample.fast_path.first_prepare_seconds / self.job_seconds if sample and sample.fast_path else 0.0
 
     def _reason_against(self, name: str, value: Value) -> str | None:
         """None for a value that was not screened."""
