@@ -112,13 +112,23 @@ class PreparesTheModel(WorksOut):
         return COUNTING if plan.changes_model else replace(COUNTING, preparation=0.0, job_range=(0.99, 1.01))
 
 
-@pytest.mark.parametrize(("plain_gain", "settings"), [(1.1, {"A": 1.1, "TUNE_BACKEND": "eager"}), (1.001, None)])
-def test_where_a_changed_model_does_not_repay_its_start_the_other_settings_are_confirmed(plain_gain, settings):
+def study_of_a_backend(whole_runs, plain_gain):
     entries = {"A": Entry("env", (1, plain_gain)), "TUNE_BACKEND": Entry("env", ("eager", "packed"))}
     spec = SpaceSpec(entries, {"A": 1, "TUNE_BACKEND": "eager"})
     space = narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
-    measurer = PreparesTheModel([0.95, 0.96], cost=lambda s: 1 / s["A"] / (1.3 if s["TUNE_BACKEND"] == "packed" else 1))
-    result = simulate(space, measurer, 4)[0]
+    measurer = PreparesTheModel(whole_runs, cost=lambda s: 1 / s["A"] / (1.3 if s["TUNE_BACKEND"] == "packed" else 1))
+    return simulate(space, measurer, 4)[0]
+
+
+def test_where_a_changed_model_answers_wrongly_in_a_whole_run_the_other_settings_are_confirmed():
+    result = study_of_a_backend([Measurement(failure=Failure(Cause.ACCURACY, "its gradients were lost"))], 1.1)
+    assert (result.verdict, result.plan.settings["A"], result.plan.settings["TUNE_BACKEND"]) == ("faster", 1.1, "eager")
+    assert any("its gradients were lost" in str(each) for each in result.warnings)
+
+
+@pytest.mark.parametrize(("plain_gain", "settings"), [(1.1, {"A": 1.1, "TUNE_BACKEND": "eager"}), (1.001, None)])
+def test_where_a_changed_model_does_not_repay_its_start_the_other_settings_are_confirmed(plain_gain, settings):
+    result = study_of_a_backend([0.95, 0.96], plain_gain)
     if settings is None:
         assert result.verdict == "no_gain" and "whole job may gain nothing" in result.reason
         return

@@ -57,10 +57,10 @@ class Finals:
         return replace(result, crashed=tuple({key_of(each): each for each in (*result.crashed, *crashed)}.values()))
 
     def _decide(self, result: Result) -> Result:
-        """Where a changed model gains in its steps and not in the job, the best of the other settings get a turn."""
+        """Where a changed model fails, or gains in its steps and not in the job, the best other settings get a turn."""
         try:
             return self._choose_and_confirm(result, keeps_model=False) or self._without_leader(result)
-        except _NotRepaid as stopped:
+        except _Rejected as stopped:
             first = stopped.result
         assert first.candidate
         if not self._space.plan(first.candidate).changes_model:
@@ -129,7 +129,8 @@ class Finals:
             if self._has_gained:
                 measured = with_its_error(experiment, space.plan(settings), space.baseline_plan, measured)
         except NotConfirmed as reason:
-            raise _Stopped(self._unconfirmed(result, reason)) from None
+            stop = _Rejected if reason.is_the_settings_fault else _Stopped
+            raise stop(self._unconfirmed(result, reason)) from None
         result = replace(
             result,
             baseline_sample=measured.reference,
@@ -139,7 +140,7 @@ class Finals:
         if broken := experiment.limits.not_shown_by(measured.sample):
             raise _Stopped(replace(result, reason=f"In confirmation the best settings had {broken}."))
         if is_held_back(experiment.job, space, settings, measured.sample):
-            raise _Stopped(replace(result, reason="In confirmation the best settings wrote other text."))
+            raise _Rejected(replace(result, reason="In confirmation the best settings wrote other text."))
         if measured.sample.curve and not measured.sample.throughput:
             raise _Stopped(replace(result, reason="In a long run, the best settings held no rate at all."))
         if not self._has_gained and not experiment.limits.broken_by(measured.reference):
@@ -149,7 +150,7 @@ class Finals:
                 f"Its steps were {counting.step_speedup:.2f}x as fast, but the whole job may gain nothing."
                 f"{about_whole_runs(counting)} If production's job is longer than this one, tune a longer one."
             )
-            raise _NotRepaid(replace(result, reason=text))
+            raise _Rejected(replace(result, reason=text))
         return measured
 
     def _unconfirmed(self, result: Result, reason: NotConfirmed) -> Result:
@@ -224,7 +225,7 @@ class Finals:
         for crashed, failure in self._experiment.crashes:
             if key_of(crashed) == key_of(settings):
                 reason = f"The best settings failed in a later run: {failure.detail}."
-                raise _Stopped(replace(result, candidate=settings, reason=reason))
+                raise _Rejected(replace(result, candidate=settings, reason=reason))
 
     def _named(self, settings: Settings) -> str:
         return changes(settings, self._space.baseline)
@@ -237,5 +238,5 @@ class _Stopped(Exception):
         self.result = result
 
 
-class _NotRepaid(_Stopped):
-    """The steps gain, but the job is too short for that to show."""
+class _Rejected(_Stopped):
+    """These settings are out, for a reason that need not hold for others."""
