@@ -1,6 +1,5 @@
 """Real PyTorch in real trial processes."""
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -13,12 +12,9 @@ from tests.browser import check_report
 from tests.helpers import REPOSITORY, lines_of, needs_ipex, needs_two_cpus, stored_trials, tune, tune_json, write
 from tests.measuring import applied, measure
 from tuner._host.detect import detect
-from tuner._measure.interface import Purpose, Request
 from tuner._measure.job import Job
-from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.scenarios.model import with_workload
-from tuner._space.plan import LaunchPlan
 
 LEVELS = detect().isa_levels
 HAS_BF16 = "AVX512_CORE" in LEVELS
@@ -95,28 +91,6 @@ def test_a_library_that_does_not_load_fails_the_trial():
 
 def test_the_accuracy_gate_stops_a_dtype_past_the_tolerance():
     assert measure(workload("mlp", tolerance=1e-5), "dtype=int8").failure.cause == "accuracy"
-
-
-def test_a_trial_that_only_ranks_is_spared_a_second_audit_and_a_reported_figure_is_not():
-    factory = """import os, torch, tuner
-from tuner._backends.support import quantize
-if "MALLOC_PERTURB_" in os.environ:
-    quantize.in_precision = lambda source: lambda *given: [each + 100 for each in source.piece(*given)]
-def build():
-    model = torch.nn.Conv2d(3, 8, 3)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    return tuner.Workload(model, torch.randn(4, 3, 8, 8), loss=torch.mean, optimizer=optimizer)
-"""
-    job, right = workload(f"{write('model.py', factory)}:build", "train"), {"TUNE_CHANNELS_LAST": "true"}
-    wrong = right | {"MALLOC_PERTURB_": "0"}
-    with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
-
-        def failure(env, purpose):
-            return measurer.measure(Request(LaunchPlan(env=env), LaunchPlan(), purpose, cutoff=1e-3)).failure
-
-        assert failure(right, Purpose.TRIAL) is None
-        assert failure(wrong, Purpose.TRIAL) is None
-        assert failure(wrong, Purpose.CLAIM).cause == "accuracy"
 
 
 def test_a_factory_with_its_own_accuracy_and_a_loss_that_is_nan():

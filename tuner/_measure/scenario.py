@@ -153,7 +153,7 @@ class LoopScenario(SteppedScenario):
     may_pause_a_step: ClassVar[bool] = True
 
     @abstractmethod
-    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False, only_ranks: bool = False) -> list[str]: ...
+    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]: ...
 
     @abstractmethod
     def passed(self, plan: LaunchPlan, proof: Proof) -> None:

@@ -39,8 +39,6 @@ class WorkloadSpec(Message):
     passed_with: float | None = None
     generation: GenerationSpec | None = None
     keeps_sample: bool = False
-    # Its figure only ranks the settings, and is never reported as a gain.
-    only_ranks: bool = False
 
 
 @dataclass(frozen=True)

@@ -81,8 +81,8 @@ class ModelScenario(LoopScenario):
             takes_batch_size=takes_batch,
         )
 
-    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False, only_ranks: bool = False) -> list[str]:
-        spec = replace(self.spec(plan), keeps_sample=keeps_sample, only_ranks=only_ranks)
+    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]:
+        spec = replace(self.spec(plan), keeps_sample=keeps_sample)
         return [*module_command(self.job.python, "tuner._worker.trial"), spec.encode().decode()]
 
     def spec(self, plan: LaunchPlan) -> WorkloadSpec:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tuner._core.failures import Cause
 from tuner._core.warnings import StudyWarning
 from tuner._host.load import busy_seconds
-from tuner._measure.interface import Purpose, Request
+from tuner._measure.interface import Request
 from tuner._measure.pairing.runner import Runner
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS
 from tuner._measure.scenario import LoopScenario
@@ -55,8 +55,7 @@ class StepRunner(Runner):
         is_reference: bool,
     ) -> None:
         self.plan, self.is_reference, self._scenario, self._patience = plan, is_reference, scenario, patience
-        argv = scenario.argv(plan, only_ranks=requests[0].purpose in (Purpose.TRIAL, Purpose.CHOICE))
-        self.run = Run(setup, plan, argv, scenario.variables, patience.deadline(requests))
+        self.run = Run(setup, plan, scenario.argv(plan), scenario.variables, patience.deadline(requests))
         # Only the search has a cutoff, and only what comes before the confirmation is sliced.
         self._is_brief = requests[0].cutoff is not None or requests[0].sliced
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps

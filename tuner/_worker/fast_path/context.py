@@ -28,8 +28,6 @@ class Context:
         self.is_trial = CHANNEL in os.environ
         # Audits would blur a trial's timed steps.
         self.schedules_audits = not self.is_trial or (TRIAL in os.environ and decode(os.environ[TRIAL]).as_deployed)
-        # Set in a trial whose answers are thrown away, if an earlier one that computed alike has passed that audit.
-        self.skips_first_audit = False
         self.is_bypassed = False
         # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
         folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" and self.backend.keeps_int8 else None

@@ -176,12 +176,8 @@ class Graph:
         )
         known = Outcome(list(rehearsal.outputs), 0, math.inf) if program.is_pure and not live else None
         for values, want in zip(checked, (known, None)):
-            if context.skips_first_audit:
-                extremes, _ = self._scan(prepared, values)
-                prepared.audit.note_checked(extremes)
-            else:
-                with contextlib.suppress(Declined):
-                    self._audit(prepared, values, want, is_first=True)
+            with contextlib.suppress(Declined):
+                self._audit(prepared, values, want, is_first=True)
         # More rows of the same kind need no check of their own.
         prepared.audit.note_checked({name: (0, inputs[index]) for index, name in prepared.sizes})
         self._prepared = prepared

@@ -27,13 +27,10 @@ def install(
     optimizer: Optimizer | None,
     calibration: Iterable[Any],
     tolerance: Tolerance,
-    *,
-    skips_first_audit: bool = False,
 ) -> Context:
     _check_request(model, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
     context = new_context(options, tolerance, trains=optimizer is not None)
-    context.skips_first_audit = skips_first_audit
     if options.flush_denormal:
         denormals.flush()
     if optimizer is not None:

@@ -60,8 +60,7 @@ def admit(
     # With a call of its own, the batches are not the model's arguments, so its first call is the example.
     own = [] if workload.call else examples
     example = own[0] if own else None
-    skips_audit = spec.only_ranks and spec.passed_with is not None
-    context = install(model, example, options, optimizer, own, tolerance, skips_first_audit=skips_audit)
+    context = install(model, example, options, optimizer, own, tolerance)
     error = spec.passed_with
     if steps:
         # Training magnifies any rounding.
