@@ -39,6 +39,10 @@ class _SymbolInfo(ctypes.Structure):
     )
 
 
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("heap_bytes", ctypes.c_int), ("others", ctypes.c_int * 9))
+
+
 class OneDnnTrace:
     """Captures oneDNN's verbose output, which goes to the C-level stdout."""
 
@@ -132,15 +136,20 @@ def _call(symbol: str) -> int | None:
 
 
 def _maps_large_blocks() -> bool | None:
-    """Whether glibc's malloc gives a large block its own mapping, as the block's header tells."""
+    """Whether glibc's malloc gives a large block its own mapping, as the block's header tells, or grows its heap."""
     if not os.path.basename(_library_of("malloc") or "").startswith(("libc.so", "libc-")):
         return None
     libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    block = libc.malloc(ctypes.c_size_t(_LARGE_BLOCK))
-    header = ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value
-    libc.free(ctypes.c_void_p(block))
-    return bool(header & _IS_MMAPPED)
+    libc.malloc.restype, libc.mallinfo.restype = ctypes.c_void_p, _HeapInfo
+    heap_bytes = libc.mallinfo().heap_bytes
+    with contextlib.ExitStack() as blocks:
+        # A block that fits a gap in the heap is never mapped, so the gaps are filled first.
+        while libc.mallinfo().heap_bytes == heap_bytes:
+            block = libc.malloc(ctypes.c_size_t(_LARGE_BLOCK))
+            blocks.callback(libc.free, ctypes.c_void_p(block))
+            if ctypes.c_size_t.from_address(block - ctypes.sizeof(ctypes.c_size_t)).value & _IS_MMAPPED:
+                return True
+    return False
 
 
 def _asks_for_huge_pages() -> bool:
