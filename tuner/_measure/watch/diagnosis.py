@@ -90,7 +90,7 @@ def _about_the_model(seen: _Seen, hardware: Hardware) -> _Findings:
         step = (
             "Edit the program to leave autocast off on this CPU."
             if survey.autocasts
-            else "A study tries fp32 for its linear layers. To gain most, edit the program to call model.float()."
+            else "A study measures fp32, which has quicker arithmetic but twice as many bytes of weights to read."
         )
         yield model / 2, f"The model computes in {survey.dtype}, which this CPU has no instructions for. {step}"
     if padding > _WORTH_SAYING:
