@@ -33,7 +33,7 @@ class ProgramRun(Run):
         argv = fill(job.command, plan.placeholders)
         super().__init__(setup, meeting, argv, variables, deadline, keeps="all" if keeps else "nothing")
         self.plan, self.replicas = plan, 1 if plan.data_parallel else count
-        # Workers that were changed must use up what they read ahead before anything is timed.
+        # For a heap to settle, or for workers that were changed to use up what they read ahead.
         self.extra_warm_steps = 0
 
     @property

@@ -13,6 +13,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.interface import Counting, Measurement, Purpose, Request, Watch
 from tuner._measure.pairing.runner import Role, Work
+from tuner._measure.pairing.settling import settling_steps
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Round
 from tuner._measure.process.timeouts import deadline_for
 from tuner._measure.scenario import SteppedScenario
@@ -44,6 +45,7 @@ _TIME_SHARE = 0.3
 _FOLLOWED_GAIN = 2.0
 _FOLLOWED_SECONDS = 25.0
 _BATCHES_READ_AHEAD = 2
+_SETTLING_SHARE = 0.25
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
     "This system allows no private view of the files, so trials ran one at a time, which is noisier.",
@@ -122,6 +124,8 @@ class ScriptWork(Work[Any]):
         run = ProgramRun(self._setup, role.plan, brief, deadline)
         workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
         run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
+        if role.is_reference and first.whole:
+            run.extra_warm_steps = max(run.extra_warm_steps, _settling_steps(look))
         if role.takes_turns:
             return PacedRunner(run, first_step)
         request = replace(first, cutoff=None) if role.is_reference else first
@@ -255,6 +259,12 @@ def _pays_after(reference: ProgramRun, rates: list[float], seconds: float) -> in
     if seconds < _NOTICEABLE_SECONDS or not rates or rates[0] >= rates[1]:
         return None
     return math.ceil(seconds / (rates[1] - rates[0]) / _samples_a_step(reference))
+
+
+def _settling_steps(look: Look) -> int:
+    """A job of few steps must keep most of them for the timing."""
+    steps = settling_steps(look.step_seconds)
+    return min(steps, int(_SETTLING_SHARE * look.length.steps)) if look.length else steps
 
 
 def _changes_workers(request: Request) -> bool:

@@ -11,6 +11,7 @@ from tuner._core.warnings import StudyWarning
 from tuner._host.load import busy_seconds
 from tuner._measure.interface import Request
 from tuner._measure.pairing.runner import Runner
+from tuner._measure.pairing.settling import settling_steps
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS
 from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.patience import Patience
@@ -58,6 +59,7 @@ class StepRunner(Runner):
         self.run = Run(setup, plan, scenario.argv(plan), scenario.variables, patience.deadline(requests))
         # Only the search has a cutoff, and only what comes before the confirmation is sliced.
         self._is_brief = requests[0].cutoff is not None or requests[0].sliced
+        self._settles = is_reference and requests[0].whole
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps
         self.phases: dict[str, float] = {}
         self.step_seconds = self._ran = self._computed = 0.0
@@ -121,6 +123,8 @@ class StepRunner(Runner):
             if previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS):
                 break
             previous = self.step_seconds
+        if self._settles and (steps := settling_steps(self.step_seconds)):
+            self._whole_turn(Turns(), steps * self.step_seconds)
         self.run.launch.look()
         self.phases["warm-up"] = time.monotonic() - began - self.phases["build"]
         self._patience.learn(time.monotonic() - self.run.launch.started_at, self.step_seconds)
