@@ -128,6 +128,30 @@ def test_a_job_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none
     assert (first["backend"], first["skip_padding"]) == ("packed", skips)
 
 
+def with_channels_last(gain, seed):
+    """A study of work that is too slow for any comparison after its first trials."""
+
+    class Slow(Machine):
+        def run(self, settings):
+            self.now += 12
+            return super().run(settings)
+
+    def true_cost(settings):
+        others = 1 if settings.get("backend") == "eager" and settings.get("dtype") == "fp32" else 2
+        by_allocator = 1.12 if settings.get("allocator") == "tcmalloc" else 1
+        return others / by_allocator / (gain if settings.get("channels_last") else 1)
+
+    measurer = Screens(survey=replace(SURVEY, has_convolutions=True))
+    measurer.machine = Slow(true_cost, seed, noise=0.01)
+    return study(measurer, seed=seed)[0]
+
+
+@pytest.mark.parametrize(("gain", "stays"), [(1.045, True), (1.001, False)])
+def test_a_small_gain_that_screening_and_a_trial_both_show_is_exported(gain, stays):
+    kept = [with_channels_last(gain, seed).plan.settings["channels_last"] for seed in range(10)]
+    assert kept.count(stays) >= 8
+
+
 def test_a_screened_figure_is_never_the_claim():
     class Flattering(Screens):
         def _screened(self, request):

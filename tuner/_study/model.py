@@ -22,6 +22,8 @@ Sides = tuple[Settings, Settings]
 # The spreads of the three kinds of term, and the kinds' shares among the effects and among the own parts.
 _SPREADS = np.array([0.002, 0.05, 0.5])
 _SHARES = np.array([[0.85, 0.08, 0.07], [0.985, 0.005, 0.01]])
+# Screening has already seen the settings that it advises do something.
+_ADVISED_SHARES = np.array([0.6, 0.25, 0.15])
 # The noise of one measurement. What is expected of it, and of the shares, counts as so many observations.
 _NOISE, _NOISE_FROM, _SHARES_FROM = 0.04, 2, 10
 _LEAST_NOISE = 0.003
@@ -77,6 +79,8 @@ class Model:
         # The columns are the effects, then the own parts, and last the luck of the search's references.
         self._columns = {term: index for index, term in enumerate(effects | dict.fromkeys(map(key_of, sides)))}
         self._is_own = np.arange(len(self._columns)) >= len(effects)
+        advised = {term for settings in space.advice or () for term in self._terms_of(settings)[:-1]}
+        self._is_advised = np.array([term in advised for term in self._columns])
         self._is_trial = np.array([each.number is not None for each in observations])
         groups = np.array([-1 if each.number is None else each.number // _NEIGHBOURS for each in observations])
         luck = np.column_stack([self._is_trial, groups[:, None] == np.unique(groups[self._is_trial])])
@@ -144,7 +148,8 @@ class Model:
             means = np.append(pulls / precisions, np.zeros(self._lucks))
             variances = np.append(1 / precisions, np.full(self._lucks, noises[1] ** 2 / 2))
             fit = _Regression(self._rows, self._ratios, errors, means, variances)
-            chances, new_precisions, new_pulls = _normal_priors(fit, shares[self._is_own.astype(int)])
+            of_each = np.where(self._is_advised[:, None], _ADVISED_SHARES, shares[self._is_own.astype(int)])
+            chances, new_precisions, new_pulls = _normal_priors(fit, of_each)
             precisions, pulls = (precisions + new_precisions) / 2, (pulls + new_pulls) / 2
             counts = _SHARES_FROM * _SHARES + [chances[~self._is_own].sum(0), chances[self._is_own].sum(0)]
             # Small own parts hide in the noise. Where large ones are seen, there are small ones too.
