@@ -10,7 +10,6 @@ from tests.helpers import write
 from tests.measuring import measure, program
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import with_workload
-from tuner._measure.scripts import work
 
 MODEL = """
 import itertools, os, time, torch
@@ -36,7 +35,6 @@ def factory():
 
 
 @pytest.mark.parametrize("job", [script, factory])
-def test_a_confirmation_times_the_baseline_once_it_has_settled(job, monkeypatch):
-    monkeypatch.setattr(work, "_LENGTH_SECONDS", 2.0)
-    measured = measure(job(), "allocator=system,glibc_tuned", cutoff=None, whole=True, fresh=True, sliced=False)
+def test_a_confirmation_times_the_baseline_once_it_has_settled(job):
+    measured = measure(job(), "allocator=system,glibc_tuned", cutoff=None, settles=True, fresh=True, sliced=False)
     assert math.exp(measured.log_ratio) == pytest.approx(1, abs=0.05)

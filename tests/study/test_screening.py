@@ -152,6 +152,18 @@ def test_a_small_gain_that_screening_and_a_trial_both_show_is_exported(gain, sta
     assert kept.count(stays) >= 8
 
 
+def test_the_baseline_settles_for_a_claim_and_not_for_a_trial():
+    class Noting(Screens):
+        def measure(self, request):
+            asked.add((request.purpose, request.settles))
+            return super().measure(request)
+
+    asked = set()
+    study(Noting())
+    assert {purpose for purpose, settles in asked if settles} == {Purpose.CLAIM}
+    assert (Purpose.CLAIM, False) not in asked
+
+
 def test_a_screened_figure_is_never_the_claim():
     class Flattering(Screens):
         def _screened(self, request):

@@ -48,6 +48,8 @@ class Request:
     time_limit: float | None = None
     # Measure what the whole job gains, start-up included, where its length can be found out.
     whole: bool = False
+    # Give the reference's heap some steps to settle before it is timed.
+    settles: bool = False
     # What earlier runs say that the plan gains.
     likely_gain: float = 1.0
     # Where the sides run one after the other.

@@ -58,7 +58,7 @@ def compare(
     experiment: Experiment, plan: LaunchPlan, reference: LaunchPlan, pairs: int, *, whole: bool = False
 ) -> Confirmed:
     done: list[Measurement] = []
-    _add_pairs(experiment, plan, reference, done, pairs, FEWEST_PAIRS, whole=whole)
+    _add_pairs(experiment, plan, reference, done, pairs, FEWEST_PAIRS, whole=whole, settles=whole)
     return summary_of(plan, done)
 
 
@@ -72,13 +72,15 @@ def compare_briefly(experiment: Experiment, plan: LaunchPlan, reference: LaunchP
     return summary_of(plan, done)
 
 
-def confirm(experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, likely_gain: float = 1.0) -> Confirmed:
+def confirm(
+    experiment: Experiment, plan: LaunchPlan, baseline: LaunchPlan, likely_gain: float = 1.0, *, settles: bool = True
+) -> Confirmed:
     """In long turns, since production is never paused and pausing can hide throttling."""
     done: list[Measurement] = []
 
     def add(total: int, *, profile: bool = False) -> list[Measurement]:
         known, least = len(done), min(total, FEWEST_CONFIRMING_PAIRS)
-        options = {"whole": True, "sliced": False, "profile": profile, "likely_gain": likely_gain}
+        options = {"whole": True, "sliced": False, "profile": profile, "likely_gain": likely_gain, "settles": settles}
         _add_pairs(experiment, plan, baseline, done, total, least, **options)
         return done[known:]
 

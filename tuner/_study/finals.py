@@ -122,7 +122,9 @@ class Finals:
         experiment.watch_the_host_anew()
         try:
             with experiment.reserving(checking):
-                measured = confirm(experiment, space.plan(settings), space.baseline_plan, likely_gain)
+                # Whole runs would show a gain that only the first steps have.
+                plan, settles = space.plan(settings), not checking
+                measured = confirm(experiment, plan, space.baseline_plan, likely_gain, settles=settles)
             self._has_gained = is_gain(measured)
             if self._has_gained or experiment.limits.broken_by(measured.reference):
                 measured = replace(measured, sample=held(experiment, space.plan(settings), measured.sample))

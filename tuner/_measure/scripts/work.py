@@ -124,7 +124,7 @@ class ScriptWork(Work[Any]):
         run = ProgramRun(self._setup, role.plan, brief, deadline)
         workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
         run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
-        if role.is_reference and first.whole:
+        if role.is_reference and first.settles:
             run.extra_warm_steps = max(run.extra_warm_steps, _settling_steps(look))
         if role.takes_turns:
             return PacedRunner(run, first_step)

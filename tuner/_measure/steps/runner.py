@@ -59,7 +59,7 @@ class StepRunner(Runner):
         self.run = Run(setup, plan, scenario.argv(plan), scenario.variables, patience.deadline(requests))
         # Only the search has a cutoff, and only what comes before the confirmation is sliced.
         self._is_brief = requests[0].cutoff is not None or requests[0].sliced
-        self._settles = is_reference and requests[0].whole
+        self._settles = is_reference and requests[0].settles
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps
         self.phases: dict[str, float] = {}
         self.step_seconds = self._ran = self._computed = 0.0
