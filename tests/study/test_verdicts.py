@@ -266,6 +266,11 @@ def test_too_much_noise_is_inconclusive_and_little_is_not():
 
 
 @pytest.mark.quick
+def test_a_confirmation_that_has_ruled_a_gain_out_adds_no_pairs():
+    assert confirm(Experiment(JOB, gaining(1.01, noise=0.002)), FAST, TWO.baseline_plan).pairs == 4
+
+
+@pytest.mark.quick
 def test_verify_passes_an_unchanged_gain_and_fails_a_fallen_one():
     def problem(then, now, seed):
         speedup = confirm(Experiment(JOB, gaining(then, noise=0.03, seed=-seed)), FAST, TWO.baseline_plan).speedup

@@ -103,10 +103,10 @@ def confirm(
 
 
 def _is_plain(measured: Confirmed) -> bool:
-    """A gain that is large and precise needs no more pairs."""
+    """A gain that is large and precise needs no more pairs, and nor does one that is surely too small."""
     speedup = measured.speedup
     is_large = is_gain(measured) and speedup.low > max(_PLAIN_GAIN, speedup.estimate / _PRECISE)
-    return is_large and not measured.set_aside
+    return (is_large or speedup.high < LEAST_GAIN) and not measured.set_aside
 
 
 def _is_open(measured: Confirmed) -> bool:
