@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import tune, tune_json, write
+from tests.helpers import needs_two_cpus, tune, tune_json, write
 from tests.measuring import program
 from tuner._measure.interface import Purpose, Request
 from tuner._measure.local import LocalMeasurer
@@ -65,6 +65,27 @@ def test_a_planted_split_is_found_within_five_points(model, data, other):
     assert next(iter(found["functions"])).startswith("tidy_up (program.py:")
     assert any("waits for its DataLoader" in each for each in found["findings"]) == (data > 0.05)
     assert not any("gradients" in each or "memory grows" in each for each in found["findings"])
+
+
+@needs_two_cpus
+def test_python_that_holds_the_gil_is_not_charged_to_the_next_function_that_lets_go_of_it():
+    code = """
+def think():
+    until = time.perf_counter() + 0.002
+    while time.perf_counter() < until:
+        pass
+
+def hand_over():
+    time.sleep(0)
+
+model = nn.Linear(4, 4)
+for _ in range(1500):
+    model(torch.ones(2, 4))
+    think()
+    hand_over()
+"""
+    functions = {name.split()[0]: share for name, share in diagnosis(code)["functions"].items()}
+    assert functions["think"] > 3 * functions.get("hand_over", 0)
 
 
 def test_each_fault_is_named_with_its_next_step():

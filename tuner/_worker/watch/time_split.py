@@ -14,10 +14,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tuner._backends.support.calls import Call
 from tuner._worker.hook.events import Listener, steps_under_way
+from tuner._worker.watch.sampling import random_moments
 
 MODEL, DATA, OTHER = "model", "data", "other"
-_SAMPLING_SECONDS = 0.01
-_SAMPLES_A_MEMORY_READING = 25
+_SAMPLES_A_MEMORY_READING = 11
 _MOST_FUNCTIONS = 8
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -117,14 +117,13 @@ class TimeSplit(Listener):
                 self.seconds_ahead = 0.0
 
     def _sample(self) -> None:
-        samples = 0
-        while not self._stopped.wait(_SAMPLING_SECONDS):
+        for samples, _ in enumerate(random_moments(self._stopped), 1):
             with self._lock:
                 frame = sys._current_frames().get(self._thread) if self._part == OTHER else None
                 if frame and not frame.f_code.co_filename.startswith(_OURS):
                     code = frame.f_code
                     self._functions[f"{code.co_name} ({_short(code.co_filename)}:{code.co_firstlineno})"] += 1
-            frame, samples = None, samples + 1
+            frame = None
             if samples % _SAMPLES_A_MEMORY_READING == 0:
                 self.memory.append((self._clock(), _resident_bytes() - self._own_memory()))
 
