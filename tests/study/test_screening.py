@@ -83,6 +83,19 @@ def test_a_default_study_confirms_the_best_screened_backend_in_five_minutes_and_
     assert "Left untried: backend compile" in findings(result)[-1] and "5.0x" in result.untried
 
 
+def test_a_model_that_leaves_nothing_to_screen_gets_a_short_study_too():
+    measurer = Screens(lambda s: 0.9 if s["allocator"] == "tcmalloc" else 1, replace(SURVEY, is_frozen=False))
+    software = replace(EVERYTHING, ipex_problem="it is not installed")
+    context = Context(machine([[2]], flags=AVX2), software, ("python", "x.py"), hooked=True)
+    space = narrow(built_in_space("script"), context, {})
+    result, store = simulate(space, measurer, None, job=STEPS_JOB)
+    assert not measurer.screened and result.verdict == "faster" and measurer.machine.now < 330
+    assert "compile" not in [each.settings["backend"] for each in store.trials()] and "compile" in result.untried
+    named = narrow(with_overrides(built_in_space("script"), ["backend=eager,compile"]), context, {})
+    _, store = simulate(named, measurer, None, job=STEPS_JOB)
+    assert "compile" in [each.settings["backend"] for each in store.trials()]
+
+
 def test_the_same_command_measures_nothing_and_a_longer_timeout_goes_on_to_compiling():
     measurer = Screens()
     _, store = study(measurer)

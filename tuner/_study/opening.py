@@ -27,7 +27,7 @@ _NO_BOUND = 10
 def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is_open_ended: bool) -> Space:
     """The space as those leave it. A resumed study reads both from its ledger.
 
-    Without --trials and --timeout, a study that has screened its models aims at a few minutes.
+    Without --trials and --timeout, a study that needs no trial for each backend aims at a few minutes.
     """
     aim = experiment.clock() + aimed_seconds(space.context)
     screens = experiment.can_screen and can_be_screened(space)
@@ -51,9 +51,14 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
         elif is_new and can_be_screened(space):
             experiment.observer.notice(_NO_SAMPLE)
     ranking = Ranking(space, ledger)
-    if not ranking.has_screened:
-        experiment.aim = math.inf
-    return ranking.narrowed(is_short=is_open_ended and min(experiment.aim, experiment.deadline) < aim + _LONGER_SECONDS)
+    is_short = is_open_ended and min(experiment.aim, experiment.deadline) < aim + _LONGER_SECONDS
+    names_backends = "backend" in space.axes and space.axes["backend"].explicit
+    has_nothing_to_screen = screens and not can_be_screened(space) and not names_backends
+    if ranking.has_screened or (is_short and has_nothing_to_screen):
+        return ranking.narrowed(is_short=is_short)
+    # Each backend needs a trial of its own, which a few minutes would not hold.
+    experiment.aim = math.inf
+    return space
 
 
 def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | None, *, is_cut_short: bool) -> str:

@@ -121,8 +121,6 @@ class Ranking:
     def narrowed(self, *, is_short: bool) -> Space:
         """The space without the values that have lost, and with the best ones as its advice."""
         space = self._space
-        if not self.has_screened:
-            return space
         for name in ("backend", "dtype"):
             reasons = {value: why for value in _values(space, name) if (why := self._reason_against(name, value))}
             space = space.without(name, reasons)
