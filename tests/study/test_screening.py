@@ -142,12 +142,7 @@ def test_a_job_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none
 
 
 def with_channels_last(gain, seed):
-    """A study of work that is too slow for any comparison after its first trials."""
-
-    class Slow(Machine):
-        def run(self, settings):
-            self.now += 12
-            return super().run(settings)
+    """A default study in which tcmalloc gains 12%, and channels_last gains this much."""
 
     def true_cost(settings):
         others = 1 if settings.get("backend") == "eager" and settings.get("dtype") == "fp32" else 2
@@ -155,7 +150,7 @@ def with_channels_last(gain, seed):
         return others / by_allocator / (gain if settings.get("channels_last") else 1)
 
     measurer = Screens(survey=replace(SURVEY, has_convolutions=True))
-    measurer.machine = Slow(true_cost, seed, noise=0.01)
+    measurer.machine = SlowToStart(true_cost, seed, noise=0.01)
     return study(measurer, seed=seed)[0]
 
 
