@@ -42,11 +42,11 @@ def embedding(way):
 
 def judge_int8(model, run, texts):
     """Makes the int8 model as screening does, from the calls that these texts give."""
-    from tuner._backends.support.calls import Call
-    from tuner._core.tolerance import Tolerance
-    from tuner._worker.fast_path.context import Context
-    from tuner._worker.fast_path.guard import Guard
-    from tuner._worker.options import ModelOptions
+    from tuner._runtime.backends.support.calls import Call
+    from tuner._runtime.base.tolerance import Tolerance
+    from tuner._runtime.fast_path.context import Context
+    from tuner._runtime.fast_path.guard import Guard
+    from tuner._runtime.options import ModelOptions
 
     calls = []
 

@@ -14,13 +14,13 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.tables import store, this_machine
-from tuner._backends import BACKENDS
-from tuner._backends.support.calls import Call
-from tuner._core.tolerance import Tolerance
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.audit import Audit
+from tuner._runtime.fast_path.install import install
+from tuner._runtime.options import ModelOptions
 from tuner._worker import workloads
-from tuner._worker.fast_path.audit import Audit
-from tuner._worker.fast_path.install import install
-from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 ROUNDS, PAUSE_SECONDS = 12, 0.05

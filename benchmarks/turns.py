@@ -16,7 +16,7 @@ _PAUSE_SECONDS = 0.3
 
 def deployed(**settings):
     """The variables with which the hook applies these settings, as an env file has them."""
-    site = str(REPOSITORY / "tuner/_worker/site")
+    site = str(REPOSITORY / "tuner/_runtime/site")
     return {"TUNE_HOOK": site, "PYTHONPATH": site} | {f"TUNE_{name.upper()}": text for name, text in settings.items()}
 
 

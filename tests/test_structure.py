@@ -1,10 +1,12 @@
 """What keeps the project easy to extend and to install."""
 
 import ast
+import io
 import re
 import shutil
 import sys
 import tomllib
+import zipfile
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.helpers import REPOSITORY, tune_json, write
+from tuner._deploy.hook_archive import archive
 from tuner._space.environment import OWN_PATTERN
 
 
@@ -90,3 +93,11 @@ def test_a_new_backend_and_a_new_objective_work(extended):
     work = ["--target", "infer", "--workload", "mlp", "--objective", "p90", "--pairs", 3]
     compared = tune_json("compare", "new:backend=scripted", *work, env=extended)
     assert compared["unit"] == "ms p90 latency" and compared["rows"][1]["applied"]["backend"] == "scripted"
+
+
+@pytest.mark.quick
+def test_the_hooks_archive_is_the_runtime_and_imports_nothing_else_of_ours():
+    names = zipfile.ZipFile(io.BytesIO(archive())).namelist()
+    assert {name.split("/")[1] for name in names if "/" in name} == {"__init__.py", "_runtime"}
+    ours = {name.split(".")[1] for name in imports_in("tuner/_runtime") if name.startswith("tuner.")}
+    assert ours == {"_runtime"}

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tuner._api.public import Result, tune
     from tuner._core.errors import TuneError
-    from tuner._worker.api import Workload, apply
+    from tuner._runtime.api import Workload, apply
 
 __all__ = ["Result", "TuneError", "Workload", "apply", "tune"]
 # Every process of a trial imports this package, so each name is loaded when it is first used.
 _HOMES = {
     "Result": "_api.public",
     "TuneError": "_core.errors",
-    "Workload": "_worker.api",
-    "apply": "_worker.api",
+    "Workload": "_runtime.api",
+    "apply": "_runtime.api",
     "tune": "_api.public",
 }
 

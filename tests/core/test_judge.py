@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tuner._core import judge
-from tuner._core.tolerance import Tolerance, is_lossy
 from tuner._measure.servers.replies import ExpectedReplies
+from tuner._runtime.base import judge
+from tuner._runtime.base.tolerance import Tolerance, is_lossy
 
 EXACT, LOSSY = Tolerance(None, is_lossy=False), Tolerance(None, is_lossy=True)
 

@@ -10,12 +10,12 @@ import pytest
 
 from tests.helpers import tune
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
-from tuner._core.agreement import LABELS, Agreement
 from tuner._core.errors import TuneError
-from tuner._core.folders import checksum_of
 from tuner._deploy.study_files import write_files
 from tuner._measure.int8_models import folder_of
 from tuner._report.wording import findings
+from tuner._runtime.base.agreement import LABELS, Agreement
+from tuner._runtime.base.folders import checksum_of
 from tuner._worker.facts import FastPath
 
 

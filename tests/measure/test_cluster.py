@@ -17,10 +17,10 @@ from tests.helpers import (
     tune,
     wait_until,
 )
-from tuner._core.linux import descendants
 from tuner._measure.cluster.coordinator import ClusterMeasurer
 from tuner._measure.interface import Request
 from tuner._measure.job import Job
+from tuner._runtime.base.linux import descendants
 from tuner._space.plan import LaunchPlan
 
 pytestmark = needs_two_cpus

@@ -296,7 +296,7 @@ batch = torch.ones(8, 256)
 for _ in range(60):
     time.sleep(0.02)
     model(batch)
-    if audit := sys.modules.get("tuner._worker.fast_path.audit"):
+    if audit := sys.modules.get("tuner._runtime.fast_path.audit"):
         if not hasattr(audit, "noted"):
             audit.noted = audit.Audit.note_times
             audit.Audit.note_times = lambda *args: print("audited", flush=True) or audit.noted(*args)"""

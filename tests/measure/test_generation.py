@@ -10,10 +10,10 @@ from tests.browser import check_report
 from tests.helpers import tune, tune_json, write
 from tests.measuring import applied, measure
 from tuner._core.failures import Cause
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import with_workload
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance
 
 DECODER = "transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=1, n_head=2))"
 ENCODER_DECODER = (
@@ -67,7 +67,7 @@ def test_the_static_cache_raises_no_warning_and_gives_way_to_the_programs_own():
         "ask.py",
         f"""
 import inspect, warnings, torch, transformers
-from tuner._worker.fast_path import static_cache
+from tuner._runtime.fast_path import static_cache
 
 model, tokens = {DECODER}.eval(), torch.tensor([[5, 6, 7]])
 plain = model.generate(tokens, max_new_tokens=4)
@@ -92,7 +92,7 @@ def test_the_gate_follows_the_references_tokens(shift, same_text):
     """The two best tokens nearly tie at the third step, so a small error changes the text but stays small."""
     import torch
 
-    from tuner._backends.support.calls import Call
+    from tuner._runtime.backends.support.calls import Call
     from tuner._worker.gate.generation import GenerationGate, LogitsTap
 
     class Counting(torch.nn.Module):

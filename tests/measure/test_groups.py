@@ -35,7 +35,7 @@ class Model(nn.Sequential):
 
 if "OMP_WAIT_POLICY" in os.environ:
     # As if one setting of the host's broke the kernels for one layout.
-    from tuner._backends.support import layers
+    from tuner._runtime.backends.support import layers
     layers.channels_last = lambda weight: 2 * weight
 
 calls = iter(range(1 << 30))

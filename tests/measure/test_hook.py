@@ -13,8 +13,6 @@ import pytest
 from tests.helpers import environment, needs_two_cpus, tune, write
 from tests.machines import EVERYTHING, machine
 from tests.measuring import applied, measure, program
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance
 from tuner._deploy import envfile
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
@@ -23,6 +21,8 @@ from tuner._measure.interface import Sample
 from tuner._measure.scripts import work
 from tuner._measure.scripts.agreement import require_agreement
 from tuner._results.result import Confirmed, Interval, Limits, Result
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance
 from tuner._space.narrow import narrow, recipe
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, with_overrides

@@ -9,14 +9,14 @@ from itertools import islice
 import pytest
 
 from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance
 from tuner._measure.interface import LoadPoint
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.servers.client import Reply, Window
 from tuner._measure.servers.rate import RateSearch
 from tuner._measure.servers.replies import ExpectedReplies
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance
 
 pytestmark = pytest.mark.quick
 

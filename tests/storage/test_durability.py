@@ -22,7 +22,7 @@ from tests.helpers import (
     write,
 )
 from tuner._core.errors import TuneError
-from tuner._core.linux import descendants
+from tuner._runtime.base.linux import descendants
 from tuner._storage.files import write_atomically
 
 

@@ -21,7 +21,7 @@ from tests.helpers import (
     wait_until,
     write,
 )
-from tests.measure.protection.systems import SYSTEMS, needs_namespaces, on_both, python
+from tests.protection.systems import SYSTEMS, needs_namespaces, on_both, python
 
 PASSWORD = "s3cret-Word"
 

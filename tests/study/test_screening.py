@@ -9,10 +9,10 @@ import pytest
 from tests.helpers import write
 from tests.machines import AVX2, EVERYTHING, machine
 from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate
-from tuner._backends import BACKENDS
 from tuner._core.failures import Cause, Failure
 from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample, Watch
 from tuner._report.wording import findings
+from tuner._runtime.backends import BACKENDS
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, read_space, with_overrides

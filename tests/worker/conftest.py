@@ -13,7 +13,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _any_speed(monkeypatch):
     """No backend pays on models as small as these."""
-    from tuner._worker.fast_path import audit
+    from tuner._runtime.fast_path import audit
 
     monkeypatch.setattr(audit, "_SLOWER", math.inf)
 
@@ -21,8 +21,8 @@ def _any_speed(monkeypatch):
 @pytest.fixture(autouse=True, scope="module")
 def _one_converter():
     """Starting one for each model would take most of these tests' time."""
-    from tuner._backends.support import exporting
-    from tuner._worker.fast_path import guard
+    from tuner._runtime.backends.support import exporting
+    from tuner._runtime.fast_path import guard
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(guard, "end_converter", lambda: None)

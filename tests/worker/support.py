@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from tuner._backends import BACKENDS
-from tuner._core.tolerance import Tolerance
-from tuner._worker.fast_path import observe
-from tuner._worker.fast_path.audit import Audit
-from tuner._worker.fast_path.install import install
-from tuner._worker.options import ModelOptions
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.audit import Audit
+from tuner._runtime.fast_path.install import install
+from tuner._runtime.options import ModelOptions
+from tuner._worker import observe
 
 has_bf16 = pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="this CPU has no bf16 kernels")
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from tests.worker.support import error, fast, mlp
-from tuner._backends import BACKENDS
-from tuner._backends.interface import Backend
-from tuner._core.tolerance import Tolerance
-from tuner._worker.fast_path import audit, distrust
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.backends.interface import Backend
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path import audit, distrust
 
 
 @pytest.fixture(autouse=True)

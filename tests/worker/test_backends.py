@@ -16,7 +16,7 @@ from torch import nn
 
 from tests.helpers import CPUS, REPOSITORY, environment, needs, needs_two_cpus
 from tests.worker.support import Images, Text, error, fast, has_bf16, mlp, observed, require, text
-from tuner._backends import BACKENDS
+from tuner._runtime.backends import BACKENDS
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 LOSSY = [
@@ -154,7 +154,7 @@ torch.manual_seed(0)
 model, x = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(2))).eval(), torch.randn(256, 512)
 tuner.apply(model, x)
 # Whether it pays is beside the point.
-sys.modules["tuner._worker.fast_path.audit"]._SLOWER = float("inf")
+sys.modules["tuner._runtime.fast_path.audit"]._SLOWER = float("inf")
 with torch.no_grad():
     cpu, wall = time.process_time(), time.monotonic()
     for _ in range(100):

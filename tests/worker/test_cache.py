@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.worker.support import error, fast, mlp
-from tuner._backends.support import cache
+from tuner._runtime.backends.support import cache
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from tests.worker.support import fast, observed
-from tuner._backends.support.calls import Call
-from tuner._core.agreement import REQUIRED, WORDS
-from tuner._worker.fast_path.decoding import models, runtime
-from tuner._worker.options import INT8_MODELS
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.base.agreement import REQUIRED, WORDS
+from tuner._runtime.fast_path.decoding import models, runtime
+from tuner._runtime.options import INT8_MODELS
 
 transformers = pytest.importorskip("transformers")
 TOKENS = torch.tensor([[5, 17, 33, 9, 41, 8], [0, 0, 0, 12, 7, 60]])

@@ -9,8 +9,8 @@ import torch
 
 from tests.worker import random_models as models
 from tests.worker.support import fast, has_bf16
-from tuner._backends import BACKENDS
-from tuner._worker.fast_path.audit import Audit
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.fast_path.audit import Audit
 
 SETTINGS = {name: {"backend": name, "channels_last": True} for name in BACKENDS}
 SETTINGS |= {"bf16": {"dtype": "bf16"}, "int8": {"dtype": "int8"}}

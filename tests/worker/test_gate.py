@@ -6,22 +6,24 @@ from torch import nn
 
 from tests.worker.support import Images, Text, has_bf16, mlp, text
 from tuner import Workload
-from tuner._backends import BACKENDS
-from tuner._backends.interface import Backend
-from tuner._backends.support.calls import Call
-from tuner._core.judge import WrongAnswer
-from tuner._worker.fast_path import install
-from tuner._worker.fast_path.audit import Audit
-from tuner._worker.fast_path.extra_run import Outcome
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.backends.interface import Backend
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.fast_path.audit import Audit
+from tuner._runtime.fast_path.context import Context
+from tuner._runtime.fast_path.extra_run import Outcome
+from tuner._worker import contexts
 from tuner._worker.gate.admission import admit
-from tuner._worker.protocol import CHANNEL, WorkloadSpec
+from tuner._worker.protocol import WorkloadSpec
 from tuner._worker.survey import survey
 
 
 @pytest.fixture(autouse=True)
 def _in_a_trial(monkeypatch):
-    monkeypatch.setenv(CHANNEL, "none")
-    monkeypatch.setattr(install, "CONTEXTS", [])
+    monkeypatch.setattr(Context, "on_new", None)
+    monkeypatch.setattr(contexts, "CONTEXTS", [])
+    contexts.keep_contexts(schedules_audits=False)
 
 
 @pytest.fixture(params=["gate alone", "with the audit"])

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.worker.support import Images, Text, error, fast, has_bf16, mlp, observed, text
-from tuner._backends.support import denormals
+from tuner._runtime.backends.support import denormals
 
 CAPTURING = ["traced", "openvino"]
 

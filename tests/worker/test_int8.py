@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from tests.worker.support import fast, observed
-from tuner._core.agreement import EMBEDDINGS, LABELS, ORDER, bounds_of_share
-from tuner._core.judge import WrongAnswer
-from tuner._worker.fast_path import task
-from tuner._worker.fast_path.audit import Audit
-from tuner._worker.options import INT8_MODELS
+from tuner._runtime.base.agreement import EMBEDDINGS, LABELS, ORDER, bounds_of_share
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.fast_path import task
+from tuner._runtime.fast_path.audit import Audit
+from tuner._runtime.options import INT8_MODELS
 
 
 class Embedder(nn.Module):

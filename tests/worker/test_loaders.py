@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tuner._worker.hook import loaders
+from tuner._runtime.hook import loaders
 
 SEEN = []
 SCALE = 1

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.worker.support import fast, observed
-from tuner._worker.fast_path.program import Program
+from tuner._runtime.fast_path.program import Program
 
 LENGTHS = [90, 3, 41, 5, 7, 88, 4, 40, 6, 2]
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import environment, needs_two_cpus, write
 from tests.worker.support import require
-from tuner._worker.bootstrap import SITE_FOLDER
+from tuner._runtime import SITE_FOLDER
 
 # It counts the runs of the backend, so that no test passes with the hook switched off.
 START = """
@@ -83,7 +83,7 @@ def test_another_thread_draws_logs_and_computes_as_ever_while_a_model_is_prepare
 
 SIGNALS = """
 import random, signal
-from tuner._worker.fast_path import audit
+from tuner._runtime.fast_path import audit
 
 # So small a model would otherwise leave the fast path as the slower one.
 audit._SLOWER = float("inf")

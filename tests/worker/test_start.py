@@ -30,7 +30,7 @@ print(torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(grap
 """
 LOADS = """
 import os, sys, psutil
-from tuner._backends import BACKENDS
+from tuner._runtime.backends import BACKENDS
 
 os.environ.pop("TORCH_WARM_POOL", None)  # Left by backends that other tests have loaded.
 BACKENDS[sys.argv[1]].load()
@@ -41,7 +41,7 @@ print(len(psutil.Process().children()), config.compile_threads)
 COMPILERS = """
 import os, torch
 from torch._inductor.async_compile import AsyncCompile
-from tuner._backends.compile import _free_compilers
+from tuner._runtime.backends.compile import _free_compilers
 
 torch.ones(999, 999).exp()
 _free_compilers()

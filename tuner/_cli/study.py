@@ -13,7 +13,7 @@ from tuner._api.options import DEFAULT_STORAGE, StudyOptions
 from tuner._cli import options
 from tuner._cli.main import COMMANDS
 from tuner._core.errors import DISTRIBUTION, InputError
-from tuner._core.imports import hidden
+from tuner._runtime.base.imports import hidden
 
 _EPILOG = "\b\nOther commands (tune COMMAND --help):\n" + "\n".join(
     f"  {name:<10} {text}" for name, text in COMMANDS.items()

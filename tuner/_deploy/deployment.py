@@ -4,7 +4,6 @@ import textwrap
 from dataclasses import asdict, replace
 from urllib.parse import urlsplit
 
-from tuner._core.tolerance import TOLERANCE, Tolerance, is_lossy
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
@@ -12,6 +11,8 @@ from tuner._deploy.int8_export import int8_path
 from tuner._measure.job import Job
 from tuner._measure.servers.address import PORT
 from tuner._results.result import Result
+from tuner._runtime.base.tolerance import TOLERANCE, Tolerance, is_lossy
+from tuner._runtime.options import INT8_MODELS
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.openmp import BINDING
 from tuner._space.layout import place
@@ -19,7 +20,6 @@ from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import INHERITED
 from tuner._space.values import render
-from tuner._worker.options import INT8_MODELS
 
 _LAUNCHER = "tune run"
 _HOOK = "the hook"

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tuner._core.agreement import INT8_FOLDER
 from tuner._core.errors import UPGRADE, InputError, unknown
-from tuner._core.tolerance import TOLERANCE
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.env_lines import Lines, parse
 from tuner._host.libraries import kind_of
+from tuner._runtime.base.agreement import INT8_FOLDER
+from tuner._runtime.base.tolerance import TOLERANCE
+from tuner._runtime.options import HOOK, INT8_MODELS, SHARE_PORT
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan, variables_of
 from tuner._space.text import read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
-from tuner._worker.options import HOOK, INT8_MODELS, SHARE_PORT
 
 FORMAT = 1
 _ARGUMENT = "TUNE_ARG_"

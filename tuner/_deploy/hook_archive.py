@@ -1,15 +1,14 @@
-"""The start-up hook as one zip file, which Python imports from directly. It lets production do without tune."""
+"""The runtime as one zip file, which Python imports from directly. It lets production do without tune."""
 
 import io
 import zipfile
 from pathlib import Path
 
+from tuner._runtime import SITE_FOLDER
 from tuner._storage.files import study_folder, write_atomically
-from tuner._worker.bootstrap import SITE_FOLDER
 
-_PACKAGE = Path(SITE_FOLDER).parent.parent
-_PARTS = ("_core", "_backends", "_worker")
-_ONLY_FOR_TRIALS = ("workloads", "gate", "site")
+_SITE = Path(SITE_FOLDER)
+_RUNTIME = _SITE.parent
 
 
 def archive_path(study: str) -> Path:
@@ -18,12 +17,11 @@ def archive_path(study: str) -> Path:
 
 def archive() -> bytes:
     """The same bytes for the same source."""
-    sources = [path for part in _PARTS for path in sorted((_PACKAGE / part).rglob("*.py"))]
+    package = _RUNTIME.parent
     files = {
-        f"tuner/{path.relative_to(_PACKAGE)}": path for path in sources if path.parent.name not in _ONLY_FOR_TRIALS
+        path.name if path.parent == _SITE else f"tuner/{path.relative_to(package)}": path
+        for path in (package / "__init__.py", *sorted(_RUNTIME.rglob("*.py")))
     }
-    files |= {"tuner/__init__.py": _PACKAGE / "__init__.py"}
-    files |= {path.name: path for path in sorted(Path(SITE_FOLDER).glob("*.py"))}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as written:
         for name, path in files.items():

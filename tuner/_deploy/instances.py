@@ -8,7 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from tuner._core.errors import TuneError
-from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants, signal_at_parents_end
+from tuner._runtime.base.linux import (
+    adopt_orphans,
+    bind,
+    bind_memory,
+    die_with_parent,
+    kill_descendants,
+    signal_at_parents_end,
+)
 from tuner._space.environment import overlay
 from tuner._space.plan import Instance
 

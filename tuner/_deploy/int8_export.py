@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from tuner._core.agreement import AGREEMENT_FILE, INT8_FOLDER
 from tuner._core.errors import TuneError
-from tuner._core.folders import checksum_of
 from tuner._measure.int8_models import folder_of
 from tuner._results.result import Result
+from tuner._runtime.base.agreement import AGREEMENT_FILE, INT8_FOLDER
+from tuner._runtime.base.folders import checksum_of
 from tuner._storage.files import study_folder
 
 

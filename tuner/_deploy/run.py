@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from tuner._core.linux import bind
 from tuner._deploy.envfile import Deployment, hook_variables
 from tuner._deploy.instances import UNBOUND, CannotStart, supervise
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries, prefix_of
 from tuner._host.machine import Hardware
+from tuner._runtime import SITE_FOLDER
+from tuner._runtime.base.linux import bind
+from tuner._runtime.options import EXPECTS_APPLY
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.openmp import BINDING, SHARED_CPUS
 from tuner._space.environment import overlay, preloads_in
@@ -22,8 +24,6 @@ from tuner._space.layout import place
 from tuner._space.placeholders import check_filled, fill
 from tuner._space.plan import Instance, LaunchPlan, instances_of, shared_environment
 from tuner._space.values import render
-from tuner._worker.bootstrap import SITE_FOLDER
-from tuner._worker.options import EXPECTS_APPLY
 
 
 def libraries_here(deployment: Deployment, program: str) -> dict[str, str]:

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from tuner._core.errors import InputError
-from tuner._core.linux import bound_nodes
 from tuner._host.cgroups import Cgroups
 from tuner._host.machine import Core, Hardware
 from tuner._host.sysfs import numbered, parse_list, read, read_field, read_ids, read_int, read_kilobytes
+from tuner._runtime.base.linux import bound_nodes
 
 CPU_FOLDER = "sys/devices/system/cpu"
 # Favoured cores of one kind turbo a few percent higher; another kind of core differs by more.

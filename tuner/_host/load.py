@@ -5,9 +5,9 @@ import re
 import time
 from pathlib import Path
 
-from tuner._core.linux import descendants
 from tuner._host.machine import Hardware
 from tuner._host.sysfs import read
+from tuner._runtime.base.linux import descendants
 
 # Other programs may take this many CPUs, or this share of ours, without changing which settings win.
 _HARMLESS_CPUS = 0.25

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tuner._core.errors import InputError
-from tuner._core.folders import cache_folder
 from tuner._host.libraries import find_libraries, prefix_of
+from tuner._runtime.base.folders import cache_folder
 from tuner._worker.bootstrap import module_command
 
 # Importing torch from a cold network file system can take minutes.

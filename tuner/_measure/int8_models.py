@@ -3,12 +3,12 @@
 import hashlib
 from pathlib import Path
 
-from tuner._core.agreement import GROSS_ERROR, is_judged_otherwise
-from tuner._core.folders import cache_folder
 from tuner._measure.job import Job
+from tuner._runtime.base.agreement import GROSS_ERROR, is_judged_otherwise
+from tuner._runtime.base.folders import cache_folder
+from tuner._runtime.options import INT8_MODELS
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import FastPath
-from tuner._worker.options import INT8_MODELS
 
 
 def folder_of(job: Job) -> Path:

@@ -14,9 +14,9 @@ from tuner._host.software import probe
 from tuner._measure.job import Job
 from tuner._measure.option import Options
 from tuner._measure.pairing.runner import Work
-from tuner._measure.protection import wording
-from tuner._measure.protection.policy import Protection, abilities
 from tuner._measure.work_options import WorkOptions
+from tuner._protection import wording
+from tuner._protection.policy import Protection, abilities
 from tuner._space.environment import without_tuning
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
@@ -100,7 +100,14 @@ class Scenario(ABC):
     @cached_property
     def protection(self) -> Protection:
         """Of this scenario's launches. Its measurer closes it."""
-        return Protection(self.job, runs_user_code=self.runs_user_code, interleaves=self.interleaves)
+        job = self.job
+        return Protection(
+            job.folder,
+            job.command,
+            keeps_files=self.runs_user_code and not job.in_place,
+            blocks_network=self.runs_user_code and not job.allow_network,
+            interleaves=self.interleaves,
+        )
 
     def how_it_is_run(self) -> str:
         """A sentence for the user, where the work is the user's own code."""

@@ -8,7 +8,6 @@ from typing import Literal
 
 from tuner._core.failures import Failure
 from tuner._core.statistics import standard_error
-from tuner._core.tolerance import is_lossy
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._measure.interface import Counting, Diagnosis, Measurement, Purpose, Sample
@@ -16,6 +15,7 @@ from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
 from tuner._measure.scenarios import scenario_of
+from tuner._runtime.base.tolerance import is_lossy
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
 

@@ -4,16 +4,16 @@ import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from tuner._backends import BACKENDS
-from tuner._backends.interface import Backend
 from tuner._core.errors import TuneError
 from tuner._host.libraries import LIBRARIES
 from tuner._host.machine import Hardware
 from tuner._host.ports import free_port
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.backends.interface import Backend
+from tuner._runtime.options import LAUNCH, SHARE_PORT, ModelOptions
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
-from tuner._worker.options import LAUNCH, SHARE_PORT, ModelOptions
 
 _SHAPE_COMPILED_CODE = (
     "TUNE_DTYPE",

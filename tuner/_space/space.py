@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tuner._runtime.options import SHARE_PORT
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.model import backend_in
 from tuner._space.catalog.placement import layout_of
@@ -14,7 +15,6 @@ from tuner._space.setting import Context, Setting
 from tuner._space.spec import Kind
 from tuner._space.values import Settings, Value, as_number, render
 from tuner._worker.facts import ModelSurvey
-from tuner._worker.options import SHARE_PORT
 
 THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
 # A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.

@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from tuner._core.errors import TuneError
-from tuner._core.folders import cache_folder
 from tuner._results.result import Result, Trial
+from tuner._runtime.base.folders import cache_folder
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._storage.files import write_atomically

@@ -12,7 +12,8 @@ import os
 import sys
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-SITE_FOLDER = os.path.join(_PACKAGE, "_worker", "site")
+# On PYTHONPATH, it gives a program the runtime's start-up hook, and what a trial adds to that.
+TRIAL_SITE = os.path.join(_PACKAGE, "_worker", "site")
 
 
 def module_command(python: str, module: str, *flags: str) -> list[str]:

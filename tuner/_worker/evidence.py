@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Generator
 
-from tuner._core.linux import bound_nodes, descendants, masks_of
+from tuner._runtime.base.linux import bound_nodes, descendants, masks_of
 from tuner._worker.facts import Evidence, FastPath, ModelSurvey, WorkFacts
 from tuner._worker.protocol import Profiled
 

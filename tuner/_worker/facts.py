@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tuner._core.agreement import Agreement
-from tuner._core.messages import Message
+from tuner._runtime.base.agreement import Agreement
+from tuner._runtime.base.messages import Message
 
 
 @dataclass(frozen=True)

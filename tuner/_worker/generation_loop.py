@@ -13,19 +13,19 @@ from typing import Any
 
 import torch
 
-from tuner._backends.support.calls import Call
 from tuner._core.failures import Cause
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance, is_lossy
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance, is_lossy
+from tuner._runtime.hook.events import Events
+from tuner._runtime.hook.models import ModelSettings
+from tuner._runtime.options import ModelOptions
+from tuner._worker.contexts import CONTEXTS
 from tuner._worker.facts import Generated, WorkFacts
-from tuner._worker.fast_path.context import CONTEXTS
 from tuner._worker.gate.admission import strict_math
 from tuner._worker.gate.generation import GenerationGate, LogitsTap
-from tuner._worker.hook.events import Events
-from tuner._worker.hook.models import ModelSettings
 from tuner._worker.loop import Loop
-from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 # A profile of a whole generation would hold hundreds of thousands of operators.

@@ -13,16 +13,16 @@ from typing import Any, Callable, NoReturn
 import torch
 from torch.utils import _pytree as pytree
 
-from tuner._backends.support.calls import Call, samples_in, tensors_in
 from tuner._core.failures import Cause
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import lowers_math_mode
+from tuner._runtime.api import Workload
+from tuner._runtime.backends.support.calls import Call, samples_in, tensors_in
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import lowers_math_mode
+from tuner._runtime.options import ModelOptions
 from tuner._worker import evidence
-from tuner._worker.api import Workload
 from tuner._worker.facts import Answers, WorkFacts
-from tuner._worker.fast_path.observe import Observation
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
-from tuner._worker.options import ModelOptions
+from tuner._worker.observe import Observation
 from tuner._worker.protocol import CALL, CHANNEL, Brief, Fork, GaveUp, Prove, Report, WorkloadSpec
 from tuner._worker.reporter import Reporter, Step
 from tuner._worker.survey import survey
@@ -59,7 +59,7 @@ class Loop:
             self._join_ranks(os.path.join(os.path.dirname(os.environ[CHANNEL]), "rendezvous"))
         self._sample = None
         if spec.keeps_sample:
-            from tuner._worker.hook.events import Events
+            from tuner._runtime.hook.events import Events
             from tuner._worker.watch.call_sample import CallSample
 
             self._sample = CallSample(self._reporter.aside)

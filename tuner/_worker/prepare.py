@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import convert_tensors
-from tuner._backends.support.layers import REDUCED, channels_last
+from tuner._runtime.backends.support.calls import convert_tensors
+from tuner._runtime.backends.support.layers import REDUCED, channels_last
 
 
 class _ConvertingForward:

@@ -10,8 +10,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from tuner._backends import BACKENDS
-from tuner._core.linux import cpu_flags
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.base.linux import cpu_flags
 from tuner._worker.deferred_compiler import deferring_compiler
 
 _UNLISTED = ("avx_ne_convert", "amx_fp16", "avx10_2")
@@ -54,7 +54,7 @@ def _unlisted_flags() -> list[str]:
 def _torch() -> None:
     import torch
 
-    from tuner._backends.ipex import import_ipex
+    from tuner._runtime.backends.ipex import import_ipex
 
     facts: dict[str, Any] = {"dtypes": [], "unlisted_flags": []}
     with contextlib.suppress(AttributeError, RuntimeError):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tuner._core.messages import Message
+from tuner._runtime.base.messages import Message
 from tuner._worker.facts import Answers, Evidence, Watched
 
 # The variable that names an instance's socket, and the one that holds a hooked program's `Brief`.
 CHANNEL, TRIAL = "TUNE_CHANNEL", "TUNE_TRIAL"
+# Tells the hook that a supervisor holds some of the program's system calls.
+CALLS_HELD = "TUNE_CALLS_HELD"
 # What can be taken as a step. A call is one of `generate`, `encode` or a pipeline, or else of the model itself.
 OPTIMIZER, BACKWARD, CALL, FORWARD = KINDS = ("optimizer", "backward", "call", "forward")
 # Shorter steps are reported together, or thousands of them would keep the controller busy.

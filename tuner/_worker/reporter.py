@@ -13,7 +13,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Callable, NamedTuple, NoReturn, Protocol
 
-from tuner._core.messages import Message, decode
+from tuner._runtime.base.messages import Message, decode
 from tuner._worker import evidence
 from tuner._worker.facts import Watched
 from tuner._worker.protocol import CHANNEL, Brief, Fork, GaveUp, Go, Held, Hold, Lap, Progress, Prove, Report, Tally

@@ -12,11 +12,11 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._backends.support import denormals
-from tuner._backends.support.calls import Call, is_ordinary, tensors_in
+from tuner._runtime.backends.support import denormals
+from tuner._runtime.backends.support.calls import Call, is_ordinary, tensors_in
+from tuner._runtime.fast_path.fused_optimizer import FUSABLE
+from tuner._runtime.fast_path.wanted import reaching_the_program
 from tuner._worker.facts import ModelSurvey
-from tuner._worker.fast_path.fused_optimizer import FUSABLE
-from tuner._worker.fast_path.wanted import reaching_the_program
 
 # A stray denormal among millions of numbers costs nothing that could be measured.
 _DENORMAL_SHARE = 1e-4

@@ -8,8 +8,8 @@ import importlib.util
 import os
 import sys
 
-from tuner._core.folders import cache_folder
-from tuner._core.messages import decode
+from tuner._runtime.base.folders import cache_folder
+from tuner._runtime.base.messages import decode
 from tuner._worker.protocol import WorkloadSpec
 
 
@@ -50,9 +50,11 @@ def main() -> None:
     # A factory's imports may size pools by the CPUs that they see, so they run as they will in production.
     with contextlib.nullcontext() if spec.file else _OnAnyCpu():
         from tuner._worker import workloads
+        from tuner._worker.contexts import keep_contexts
         from tuner._worker.generation_loop import GenerationLoop
         from tuner._worker.loop import Loop
 
+        keep_contexts(schedules_audits=False)
         build = workloads.load(spec)
     loop = (GenerationLoop if spec.generation else Loop)(build(), spec)
     gc.freeze()

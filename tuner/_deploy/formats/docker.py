@@ -4,13 +4,13 @@ import json
 import shlex
 from pathlib import Path
 
-from tuner._core.agreement import INT8_FOLDER
 from tuner._core.errors import DISTRIBUTION
 from tuner._deploy.deployment import command_of, deployment_of
 from tuner._deploy.int8_export import int8_path
 from tuner._deploy.secret_variables import for_a_shell, variables_in
 from tuner._host.libraries import LIBRARIES
 from tuner._results.result import Result
+from tuner._runtime.base.agreement import INT8_FOLDER
 from tuner._storage.files import study_folder
 
 LAUNCHER = "/opt/tune/launch.sh"

@@ -4,13 +4,13 @@ import base64
 import hashlib
 import shlex
 
-from tuner._core.agreement import INT8_FOLDER
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
+from tuner._runtime.base.agreement import INT8_FOLDER
+from tuner._runtime.options import EXPECTS_APPLY, HOOK, INT8_MODELS, LAUNCH, SHARE_PORT
 from tuner._space.environment import OWN_PATTERN, SAFEGUARD_PATTERN, TUNABLES, TUNING_PATTERN
-from tuner._worker.options import EXPECTS_APPLY, HOOK, INT8_MODELS, LAUNCH, SHARE_PORT
 
 _START = """\
 tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }

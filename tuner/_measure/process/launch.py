@@ -15,17 +15,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from tuner._core.failures import Cause, Failed
-from tuner._core.linux import descendants
-from tuner._core.messages import decode
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
 from tuner._host.memory import peak_memory
 from tuner._measure import int8_models
 from tuner._measure.process.output import Output
 from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
-from tuner._measure.protection.kept import Keeps
-from tuner._measure.protection.waiting import Idleness
 from tuner._measure.scenario import Scenario
+from tuner._protection.kept import Keeps
+from tuner._protection.waiting import Idleness
+from tuner._runtime.base.linux import descendants
+from tuner._runtime.base.messages import decode
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.plan import LaunchPlan, instances_of, shared_environment
 from tuner._space.values import describe

@@ -13,14 +13,15 @@ import sys
 import threading
 import time
 
-from tuner._core.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
-from tuner._core.messages import Message, decode
-from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Rules, Start, Unprotected
-from tuner._measure.protection.lookout import Lookout
-from tuner._measure.protection.network import Network
-from tuner._measure.protection.signals import confine_signals
-from tuner._measure.protection.view import View
-from tuner._measure.protection.watcher import Watcher
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
+from tuner._protection.lookout import Lookout
+from tuner._protection.messages import Rules
+from tuner._protection.network import Network
+from tuner._protection.signals import confine_signals
+from tuner._protection.view import View
+from tuner._protection.watcher import Watcher
+from tuner._runtime.base.linux import adopt_orphans, bind, bind_memory, die_with_parent, kill_descendants
+from tuner._runtime.base.messages import Message, decode
 
 
 def _report(message: Message) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tuner._core import judge
-from tuner._core.tolerance import Tolerance
+from tuner._runtime.base import judge
+from tuner._runtime.base.tolerance import Tolerance
 from tuner._worker.facts import Answer, Answers
 
 # Two runs of the same code differ only in the order of their sums.

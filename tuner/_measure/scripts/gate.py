@@ -1,18 +1,18 @@
 """Decides whether a trial of a program gave the program's answers. The audit has checked only single graphs."""
 
 from tuner._core.failures import Cause
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._measure.int8_models import allowed_error
 from tuner._measure.job import Job
 from tuner._measure.scripts import agreement
 from tuner._measure.scripts.look import Look
 from tuner._measure.scripts.program_run import ProgramRun
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance, is_lossy, lowers_math_mode
+from tuner._runtime.options import LOADER_WORKERS
 from tuner._space.environment import is_tuning_variable
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import FastPath
-from tuner._worker.options import LOADER_WORKERS
 
 
 class Gate:

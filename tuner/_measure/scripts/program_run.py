@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from tuner._core.failures import Cause
-from tuner._core.tolerance import TOLERANCE
 from tuner._measure.scripts.timeline import Timeline, warm_laps
 from tuner._measure.steps.run import Run, Setup
+from tuner._runtime.base.tolerance import TOLERANCE
+from tuner._runtime.options import HOOK
 from tuner._space.layout import place
 from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan, rank_variables
-from tuner._worker.bootstrap import SITE_FOLDER
-from tuner._worker.options import HOOK
+from tuner._worker.bootstrap import TRIAL_SITE
 from tuner._worker.protocol import TRIAL, Brief, Go, Lap
 
 _NO_STEPS = (
@@ -24,8 +24,8 @@ class ProgramRun(Run):
     def __init__(self, setup: Setup, plan: LaunchPlan, brief: Brief, deadline: float, *, keeps: bool = False) -> None:
         """With `keeps`, the new files that it leaves are there for later runs."""
         job, count = setup.job, len(place(plan.layout, setup.host.hardware))
-        variables = {"PYTHONPATH": SITE_FOLDER, TRIAL: brief.encode().decode().strip()}
-        variables |= {HOOK: SITE_FOLDER} if plan.hooked else {}
+        variables = {"PYTHONPATH": TRIAL_SITE, TRIAL: brief.encode().decode().strip()}
+        variables |= {HOOK: TRIAL_SITE} if plan.hooked else {}
         variables |= {TOLERANCE: str(job.tolerance)} if job.tolerance is not None and TOLERANCE not in plan.env else {}
         # A data-parallel program asks for its rank even when it is alone.
         variables |= rank_variables(0, 1) if job.data_parallel and not plan.data_parallel else {}

@@ -27,8 +27,8 @@ from tuner._measure.scripts.watching import Watching
 from tuner._measure.scripts.whole_job import job_costs, length_by
 from tuner._measure.steps.run import Setup
 from tuner._measure.watch.held import HeldRun
+from tuner._runtime.options import LOADER_WORKERS
 from tuner._space.plan import LaunchPlan
-from tuner._worker.options import LOADER_WORKERS
 from tuner._worker.protocol import Brief
 
 # Preparing for less time than this matters to no job that could be timed by its steps.

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tuner._core import judge
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance
 from tuner._measure.servers.client import COMPARED, Reply
+from tuner._runtime.base import judge
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance
 from tuner._space.plan import LaunchPlan
 
 # The values of one reply by their path, such as "scores[]".

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tuner._core.failures import Cause
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
 from tuner._measure.int8_models import allowed_error
 from tuner._measure.interface import LoadPoint, Request, Sample
 from tuner._measure.job import Job
@@ -16,6 +14,8 @@ from tuner._measure.pairing.runner import Runner
 from tuner._measure.servers.rate import LEAST_SHARE, RateSearch
 from tuner._measure.servers.replies import ExpectedReplies
 from tuner._measure.servers.server import Server
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance, is_lossy, lowers_math_mode
 
 # Seconds to start and warm up without --trial-timeout, and where the model is compiled or converted first.
 _START_SECONDS = 300.0

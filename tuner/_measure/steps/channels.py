@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from tuner._core.messages import Message, decode
 from tuner._measure.process.launch import Launch
+from tuner._runtime.base.messages import Message, decode
 from tuner._worker.protocol import CHANNEL
 
 # A socket's path may be 107 bytes at most, so a longer TMPDIR is passed over.

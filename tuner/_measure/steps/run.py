@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner._core.failures import Cause, Failure
-from tuner._core.messages import Message
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.process.launch import Launch
-from tuner._measure.protection.kept import Keeps
 from tuner._measure.scenario import Scenario
 from tuner._measure.steps.channels import Channels
+from tuner._protection.kept import Keeps
+from tuner._runtime.base.messages import Message
 from tuner._space.layout import place
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import Watched

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tuner._core.failures import Cause, Failed
-from tuner._core.tolerance import TOLERANCE
 from tuner._measure import int8_models
 from tuner._measure.interface import Measurement, Request, Sample
 from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Role, Runner, Work
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS, Round
 from tuner._measure.watch.held import HeldRun
+from tuner._runtime.base.tolerance import TOLERANCE
+from tuner._runtime.options import MODEL_VARIABLES
 from tuner._space.checks import mismatches
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
-from tuner._worker.options import MODEL_VARIABLES
 from tuner._worker.protocol import Go, Profile, Prove
 
 # A fork that gives no sign for this long has hung, unless it is preparing its model.

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from tuner._backends import BACKENDS
-from tuner._backends.interface import DTYPES, Backend
 from tuner._host.isa import lacks_bf16, runs_dtype
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.backends.interface import DTYPES, Backend
 from tuner._space.placeholders import placeholders_in
 from tuner._space.proof import Proof
 from tuner._space.setting import Context, Setting, differs, when

@@ -10,15 +10,15 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import Call, tensors_in
-from tuner._core.agreement import GROSS_ERROR
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance, is_lossy, lowers_math_mode
-from tuner._worker.api import Workload
-from tuner._worker.fast_path.install import install
+from tuner._runtime.api import Workload
+from tuner._runtime.backends.support.calls import Call, tensors_in
+from tuner._runtime.base.agreement import GROSS_ERROR
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance, is_lossy, lowers_math_mode
+from tuner._runtime.fast_path.install import install
+from tuner._runtime.options import ModelOptions
 from tuner._worker.gate.inference import AccuracyGate, OutputGate, by_kind
 from tuner._worker.gate.training import TrainingGate
-from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 # Enough batches to set int8's ranges; and as many again to judge it on.

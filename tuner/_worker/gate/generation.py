@@ -10,11 +10,11 @@ from typing import Any, Callable
 import torch
 from torch.nn import Module
 
-from tuner._backends.support.calls import Call, tensors_in
-from tuner._core import judge
-from tuner._core.judge import WrongAnswer
-from tuner._core.tolerance import Tolerance
-from tuner._worker.fast_path.outputs import comparable, holds_fractions, real, worst_error
+from tuner._runtime.backends.support.calls import Call, tensors_in
+from tuner._runtime.base import judge
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.outputs import comparable, holds_fractions, real, worst_error
 
 _Listener = Callable[[torch.Tensor], None]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tuner._backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call
 
 
 def shuffled(call: Call) -> Call:

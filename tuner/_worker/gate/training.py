@@ -13,9 +13,9 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._core import judge
-from tuner._core.tolerance import Tolerance
-from tuner._worker.fast_path.extra_run import BEYOND_ROUNDING, rounded
+from tuner._runtime.base import judge
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.extra_run import BEYOND_ROUNDING, rounded
 
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 STEPS = 3

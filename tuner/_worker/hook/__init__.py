@@ -1,1 +1,1 @@
-"""Runs inside an unedited program: applies the settings of its models and, in a trial, counts and checks its work."""
+"""Runs inside an unedited program in a trial, and counts and checks its work."""

@@ -11,12 +11,12 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._backends.support.calls import Call, is_ordinary, tensors_in
-from tuner._core.judge import masked
+from tuner._runtime.backends.support.calls import Call, is_ordinary, tensors_in
+from tuner._runtime.base.judge import masked
+from tuner._runtime.fast_path.wanted import reaching_the_program
+from tuner._runtime.hook.events import Listener
 from tuner._worker.facts import Answer, Answers
-from tuner._worker.fast_path.wanted import reaching_the_program
 from tuner._worker.hook import units
-from tuner._worker.hook.events import Listener
 
 # Enough calls to cover the first few dozen tokens of a generated text.
 _FIRST_CALLS = 48

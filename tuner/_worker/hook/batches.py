@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tuner._backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call
 
 _SEQUENCE_LAYERS = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
 

@@ -10,10 +10,10 @@ from typing import Any, Callable
 import torch
 from torch.optim import Optimizer
 
-from tuner._backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.hook.events import THREAD, Listener, steps_under_way
 from tuner._worker.hook import units
 from tuner._worker.hook.batches import BatchDimensions
-from tuner._worker.hook.events import THREAD, Listener, steps_under_way
 from tuner._worker.protocol import BACKWARD, CALL, FORWARD, KINDS, OPTIMIZER
 from tuner._worker.reporter import Step
 

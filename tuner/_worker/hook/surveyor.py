@@ -9,15 +9,15 @@ from typing import Any, Callable
 import torch
 from torch.nn import Module
 
-from tuner._backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.fast_path.fused_optimizer import FUSABLE
+from tuner._runtime.fast_path.graph_guard import multiplies_by_weights
+from tuner._runtime.hook import loaders
+from tuner._runtime.hook.events import THREAD, Listener
+from tuner._runtime.hook.models import without_wrappers
 from tuner._worker.facts import ModelSurvey
-from tuner._worker.fast_path.fused_optimizer import FUSABLE
-from tuner._worker.fast_path.graph_guard import multiplies_by_weights
-from tuner._worker.hook import loaders
 from tuner._worker.hook.answers import Recorder
-from tuner._worker.hook.events import THREAD, Listener
 from tuner._worker.hook.loading_time import LoadingTime
-from tuner._worker.hook.models import without_wrappers
 from tuner._worker.survey import (
     can_skip_padding,
     dtype_name,

@@ -16,17 +16,18 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import Call
 from tuner._core.failures import Cause
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.hook import loaders
+from tuner._runtime.hook.events import Listener
+from tuner._runtime.options import ModelOptions
 from tuner._worker import evidence
+from tuner._worker.contexts import CONTEXTS
 from tuner._worker.facts import Generated, Watched, WorkFacts
-from tuner._worker.fast_path.context import CONTEXTS
-from tuner._worker.hook import loaders, typical_order
+from tuner._worker.hook import typical_order
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.hook.batches import BatchDimensions
 from tuner._worker.hook.counter import Counter
-from tuner._worker.hook.events import Listener
-from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import Brief, Fork, GaveUp, Prove, Report
 from tuner._worker.reporter import Reporter
 

@@ -11,12 +11,12 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tuner._backends.support.calls import Call
-from tuner._worker.fast_path.guard import Guard
-from tuner._worker.fast_path.observe import Observation
-from tuner._worker.fast_path.stand_in import ATTRIBUTE
-from tuner._worker.hook.events import Listener
-from tuner._worker.hook.models import without_wrappers
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.fast_path.guard import Guard
+from tuner._runtime.fast_path.stand_in import ATTRIBUTE
+from tuner._runtime.hook.events import Listener
+from tuner._runtime.hook.models import without_wrappers
+from tuner._worker.observe import Observation
 
 # A program that makes a new model for each step must not be profiled for ever.
 _MOST_PROFILES = 8

@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import Call, tensors_in
-from tuner._worker.hook.events import Listener
+from tuner._runtime.backends.support.calls import Call, tensors_in
+from tuner._runtime.hook.events import Listener
 from tuner._worker.survey import token_mask
 
 # A few calls show whether their outputs carry gradients.

@@ -11,9 +11,9 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import samples_in, tensors_in
-from tuner._worker.fast_path.wanted import reaching_the_program, replaying
-from tuner._worker.hook.events import Listener
+from tuner._runtime.backends.support.calls import samples_in, tensors_in
+from tuner._runtime.fast_path.wanted import reaching_the_program, replaying
+from tuner._runtime.hook.events import Listener
 from tuner._worker.watch.call_sample import CallSample, Recorded
 
 # Each candidate makes a dozen passes, so one pass may take about this long.

@@ -17,20 +17,21 @@ from typing import NoReturn
 
 import torch
 
-from tuner._backends.interface import first_line
-from tuner._backends.support.layers import REDUCED
-from tuner._backends.support.process import undisturbed
-from tuner._core import judge
 from tuner._core.failures import Cause
-from tuner._core.tolerance import Tolerance
-from tuner._worker import api, evidence
+from tuner._runtime import api
+from tuner._runtime.backends.interface import first_line
+from tuner._runtime.backends.support.layers import REDUCED
+from tuner._runtime.backends.support.process import undisturbed
+from tuner._runtime.base import judge
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.outputs import worst_error
+from tuner._runtime.hook import events
+from tuner._runtime.hook.models import ModelSettings
+from tuner._runtime.options import ModelOptions
+from tuner._worker import evidence
+from tuner._worker.contexts import CONTEXTS
 from tuner._worker.facts import Answers, WorkFacts
-from tuner._worker.fast_path.context import CONTEXTS
-from tuner._worker.fast_path.observe import Observation
-from tuner._worker.fast_path.outputs import worst_error
-from tuner._worker.hook import events
-from tuner._worker.hook.models import ModelSettings
-from tuner._worker.options import ModelOptions
+from tuner._worker.observe import Observation
 from tuner._worker.protocol import CALL, Brief, Fork, Forked, GaveUp, Prove, Report
 from tuner._worker.reporter import Reporter, Step
 from tuner._worker.watch.call_sample import CallSample
@@ -51,7 +52,7 @@ class Forks:
             began = time.monotonic()
             # Once, for all the candidates.
             with undisturbed(imports=True):
-                importlib.import_module("tuner._worker.fast_path.capture")
+                importlib.import_module("tuner._runtime.fast_path.capture")
             self._import_seconds = time.monotonic() - began
         if os.fork() == 0:
             try:

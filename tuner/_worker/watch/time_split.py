@@ -12,8 +12,8 @@ from typing import Any, Callable
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from tuner._backends.support.calls import Call
-from tuner._worker.hook.events import Listener, steps_under_way
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.hook.events import Listener, steps_under_way
 from tuner._worker.watch.sampling import random_moments
 
 MODEL, DATA, OTHER = "model", "data", "other"

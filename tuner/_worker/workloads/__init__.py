@@ -13,10 +13,10 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends import BACKENDS
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.options import ModelOptions
 from tuner._worker.deferred_compiler import deferring_compiler
-from tuner._worker.options import ModelOptions
 from tuner._worker.protocol import WorkloadSpec
 
 

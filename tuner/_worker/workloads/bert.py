@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
 from tuner._worker.workloads.classifier import on_generated_data
 
 _VOCABULARY, _TOKENS, _WIDTH, _HEADS, _LAYERS = 30522, 128, 768, 12, 12

@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import torch
 
-from tuner._backends.support.calls import samples_in
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
+from tuner._runtime.backends.support.calls import samples_in
 
 _GENERATED_BATCHES = 4
 

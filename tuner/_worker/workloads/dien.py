@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
 from tuner._worker.workloads.classifier import on_generated_data
 
 _USERS, _ITEMS, _HISTORY, _WIDTH = 100_000, 100_000, 50, 36

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
 from tuner._worker.protocol import GenerationSpec
 
 # Real sentences, since a model is surer of its next word in those than in random tokens.

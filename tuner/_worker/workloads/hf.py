@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
 from tuner._worker.workloads.classifier import classifier, on_generated_data
 
 _SUBJECTS = ("The film", "This restaurant", "Her second novel", "The hotel by the assignment", "Last night's concert")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torchvision
 
-from tuner._worker.api import Workload
+from tuner._runtime.api import Workload
 from tuner._worker.workloads.classifier import classifier, on_generated_data
 from tuner._worker.workloads.images import image_loader
 

@@ -1,0 +1,140 @@
+"""OpenVINO's runtime, with NNCF for int8."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tuner._runtime.backends.interface import Backend, Kept, Runner, RuntimeReport, Source
+from tuner._runtime.base.imports import hidden
+
+_PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
+_FILE = "model.xml"
+_LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
+_NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
+
+
+@functools.cache
+def load(name: str = "openvino") -> Any:
+    # Both OpenVINO and NNCF report to their makers when they are imported, unless this package is missing.
+    with hidden("openvino_telemetry"):
+        return importlib.import_module(name)
+
+
+@functools.cache
+def core() -> Any:
+    """It is never dropped. Its CPU plug-in would be unloaded, and with it the stack on which signals are handled."""
+    return load().Core()
+
+
+def _convert(
+    program: Any, shapes: list[list[int]], calibration: list[Any], folder: Path, kept: Kept | None = None
+) -> None:
+    from tuner._runtime.backends.support import openvino_int8
+
+    ov = load()
+    with hidden("openvino_telemetry"):
+        model = ov.convert_model(program)
+        model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
+        model = openvino_int8.quantized(model, calibration, kept and kept.aim) if calibration else model
+        file = folder / (f"{kept.path.name}.xml" if kept else _FILE)
+        ov.save_model(model, file, compress_to_fp16=False)
+        try_on_one_thread(file)
+
+
+def try_on_one_thread(file: Path) -> None:
+    """Compiling some models for one thread crashes. In the converter, that does not cost the program."""
+    core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"})
+
+
+def _compiled(source: Source) -> Any:
+    from tuner._runtime.backends.support.exporting import convert_into, converted
+    from tuner._runtime.backends.support.openvino_int8 import saturates
+
+    def compile_model(file: Path) -> Any:
+        return core().compile_model(file, "CPU", properties(source.dtype))
+
+    if kept := source.kept:
+        if not (file := kept.path.with_suffix(".xml")).exists():
+            convert_into(source, functools.partial(_convert, kept=kept), file.parent)
+        return compile_model(file)
+    versions = load().__version__, (metadata.version("nncf"), saturates()) if source.dtype == "int8" else None
+    return converted(source, _convert, lambda folder: compile_model(folder / _FILE), versions)
+
+
+def _prepare(source: Source) -> Runner:
+    import torch
+
+    ov, compiled = load(), _compiled(source)
+    requests = threading.local()
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        if not hasattr(requests, "own"):
+            requests.own = compiled.create_infer_request()
+        request = requests.own
+        # The request does not keep these alive.
+        arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
+        for index, array in enumerate(arrays):
+            request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+        request.infer()
+        # The request writes its next outputs to the same memory.
+        return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
+
+    vars(run).update(report=lambda: report(compiled))
+    return run
+
+
+def properties(dtype: str) -> dict[str, Any]:
+    """Left alone, OpenVINO picks bf16 where it can, sizes its pool to the machine and pins it."""
+    import torch
+
+    from tuner._runtime.backends.support.denormals import is_flushing
+
+    threads = torch.get_num_threads()
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "NUM_STREAMS": 1,
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+        "ENABLE_HYPER_THREADING": threads >= len(os.sched_getaffinity(0)),
+        "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        # It keeps a kernel for each layer and shape. Its own limit of 5,000 can take a gigabyte.
+        "CPU_RUNTIME_CACHE_CAPACITY": 2048,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "CPU_DENORMALS_OPTIMIZATION": is_flushing(),
+    }
+
+
+def report(compiled: Any, *, by_weights: bool = False) -> RuntimeReport:
+    """With `by_weights`, a layer that keeps its weights in int8 counts as int8, and any other by its arithmetic."""
+    layers = []
+    for op in compiled.get_runtime_model().get_ops():
+        if op.get_rt_info()["layerType"].astype(str) in _LAYERS:
+            rows, weights = (op.get_input_element_type(index).get_type_name() for index in (0, 1))
+            # OpenVINO names a layer after weights of 16 bits, even where it widens them.
+            own = weights if weights in ("i8", "u8") else rows
+            layers.append(own if by_weights else op.get_rt_info()["runtimePrecision"].astype(str))
+    threads = int(compiled.get_property("INFERENCE_NUM_THREADS"))
+    return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
+
+
+BACKEND = Backend(
+    "openvino",
+    _prepare,
+    lambda observed: any(report.runtime == "openvino" for report in observed.reports),
+    load,
+    dtypes=tuple(_PRECISIONS),
+    captures=True,
+    decodes=True,
+    keeps_int8=True,
+    packages=("openvino", "nncf"),
+    chooses_memory_format=True,
+    own_runtime=True,
+    # With another malloc preloaded, its CPU plug-in frees memory to the wrong one and aborts.
+    needs_system_malloc=True,
+)

@@ -1,0 +1,1 @@
+"""What the runtime shares with the controller. None of it imports torch."""

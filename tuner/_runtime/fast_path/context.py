@@ -1,0 +1,111 @@
+"""What the guards of one model and of its parts share: the request, and the record of what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Callable, ClassVar
+
+import torch
+
+from tuner._runtime.backends import BACKENDS
+from tuner._runtime.base.agreement import GROSS, Agreement, is_judged_otherwise
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.options import INT8_MODELS, ModelOptions
+
+
+class Context:
+    # If set, it is given each context that is made.
+    on_new: ClassVar[Callable[[Context], None] | None] = None
+
+    def __init__(self, options: ModelOptions, tolerance: Tolerance, *, trains: bool) -> None:
+        """The hook has one context for all of a program's models."""
+        self.options, self.tolerance, self.trains = options, tolerance, trains
+        self.backend = BACKENDS[options.backend]
+        self.schedules_audits = True
+        self.is_bypassed = False
+        # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
+        folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" and self.backend.keeps_int8 else None
+        self.int8_folder = Path(folder) if folder else None
+        self.agreement: Agreement | None = None
+        # Whether this process makes and judges them, as screening does.
+        self.judges = False
+        # Whether a model of 16 bits computes in fp32.
+        self.is_widened = False
+        # Whether a batch has run without its padding; and whether stderr has been told why one could not.
+        self.skipped_padding = self.has_kept_padding = False
+        # Why calls ran the original; and the first of those reasons that was a wrong answer.
+        self.refusals: list[str] = []
+        self.wrong_answer: str | None = None
+        # What capturing and the backend took; and that with its import and with every audit.
+        self.prepare_seconds = self.setup_seconds = 0.0
+        # The part of that which `checking_once` took.
+        self.check_seconds = 0.0
+        # What the preparation depends on, roughly, to remember its cost by.
+        self.prepared: list[Any] = []
+        self.fast_seconds = self.all_seconds = 0.0
+        # How often a backend has run something; and, while a trial observes, which of its runners did.
+        self.uses = 0
+        self.used: dict[int, Any] | None = None
+        if Context.on_new:
+            Context.on_new(self)
+
+    @property
+    def tolerance_in_effect(self) -> Tolerance:
+        """For the whole model's answers against the original's."""
+        return GROSS if is_judged_otherwise(self.agreement, self.is_widened) else self.tolerance
+
+    def note_dtype(self, dtype: torch.dtype) -> None:
+        """Of the original. A lower precision gets no allowance for an original that has 16 bits."""
+        self.is_widened |= dtype is not torch.float32 and not self.tolerance.is_lossy
+
+    def note_agreement(self, agreement: Agreement) -> None:
+        if self.agreement is None or agreement.value < self.agreement.value:
+            self.agreement = agreement
+
+    def note_use(self, runner: Any) -> None:
+        self.uses += 1
+        if (used := self.used) is not None:
+            used[id(runner)] = runner
+
+    def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False) -> None:
+        """The first reason is printed, and so is the first wrong answer."""
+        is_first_wrong = is_wrong_answer and not self.wrong_answer
+        if is_first_wrong:
+            self.wrong_answer = reason
+        if is_first_wrong or not self.refusals:
+            asked = f"{self.options.backend}, {self.options.dtype}"
+            print(f"tune: {name} leaves the fast path ({asked}): {reason}.", file=sys.stderr)
+        if reason not in self.refusals:
+            self.refusals.append(reason)
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Its time is kept apart from the program's own."""
+        began, earlier = time.monotonic(), self.setup_seconds
+        try:
+            yield
+        finally:
+            self.setup_seconds = earlier + time.monotonic() - began
+
+    @contextlib.contextmanager
+    def checking_once(self) -> Iterator[None]:
+        """For a check that only the first call of its kind needs. It counts as preparing, and not as a slow step."""
+        began, earlier = time.monotonic(), self.check_seconds
+        try:
+            with self.setting_up():
+                yield
+        finally:
+            self.check_seconds = earlier + time.monotonic() - began
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        self.is_bypassed = True
+        try:
+            yield
+        finally:
+            self.is_bypassed = False

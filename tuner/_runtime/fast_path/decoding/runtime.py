@@ -1,0 +1,153 @@
+"""The converted models of one form of call, and each thread's text within them.
+
+The program's own cache stays whole and ordinary, so torch can take over at any token. OpenVINO keeps a second one,
+which is loaded from the program's whenever that is not the very one that the last step left.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner._runtime.backends import openvino
+from tuner._runtime.backends.interface import Refusal, RuntimeReport
+from tuner._runtime.fast_path.decoding.convert import ACROSS, FACTS, MODEL
+from tuner._runtime.fast_path.decoding.step import Results, Step
+from tuner._runtime.fast_path.decoding.stock import is_in_generate
+from tuner._runtime.fast_path.weights import Doorbell
+
+# As in torch, each step's cache is a new copy. For a long text that would cost as much as the step, so within
+# `generate` it then grows in place, in memory for this many times its tokens.
+_LONG_TEXT = 512
+_ROOM = 1.5
+
+
+class Runtime:
+    def __init__(self, folder: Path, dtype: str) -> None:
+        properties = {**openvino.properties(dtype), "KV_CACHE_PRECISION": "bf16" if dtype == "bf16" else "f32"}
+        files = [folder / name for name in (MODEL, ACROSS) if (folder / name).exists()]
+        self._compiled = [openvino.core().compile_model(file, "CPU", properties) for file in files]
+        self.longest: int = json.loads((folder / FACTS).read_text())["longest"]
+        self._threads = threading.local()
+
+    @property
+    def text(self) -> Text:
+        if not hasattr(self._threads, "text"):
+            self._threads.text = Text(*(each.create_infer_request() for each in self._compiled))
+        text: Text = self._threads.text
+        return text
+
+    def report(self) -> RuntimeReport:
+        return openvino.report(self._compiled[0], by_weights=True)
+
+
+class _Handed:
+    """Tensors that the program was given, for as long as it has neither replaced them nor written to them."""
+
+    def __init__(self, tensors: Sequence[Tensor] = (), bases: Sequence[Tensor] = ()) -> None:
+        self._tensors, self._bases = tensors, bases
+        self._versions = [each._version for each in bases]
+        self._doorbells = list(map(Doorbell, bases))
+
+    def are(self, tensors: Sequence[Tensor]) -> bool:
+        is_same = len(tensors) == len(self._tensors) > 0 and all(map(operator.is_, tensors, self._tensors))
+        is_same = is_same and not any(each.has_rung() for each in self._doorbells)
+        return is_same and [each._version for each in self._bases] == self._versions
+
+
+class Text:
+    """One thread's requests. A step is `load`, `run` and, if its results are to be used, `hand_over`."""
+
+    def __init__(self, request: Any, across_request: Any = None) -> None:
+        self._request, self._across_request = request, across_request
+        self._states = sorted(request.query_state(), key=lambda state: int(state.name))
+        self._past, self._across = _Handed(), _Handed()
+        self._cache: Tensor | None = None
+        self.across: list[Tensor] = []
+        # The same, once the request has been given them.
+        self._arrays: list[Any] | None = None
+
+    def load(self, step: Step) -> None:
+        """Brings OpenVINO's cache in line with the program's."""
+        if not self._past.are(step.past):
+            self._cache = None
+            self._request.reset_state()
+            self._require_shapes(step.past, len(self._states), step.sizes["rows"], step.sizes["past"])
+            for state, tensor in zip(self._states, step.past):
+                state.state = openvino.load().Tensor(_array(tensor))
+        if not self._across.are(step.across):
+            self._require_shapes(step.across, len(self._states), step.sizes["rows"], step.sizes.get("source"))
+            self.across = [each.to(torch.float32, copy=True).contiguous() for each in step.across]
+            self._across, self._arrays = _Handed(), None
+        # Until the results are handed over, the two caches differ.
+        self._past = _Handed()
+
+    def past(self) -> list[Tensor]:
+        """In fp32, which the program's cache may not have."""
+        return [torch.from_numpy(state.state.data.copy()).float() for state in self._states]
+
+    def run(self, step: Step) -> Results:
+        arrays = [_array(each) for each in step.tensors.values()]
+        if not self._states:
+            return Results(_infer(self._request, arrays)[0], None, [])
+        beams = torch.arange(step.sizes["rows"], dtype=torch.int32).numpy()
+        if self._across_request and not self.across:
+            self.across = _infer(self._across_request, [*arrays, beams])
+        if self._arrays is None:
+            self._arrays = list(map(_array, self.across))
+            _give(self._request, self._arrays, len(arrays))
+        _give(self._request, [beams], len(arrays) + len(self.across))
+        output, added = _infer(self._request, arrays)
+        return Results(output, added, self.across)
+
+    def hand_over(self, step: Step, added: Tensor, dtype: torch.dtype) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The program's cache after the step: for its tokens, and for the encoder's outputs."""
+        before, length = step.sizes["past"], step.sizes["all"]
+        # What is made in inference mode does not count the writes to it.
+        with torch.inference_mode(False):
+            earlier, grows_in_place = self._cache, length > _LONG_TEXT and is_in_generate()
+            if self._cache is None or self._cache.shape[3] < length or not grows_in_place:
+                room = int(_ROOM * length) if grows_in_place else length
+                self._cache = torch.empty(*added.shape[:3], room, added.shape[4], dtype=dtype)
+                if step.past:
+                    self._cache[:, :, :, :before] = (
+                        torch.stack(step.past) if earlier is None else earlier[:, :, :, :before]
+                    )
+            self._cache[:, :, :, before:length] = added
+            past = self._cache[:, :, :, :length].unbind()
+            self._past = _Handed(past, [self._cache])
+            if step.across or not self.across:
+                return past, step.across
+            across = [each.to(dtype, copy=True) for each in self.across]
+        self._across = _Handed(across, across)
+        return past, across
+
+    @staticmethod
+    def _require_shapes(tensors: Sequence[Tensor], count: int, rows: int, length: int | None) -> None:
+        if tensors and (len(tensors) != count or any(each.shape[::2] != (rows, length) for each in tensors)):
+            raise Refusal("its cache does not have the shape of its inputs")
+
+
+def _array(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().contiguous().numpy()
+
+
+def _give(request: Any, arrays: Sequence[Any], first: int) -> None:
+    """The request does not keep them alive."""
+    tensor = openvino.load().Tensor
+    for index, array in enumerate(arrays, first):
+        request.set_input_tensor(index, tensor(array, shared_memory=True))
+
+
+def _infer(request: Any, arrays: Sequence[Any]) -> list[Tensor]:
+    _give(request, arrays, 0)
+    request.infer(share_outputs=True)
+    # The request writes its next outputs to the same memory.
+    return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]

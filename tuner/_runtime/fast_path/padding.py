@@ -1,0 +1,183 @@
+"""Runs a graph on groups of rows of like length, without the padding at their ends, and puts the results in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import fx
+
+from tuner._runtime.backends.interface import Refusal
+from tuner._runtime.backends.support.process import on_one_thread
+from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path import outputs
+
+# A further group costs about as much as this many tokens for each thread, since it reads the weights once more.
+_TOKENS_A_GROUP = 12
+# A larger group's activations leave the CPU's caches.
+_MOST_TOKENS_A_THREAD = 512
+# Dynamo's graph of free sizes holds from this size on.
+_LEAST_SIZE = 2
+# A row with this many times as much padding as any that was checked, or so much shorter, is checked too.
+_MARGIN = 4
+_EXACT = Tolerance(None, is_lossy=False)
+# What may drop the length from fractions. If padding reaches one of these, it does so at every call and is seen. It
+# would reach a maximum only now and then.
+_ALONG_THE_LENGTH = re.compile("getitem|select|index_select|gather|sum|mean|matmul|bmm|einsum|.*attention.*")
+# Of the operators with several results, these choose by value.
+_ORDERING = re.compile("max|min|median|mode|sort|topk|kth")
+# These take only a tensor's dtype.
+_LIKE = re.compile("new_.*|to|type_as")
+
+
+class Group(NamedTuple):
+    rows: list[int]
+    length: int
+
+
+def mask_among(module: fx.GraphModule, inputs: Sequence[Any]) -> int | None:
+    """The place of an attention mask whose rows and length are free. A batch of one row has none."""
+    pairs = enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs))
+    return next((index for index, pair in pairs if _is_mask(*pair)), None)
+
+
+class Padding:
+    """Making one raises `Refusal` unless the graph's sizes allow it. The values are checked as they come."""
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], mask: int) -> None:
+        """`mask` is the place of the attention mask among the graph's inputs."""
+        self._module, self._nodes, self._mask = module, list(module.graph.find_nodes(op="placeholder")), mask
+        sizes, shape = [node.meta.get("sizes") or [None] for node in self._nodes], inputs[mask].shape
+        free = [index for index, own in enumerate(sizes) if isinstance(own[0], str)]
+        self._by_row = [index for index in free if len(inputs[index]) == shape[0]]
+        self._tokens = [i for i in self._by_row if inputs[i].shape == shape and isinstance(sizes[i][1], str)]
+        # Dynamo may give each input symbols of its own.
+        self._rows = {sizes[index][0] for index in self._by_row}
+        self._length = {sizes[index][1] for index in self._tokens}
+        self._require_rows_apart()
+        # By what the padded positions held: the most padding and the shortest row with which trimming changed nothing.
+        self._checked: dict[tuple[Any, ...], tuple[int, int]] = {}
+
+    def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
+        """Empty if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
+        mask = inputs[self._mask]
+        rows, width = mask.shape
+        if any(len(inputs[i]) != rows for i in self._by_row) or any(inputs[i].shape[1] != width for i in self._tokens):
+            return []
+        # A row with no token at all attends to its padding.
+        lengths = (width - (mask != 0).flip(1).byte().argmax(1)).clamp(min=_LEAST_SIZE).tolist()
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        groups = _grouped(order, lengths, torch.get_num_threads())
+        if groups == [Group(order, width)]:
+            return []
+        is_padding = torch.arange(width) >= torch.tensor(lengths)[:, None]
+        fillers = tuple(tuple(inputs[index][is_padding].unique().tolist()) for index in self._tokens)
+        if any(len(values) > 1 for values in fillers):
+            return []
+        # One group shows nothing about the other rows.
+        kind, shortest = (fillers, len(groups) > 1), lengths[order[-1]]
+        most, least = self._checked.get(kind, (-1, width))
+        if width - shortest > _MARGIN * most or _MARGIN * shortest < least:
+            with setting_up():
+                self._check(inputs, order, lengths)
+            self._checked[kind] = max(most, width - shortest), min(least, shortest)
+        return groups
+
+    def run(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], groups: list[Group]) -> list[Any]:
+        """`function` takes the graph's inputs as one list."""
+        parts = [function(self.cut(inputs, group)) for group in groups]
+        places = torch.tensor([row for group in groups for row in group.rows]).argsort()
+        with on_one_thread():
+            return [torch.cat(own)[places] if own[0].numel() else own[0] for own in zip(*parts)]
+
+    def cut(self, inputs: Sequence[Any], group: Group) -> list[Any]:
+        sizes = {**dict.fromkeys(self._rows, len(group.rows)), **dict.fromkeys(self._length, group.length)}
+        cut: list[Any] = [sizes.get(node.meta.get("size"), value) for node, value in zip(self._nodes, inputs)]
+        for index in self._tokens:
+            cut[index] = cut[index][:, : group.length]
+        with on_one_thread():
+            for index in self._by_row:
+                cut[index] = cut[index][group.rows]
+        return cut
+
+    def telling_rows(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The batch at its full width, with only its longest and shortest rows and those that hold its extremes."""
+        mask = inputs[self._mask]
+        order = (mask != 0).sum(1).argsort().tolist()
+        rows = {*order[:_LEAST_SIZE], order[-1]}
+        for index in self._by_row:
+            table = inputs[index].reshape(len(mask), -1).double()
+            if table.max() > table.min() and index != self._mask:
+                rows |= {int(table.amax(1).argmax()), int(table.amin(1).argmin())}
+        return self.cut(inputs, Group(sorted(rows), mask.shape[1]))
+
+    def _check(self, inputs: Sequence[Any], order: list[int], lengths: list[int]) -> None:
+        """Torch runs the shortest rows and two others both ways, in fp32, so that no backend's rounding hides a gap."""
+        others = order[:-_LEAST_SIZE]
+        ends = [others[len(others) // 2 - 1 :][:_LEAST_SIZE] * (len(others) >= _LEAST_SIZE), order[-_LEAST_SIZE:]]
+        groups = [Group(rows, lengths[rows[0]]) for rows in ends if rows]
+        whole = Group(sorted(row for group in groups for row in group.rows), inputs[self._mask].shape[1])
+        want = self._module.forward(*self.cut(inputs, whole))
+        try:
+            got = self.run(lambda values: self._module.forward(*values), inputs, groups)
+        except (RuntimeError, IndexError) as error:
+            raise Refusal("it works only on whole batches") from error
+        if outputs.worst_error(got, want, _EXACT, fewest_rows=1) > _EXACT.limit:
+            raise Refusal("its answers depend on the padding, or on the other rows")
+
+    def _require_rows_apart(self) -> None:
+        for index, node in enumerate(self._nodes):
+            # What `cut` leaves as it is.
+            left = node.meta.get("sizes", [])[(index in self._by_row) + (index in self._tokens) :]
+            if _mentions(left, self._rows | self._length):
+                raise Refusal("one of its inputs is not by row")
+        for node in self._module.graph.nodes:
+            sizes, given = node.meta.get("sizes"), node.all_input_nodes
+            if node.op == "output" and not all(map(self._is_by_row, given)):
+                raise Refusal("its outputs hold values at the padded positions, or are not by row")
+            has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
+            if (
+                has_rows
+                and sizes is not None
+                and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target)))
+            ):
+                raise Refusal("it mixes the rows of a batch")
+            long = [x for x in given if x.meta.get("holds_fractions") and _mentions(x.meta["sizes"], self._length)]
+            if long and node.op != "output" and "size" not in node.meta and not _mentions(sizes or (), self._length):
+                name = str(getattr(node.target, "__name__", node.target))
+                is_split = sizes is None and not _ORDERING.search(name)
+                if not (is_split or _ALONG_THE_LENGTH.fullmatch(name) or _LIKE.fullmatch(name)):
+                    raise Refusal(f"it takes {name} over a row, which the padding could win")
+
+    def _is_by_row(self, node: fx.Node) -> bool:
+        sizes = node.meta.get("sizes") or [None]
+        return sizes == [0] or (sizes[0] in self._rows and not _mentions(sizes[1:], self._rows | self._length))
+
+
+def _grouped(order: list[int], lengths: list[int], threads: int) -> list[Group]:
+    """From the longest row down, a group ends where it would waste more than another group costs."""
+    groups = [Group([], lengths[order[0]])]
+    wasted = 0
+    for place, row in enumerate(order):
+        rows, length = groups[-1]
+        wasted += length - lengths[row]
+        is_full = wasted > _TOKENS_A_GROUP * threads or (len(rows) + 1) * length > _MOST_TOKENS_A_THREAD * threads
+        if is_full and len(rows) >= _LEAST_SIZE and len(order) - place >= _LEAST_SIZE:
+            groups.append(Group([], lengths[row]))
+            wasted = 0
+        groups[-1].rows.append(row)
+    return groups
+
+
+def _is_mask(node: fx.Node, value: Any) -> bool:
+    sizes = node.meta.get("sizes", ())
+    if len(sizes) != 2 or sizes[0] == sizes[1] or not all(str(size).isidentifier() for size in sizes):
+        return False
+    return "attention_mask" in node.name or bool(((value == 0) | (value == 1)).all() and value[:, 0].all())
+
+
+def _mentions(sizes: Sequence[Any], symbols: set[Any]) -> bool:
+    return any(symbols.intersection(re.findall(r"\w+", size)) for size in sizes if isinstance(size, str))

@@ -1,0 +1,111 @@
+"""Runs a graph once, on copies, and notes what each of its nodes really does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+
+from tuner._runtime.backends.interface import Refusal
+from tuner._runtime.backends.support.calls import is_ordinary
+from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What one node did."""
+
+    operators: list[Any]
+    # The class of its value, and the dtypes of the tensors in that value.
+    kind: type
+    dtypes: frozenset[torch.dtype]
+    # If the value is one tensor: its dimensions from the outermost in memory to the innermost.
+    layout: tuple[int, ...]
+    needs_gradient: bool
+    # The memory that its value lies in, and the memory that it wrote to.
+    memory: frozenset[StorageWeakRef]
+    written: frozenset[StorageWeakRef]
+    is_random: bool
+    # It opens, closes or lies within a block that the model runs in a gradient or autocast mode of its own.
+    is_in_own_mode: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [operator.overloadpacket.__name__ for operator in self.operators]
+
+
+class Rehearsal(fx.Interpreter):
+    def __init__(self, graph: fx.GraphModule, copies: Sequence[Any]) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        self.facts: dict[fx.Node, Facts] = {}
+        self._sandbox, self._modes = Sandbox(), _modes()
+        forms = list(map(_form, _tensors(copies)))
+        with self._sandbox:
+            self.outputs: Sequence[Any] = self.run(*copies)
+        if list(map(_form, _tensors(copies))) != forms:
+            raise Refusal("it gives one of its inputs or weights other memory or another shape")
+        self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)
+        self.is_random = bool(self._sandbox.draws)
+        if any(node.op == "get_attr" and facts.memory & self.written for node, facts in self.facts.items()):
+            raise Refusal("it writes to a tensor that Dynamo has made part of its graph")
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return copy_of(super().get_attr(target, args, kwargs))
+
+    @property
+    def writes_to_inputs(self) -> bool:
+        return any(self.facts[node].memory & self.written for node in self.graph.find_nodes(op="placeholder"))
+
+    def run_node(self, n: fx.Node) -> Any:
+        sandbox, modes_before = self._sandbox, _modes()
+        draws_before, sandbox.seen = sandbox.draws, []
+        value = super().run_node(n)
+        seen, tensors = list(sandbox.seen), _tensors(value)
+        if not all(map(is_ordinary, tensors)):
+            raise Refusal("it works on tensors that are not dense ones on the CPU")
+        given = frozenset(memory for each in n.all_input_nodes for memory in self.facts[each].memory)
+        self.facts[n] = Facts(
+            operators=[operator for operator, _ in seen],
+            kind=type(value),
+            dtypes=frozenset(tensor.dtype for tensor in tensors),
+            layout=_layout(value) if isinstance(value, torch.Tensor) else (),
+            needs_gradient=any(tensor.requires_grad for tensor in tensors),
+            memory=_memory(tensors),
+            # An operator's own temporaries do not count.
+            written=_memory(_tensors([changed for _, changed in seen])) & given,
+            is_random=sandbox.draws > draws_before,
+            is_in_own_mode=not modes_before == _modes() == self._modes,
+        )
+        return value
+
+
+def _modes() -> tuple[Any, ...]:
+    casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    # A block that switches autocast off must count though it is off already, since a backend may switch it on.
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, depth
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _memory(tensors: Sequence[torch.Tensor]) -> frozenset[StorageWeakRef]:
+    return frozenset(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _memory([tensor]), tensor.shape, tensor.stride(), tensor.requires_grad
+
+
+def _layout(tensor: torch.Tensor) -> tuple[int, ...]:
+    dimensions = range(tensor.dim())
+    is_plain = tensor.is_contiguous() or 0 in tensor.stride()
+    return tuple(dimensions if is_plain else sorted(dimensions, key=lambda dim: -tensor.stride()[dim]))

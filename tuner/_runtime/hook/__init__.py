@@ -1,0 +1,1 @@
+"""Applies the settings to the models of an unedited program."""

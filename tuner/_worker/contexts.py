@@ -1,0 +1,17 @@
+"""Keeps the record of each fast path in a trial's process, for its evidence."""
+
+from __future__ import annotations
+
+from tuner._runtime.fast_path.context import Context
+
+CONTEXTS: list[Context] = []
+
+
+def keep_contexts(*, schedules_audits: bool) -> None:
+    """Audits would blur a trial's timed steps, so only a run that is measured as deployed schedules them."""
+
+    def keep(context: Context) -> None:
+        context.schedules_audits = schedules_audits
+        CONTEXTS.append(context)
+
+    Context.on_new = keep
