@@ -39,10 +39,19 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Frozen:
+    """The state of the weights that a graph is prepared for."""
+
+    # It stands for the graph and for the weights' contents, in any process.
+    key: str
+    is_current: Callable[[], bool]
+
+
+@dataclass(frozen=True)
 class Source:
     """What a backend works from: a piece of a model's graph, which holds none of the user's objects or code."""
 
-    # The backend's own to change, weights and all.
+    # The backend's own to change. So are its weights, unless the backend has a runtime of its own and only reads them.
     piece: GraphModule
     example: tuple[Tensor, ...]
     # The inputs' shapes, with -1 for a dimension that varies.
@@ -50,6 +59,7 @@ class Source:
     dtype: str
     # The weights go on changing and gradients must reach them, as in training. They are then among the inputs.
     live: bool
+    frozen: Frozen
     calibration: list[tuple[Tensor, ...]] = field(default_factory=list)
     kept: Kept | None = None
 

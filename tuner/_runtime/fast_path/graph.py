@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from tuner._runtime.backends.interface import Kept, Refusal
-from tuner._runtime.backends.support.calls import is_ordinary
+from tuner._runtime.backends.support.calls import is_ordinary, memory_id
 from tuner._runtime.backends.support.process import on_one_thread
 from tuner._runtime.backends.support.sandbox import copy_of, outside_inference_mode
 from tuner._runtime.base.agreement import GROSS
@@ -32,7 +32,7 @@ from tuner._runtime.fast_path.small_inputs import small_inputs
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
 from tuner._runtime.fast_path.task import task_in
 from tuner._runtime.fast_path.unpadded import Unpadded
-from tuner._runtime.fast_path.weights import MOST_PREPARATIONS, Watch, memory_id
+from tuner._runtime.fast_path.weights import MOST_PREPARATIONS, Watch
 
 
 class Unprepared(Exception):

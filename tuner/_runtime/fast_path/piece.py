@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._runtime.backends.interface import Kept, Refusal, Runner, Source
+from tuner._runtime.backends.interface import Frozen, Kept, Refusal, Runner, Source
 from tuner._runtime.backends.support.layers import use_channels_last, use_stock_layers
 from tuner._runtime.backends.support.process import on_one_thread
 from tuner._runtime.backends.support.sandbox import copy_of
@@ -50,7 +50,9 @@ class Piece(Stage):
         self._attention_masks = [x.name for x in masks if any(operators.is_attention(facts[u]) for u in x.users)]
         self._runner: Runner | None = None
 
-    def prepare(self, partition: Partition, samples: Sequence[Values], *, live: bool, kept: Kept | None) -> None:
+    def prepare(
+        self, partition: Partition, samples: Sequence[Values], frozen: Frozen, *, live: bool, kept: Kept | None
+    ) -> None:
         """The first sample is the example, and the others are for calibration."""
         context, constants = self._context, [node for node in self.sources if node in partition.constants]
         for node in constants:
@@ -61,14 +63,17 @@ class Piece(Stage):
         for node in reversed(partition.nodes):
             node.meta["is_written_later"] = not written.isdisjoint(partition.facts[node].memory)
             written |= partition.facts[node].written
-        piece = self._module({node: copy_of(samples[0][node.name]) for node in constants})
+        take = torch.Tensor.detach if context.backend.own_runtime else copy_of
+        piece = self._module({node: take(samples[0][node.name]) for node in constants})
         if not context.backend.own_runtime:
             use_stock_layers(piece)
         if context.options.channels_last and not context.backend.chooses_memory_format:
             use_channels_last(piece)
         shapes = [[size if isinstance(size, int) else -1 for size in node.meta["sizes"]] for node in self._tensors]
         example, *others = (tuple(map(copy_of, self._inputs(sample))) for sample in samples)
-        source = Source(piece, example, shapes + [[-1]] * len(self._lengths), context.options.dtype, live, others, kept)
+        source = Source(
+            piece, example, shapes + [[-1]] * len(self._lengths), context.options.dtype, live, frozen, others, kept
+        )
         self._runner = context.backend.prepare(source)
 
     def run(self, values: Values, extremes: Extremes) -> None:

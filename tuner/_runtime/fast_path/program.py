@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._runtime.backends.interface import Kept, Refusal
+from tuner._runtime.backends.interface import Frozen, Kept, Refusal
 from tuner._runtime.backends.support.layers import nodes_in
 from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
 from tuner._runtime.fast_path.context import Context
@@ -52,9 +52,10 @@ class Program:
         self._results = _function_of(partition.sources(partition.output), partition.output.args[0])
         self._constants = self._work_out_constants(partition, inputs, samples[0])
         values = [self._values_up_to(pieces[-1], sample) for sample in samples]
+        state = Frozen("", lambda: True)
         for index, piece in enumerate(pieces):
             own = kept and Kept(kept.path / f"piece-{index}", kept.aim if piece is pieces[-1] else None)
-            piece.prepare(partition, values, live=live, kept=own)
+            piece.prepare(partition, values, state, live=live, kept=own)
 
     def run(self, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         values = dict(zip(self._names, inputs), **self._constants)

@@ -40,11 +40,12 @@ class Facts:
 
 
 class Rehearsal(fx.Interpreter):
-    def __init__(self, graph: fx.GraphModule, copies: Sequence[Any]) -> None:
+    def __init__(self, graph: fx.GraphModule, copies: Sequence[Any], borrowed: Sequence[torch.Tensor] = ()) -> None:
+        """Those of the inputs that are `borrowed` are no copies, and a write to one raises `ReadOnly` instead."""
         super().__init__(graph)
         self.extra_traceback = False
         self.facts: dict[fx.Node, Facts] = {}
-        self._sandbox, self._modes = Sandbox(), _modes()
+        self._sandbox, self._modes = Sandbox(read_only=borrowed), _modes()
         forms = list(map(_form, _tensors(copies)))
         with self._sandbox:
             self.outputs: Sequence[Any] = self.run(*copies)

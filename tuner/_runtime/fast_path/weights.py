@@ -15,6 +15,8 @@ from typing import Any, Callable
 
 import torch
 
+from tuner._runtime.backends.support.calls import memory_id
+
 # A model or a layer whose weights change more often than this would spend its time being prepared.
 MOST_PREPARATIONS = 8
 # The ways to a tensor's memory that do not count a write in its version. NumPy and DLPack go through them too.
@@ -123,10 +125,6 @@ def _mapped_checkpoints() -> list[range]:
             if _CHECKPOINT.match(ctypes.string_at(start, 10)):
                 found.append(range(start, end))
     return found
-
-
-def memory_id(tensor: torch.Tensor) -> int:
-    return int(_storage_of(tensor)._cdata)
 
 
 def _bytes_of(tensor: torch.Tensor, most: int | None = None) -> Any:

@@ -100,3 +100,7 @@ def samples_in(inputs: Any) -> int:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_nested or tensor.is_quantized)
     return is_plain and tensor.is_cpu and tensor.layout is torch.strided
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    return int(torch._C.TensorBase.untyped_storage(tensor)._cdata)

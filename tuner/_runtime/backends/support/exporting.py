@@ -18,6 +18,7 @@ from torch.package.importer import sys_importer
 
 from tuner._runtime.backends.interface import Refusal, Source, first_line
 from tuner._runtime.backends.support import cache
+from tuner._runtime.backends.support.piece_export import convert_piece
 from tuner._runtime.backends.support.process import PREPARING
 
 T = TypeVar("T")
@@ -40,14 +41,14 @@ def converted(source: Source, convert: Convert, load: Callable[[Path], T], versi
 
 
 def convert_into(source: Source, convert: Convert, folder: Path) -> None:
-    in_converter(_convert, {**_job_of(source), "convert": convert}, folder)
+    in_converter(convert_piece, {**_job_of(source), "convert": convert}, folder)
 
 
 def _job_of(source: Source) -> dict[str, Any]:
     code = source.piece.graph.python_code("self")
     return {
         "code": torch.fx.graph_module._format_import_block(code.globals, sys_importer) + code.src,
-        "constants": dict(source.piece.named_buffers(remove_duplicate=False)),
+        "constants": source.piece.state_dict(),
         "shapes": source.shapes,
         "calibration": (source.calibration or [source.example]) if source.dtype == "int8" else [],
         "example": source.example,
@@ -110,22 +111,3 @@ def serve() -> None:
         except Exception as error:
             problem = f"{type(error).__name__}: {first_line(error)}"
         print(json.dumps(problem), file=replies, flush=True)
-
-
-def _convert(job: dict[str, Any], folder: Path) -> None:
-    names: dict[str, Any] = {}
-    exec(job["code"], names)
-    piece = type("Piece", (torch.nn.Module,), {"forward": names["forward"]})().eval()
-    for name, tensor in job["constants"].items():
-        piece.register_buffer(name, tensor)
-    free = [{dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size < 0} for shape in job["shapes"]]
-    with torch.no_grad():
-        program = torch.export.export(piece, tuple(job["example"]), dynamic_shapes=free, strict=False)
-    # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
-    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
-    job["convert"](program, shapes, job["calibration"], folder)
-
-
-def _is_fixed(size: Any) -> bool:
-    return isinstance(size, int) or bool(size.node.expr.is_number)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner._runtime.backends.interface import Refusal
+from tuner._runtime.backends.support.calls import memory_id, tensors_in
 
 # Any other operator may do what cannot be undone, as a collective or a program's own operator does.
 _HARMLESS = ("aten", "prims", "prim", "mkldnn", "mkl", "quantized", "torchvision", "torch_ipex", "inductor")
@@ -18,12 +19,17 @@ _DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "rand
 _NOT_RANDOM = ("_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer")
 
 
+class ReadOnly(Exception):
+    """An operator was about to write to memory that is the program's."""
+
+
 class Sandbox(TorchDispatchMode):
     """It acts on this thread alone. Random numbers come from a generator of its own, and are the same in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_only: Iterable[torch.Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(0)
+        self._read_only = set(map(memory_id, read_only))
         self.draws = 0
         # Each operator that ran, with the arguments that it writes to.
         self.seen: list[tuple[Any, list[Any]]] = []
@@ -39,8 +45,12 @@ class Sandbox(TorchDispatchMode):
         given = dict(zip((argument.name for argument in func._schema.arguments), args), **kwargs)
         changed = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
         # Batch norm's schema does not own up to this.
-        changed += ["running_mean", "running_var"] * bool("batch_norm" in name and given.get("training"))
-        self.seen.append((func, [given.get(argument) for argument in changed]))
+        if "batch_norm" in name and given.get("training"):
+            changed += ["running_mean", "running_var"]
+        written = [given.get(argument) for argument in changed]
+        if written and not self._read_only.isdisjoint(map(memory_id, tensors_in(written))):
+            raise ReadOnly
+        self.seen.append((func, written))
         if torch.Tag.nondeterministic_seeded not in func.tags or name in _NOT_RANDOM:
             return func(*args, **kwargs)
         self.draws += 1

@@ -1,0 +1,27 @@
+"""The converter's side of a piece: it is exported, and handed to the backend's own converter."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def convert_piece(job: dict[str, Any], folder: Path) -> None:
+    names: dict[str, Any] = {}
+    exec(job["code"], names)
+    piece = type("Piece", (torch.nn.Module,), {"forward": names["forward"]})().eval()
+    for name, tensor in job["constants"].items():
+        piece.register_buffer(name, tensor)
+    free = [{dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size < 0} for shape in job["shapes"]]
+    with torch.no_grad():
+        program = torch.export.export(piece, tuple(job["example"]), dynamic_shapes=free, strict=False)
+    # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
+    job["convert"](program, shapes, job["calibration"], folder)
+
+
+def _is_fixed(size: Any) -> bool:
+    return isinstance(size, int) or bool(size.node.expr.is_number)
