@@ -1,22 +1,28 @@
 """Keys, tokens and passwords are in nothing that tune stores, prints or exports."""
 
+import base64
+import itertools
 import json
 import os
+import random
 import re
 import shlex
 import shutil
 import sqlite3
+import string
 import subprocess
 import sys
 import urllib.request
+import uuid
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.helpers import METRIC, REPOSITORY, start, tune, tune_json
+from tests.helpers import METRIC, REPOSITORY, knob_study, start, tune, tune_json
 from tuner._core.secrets import masked_command
 from tuner._deploy.formats import FORMATS
+from tuner._deploy.secret_variables import variables_in
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 
@@ -55,13 +61,67 @@ def test_a_secret_is_masked_and_nothing_else(line, secret):
 @pytest.mark.quick
 def test_what_only_looks_like_a_secret_stays():
     line = (
-        "run.py --max-tokens 5 --eos-token '</s>' --tokenizer bert --sort-key length --token-file t.txt --monkey see "
-        "--use-auth-token --epochs 3 --password-file p --api-key {key} postgresql://ada@db/jobs http://host:8000/a@b "
-        "--keys a,b --two-pass yes 'x --token $TOKEN' 'x --hf-token $(cat file)' --model-key ema --key image "
-        "--low-pass 30 --sig 0.5 --secret-size 32 --no-auth app:app --use_auth_token data.csv --pad-token [PAD] "
-        "--prompt 'Translate this token: hello' get_password.py data"
+        "run.py --max-tokens 5 --eos-token '</s>' --tokenizer bert --token-file t.txt --monkey see --key certs/a.pem "
+        "--use-auth-token --epochs 3 --password-file p --api-key {key} postgresql://ada@db/jobs --two-pass yes "
+        "--keys a,b --low-pass 30 --sig 0.5 --secret-size 32 --no-auth app:app --use_auth_token data.csv "
+        "--pad-token [PAD] get_password.py data --model resnet18.a1_in1k sentence-transformers/all-MiniLM-L6-v2 "
+        "HuggingFaceTB/SmolLM2-135M-Instruct facebook/wav2vec2-base-960h resnext50_32x4d HalfCheetah-v4 CIFAR100 "
+        "mistralai/Mixtral-8x7B-v0.1 AutoModelForSequenceClassification --lr 1e-5 -j4 --size 3x224x224 [1,2] "
+        "--device cuda:0 -b 0.0.0.0:{port} main:create_app() -k uvicorn.workers.UvicornWorker -p 8000 "
+        "runs/2027-01-02_12-30 runs/8f3a9c1b/x /tmp/tmpa8_d9x/out ../b ~/c . 'My Data/x.csv' données 'data/*.jpg' "
+        "trainer.max_epochs=3 --url https://example.org/v1/predict?n=2 s3://bucket/data/train.parquet "
+        "--batch-size={batch_size} OMP_NUM_THREADS=2 sh -c 'x --token $TOKEN --hf-token $(cat file) > out.txt'"
     )
     assert list(masked_command(shlex.split(line))) == shlex.split(line)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        (
+            "--smtp-pass lovely --pwd=lovely --sort-key length --pin 1234",
+            "--smtp-pass *** --pwd=*** --sort-key *** --pin ***",
+        ),
+        ("--auth ada:lovely -u ada:lovely --login ada lovely", "--auth *** -u *** --login *** ***"),
+        ("-p lovely -plovely9 db.pwd lovely smtp=ada:lovely@mail.org", "-p *** -p*** db.pwd *** smtp=***"),
+        ("--api-key-prod lovely --token-hub lovely --phrase 'a b'", "--api-key-prod *** --token-hub *** --phrase ***"),
+        ("-x hf_Qw3Er5Ty7Ui9Op1As eyJhbGci.eyJzdWIi.c2ln ABCD-1234-EFGH-5678", "-x *** *** ***"),
+        (
+            "--notify https://chat.invalid/hooks/T0/B0/q8Wm2Vb7RwP https://api.invalid/?code=q8Wm2Vb7",
+            "--notify *** ***",
+        ),
+        ("--words 'correct horse battery staple'", "--words ***"),
+        ("""--config '{"db": {"pw": "lovely"}}' --args a=1,pwd=lovely""", "--config *** --args ***"),
+        ("""sh -c 'run --pwd "a b" -x q8Wm2Vb7RwP > log'""", """sh -c 'run --pwd "***" -x *** > log'"""),
+        ("""python -c 'go("q8Wm2Vb7RwP", pwd="lovely")'""", """python -c 'go("***", pwd="***")'"""),
+    ],
+)
+def test_what_is_not_plainly_harmless_is_masked(line, masked):
+    command = masked_command(["run", *shlex.split(line)])
+    assert list(command[1:]) == shlex.split(masked) and masked_command(command) == command
+
+
+@pytest.mark.quick
+def test_a_random_token_is_masked_under_any_name_and_in_any_place():
+    draw = random.Random(0)
+    makers = [
+        lambda: "".join(draw.choices(string.ascii_letters + string.digits, k=32)),
+        lambda: "".join(draw.choices(string.ascii_lowercase + string.digits, k=20)),
+        lambda: draw.randbytes(8).hex(),
+        lambda: base64.b64encode(draw.randbytes(31)).decode(),
+        lambda: base64.urlsafe_b64encode(draw.randbytes(30)).decode(),
+        lambda: str(uuid.UUID(bytes=draw.randbytes(16))),
+    ]
+    for token in (make() for make in makers for _ in range(100)):
+        for form in ("--x={}", "{}", "a.b={}", "https://host/v1/{}", "https://host/?q={}", "a=1,b={}", '["{}"]'):
+            assert token[4:-4] not in masked_command(["run", form.format(token)])[1]
+
+
+@pytest.mark.quick
+def test_no_variable_of_the_shells_stands_in_for_a_masked_value():
+    command = masked_command(["run", "--pwd", "lovely", "--path", "a b c", "x y z", "--db-pass", "lovely"])
+    assert variables_in(command) == ["PWD_VALUE", "PATH_VALUE", "ARGUMENT_VALUE", "DB_PASS"]
 
 
 @pytest.mark.quick
@@ -70,10 +130,35 @@ def test_a_password_may_hold_a_slash_or_a_space():
     assert masked == ("env", "PGPASSWORD=***", "postgresql://ada:***@db/jobs")
 
 
-def test_a_masked_value_that_may_choose_the_work_is_not_resumed_across():
-    study = ["--trials", 1, *METRIC, "--", "sh", "-c", "echo cost: 1", "--obs-key"]
-    assert "Camera1" not in tune(*study, "Camera1").stdout
-    assert "cannot be resumed" in tune(*study, "Camera2", code=2).stderr
+@pytest.mark.parametrize(("option", "value"), [("--obs-key", "Camera"), ("--prompt", "Write a poem ")])
+def test_a_masked_value_that_may_choose_the_work_is_not_resumed_across(option, value):
+    study = ["--trials", 1, *METRIC, "--", "sh", "-c", "echo cost: 1", option]
+    assert value not in tune(*study, f"{value}1").stdout
+    assert "stored result" in tune(*study, f"{value}1").stdout
+    assert "cannot be resumed" in tune(*study, f"{value}2", code=2).stderr
+
+
+def test_values_under_unknown_names_are_in_no_file_and_are_named_once():
+    secrets = {"--smtp-pass": "lovelyday", "-z": "xq_Zk3Lm9Vb2RwP7", "--notify": "https://chat.invalid/T0/q8Wm2Vb7RwP"}
+    study = [*knob_study('echo "$@"; echo "${7##*/}"; echo "cost: $((10 - $1))"'), *itertools.chain(*secrets.items())]
+    done = tune("-v", *study)
+    shown = done.stdout + done.stderr
+    everything = "".join([shown, everything_in_files(), *every_export().values()])
+    assert [each for each in ("lovelyday", "Zk3Lm9", "q8Wm2V") if each in everything] == []
+    assert shown.count("Masked, since they may be secrets: the value of smtp-pass, the value of z, the") == 1
+    assert "stored result" in tune(*[str(word).replace("lovelyday", "renewed") for word in study]).stdout
+
+
+def test_the_files_that_travel_hold_no_command_and_verify_finds_it_in_the_study():
+    tune(*knob_study(), "--flavour", "vanilla")
+    for name in ("best.env", "launch.sh"):
+        assert not re.search("job.sh|vanilla", Path("studies/knob", name).read_text())
+    assert "sh job.sh '{knob}' --flavour vanilla" in tune("verify", "studies/knob/best.env").stdout
+    shutil.move("studies/knob/best.env", "moved.env")
+    assert "Verified" in tune("verify", "moved.env").stdout
+    shutil.rmtree("studies")
+    assert "Give the command after --" in tune("verify", "moved.env", code=2).stderr
+    assert "Verified" in tune("verify", "moved.env", "--", "sh", "job.sh", "{knob}").stdout
 
 
 def test_a_command_that_is_given_as_one_word_is_refused_without_its_secret():
@@ -163,3 +248,17 @@ def test_the_dashboard_shows_no_secret_of_an_earlier_study(earlier):
     assert "Faster: 1.80x" in shown and "--api-key" in shown
     assert_no_secret(shown, everything_in_files())
     assert "Faster: 1.80x" in tune(*STUDY).stdout
+
+
+def test_a_study_that_was_masked_by_name_alone_loses_the_rest_and_still_tells_its_work_apart():
+    def study(token, prompt):
+        return [*knob_study('echo "$@"; echo "cost: $((10 - $1))"'), "--db-pass", token, "--prompt", prompt]
+
+    # As the release of format 3 stored it.
+    release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]; import tuner.__main__"
+    subprocess.run([sys.executable, "-c", release, *study("lovelyday", "Write a poem")], check=True)
+    assert "lovelyday" in everything_in_files()
+    assert "cannot be resumed" in tune(*study("lovelyday", "Write a song"), code=2).stderr
+    assert "stored result" in tune(*study("lovelyday", "Write a poem")).stdout
+    assert "lovelyday" not in everything_in_files()
+    assert "cannot be resumed" in tune(*study("lovelyday", "Write a song"), code=2).stderr

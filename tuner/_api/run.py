@@ -15,7 +15,7 @@ from tuner._api.options import StudyOptions
 from tuner._api.process_state import libraries_quiet
 from tuner._api.work import read_work, space_for
 from tuner._core.errors import InputError, TuneError, from_os_error
-from tuner._core.secrets import masked_command
+from tuner._core.secrets import masked_names, masked_typed
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.study_files import write_files
@@ -152,7 +152,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment, typ
 
 def _masked(typed: Sequence[str], job: Job) -> list[str]:
     """Nothing is kept of a command line with a header, whose value is a secret whatever its name."""
-    return [] if job.headers else list(masked_command(typed))
+    return [] if job.headers else list(masked_typed(typed))
 
 
 def _announcements(setup: Setup, options: StudyOptions) -> Iterator[str]:
@@ -163,6 +163,8 @@ def _announcements(setup: Setup, options: StudyOptions) -> Iterator[str]:
     what = f"Tuning {scenario.describe()} on {space.context.hardware.describe()}. {how_long}"
     runs = 2 * expected_launches(options.trials or DEFAULT_TRIALS)
     yield from scenario.announcements(runs, what, runs_here=setup.cluster is None)
+    if masked := masked_names([*job.command, *(["--serve", job.serve] if job.serve else [])]):
+        yield f"Masked, since they may be secrets: {', '.join(masked)}. They are neither stored nor exported."
     names = ", ".join(name for name in job.inherited if name not in space.axes)
     if names and INHERITED in space.axes:
         yield f"The baseline keeps your {names}; the other trials run without. To keep one in all, fix it under [env]."

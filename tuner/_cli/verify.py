@@ -34,10 +34,10 @@ from tuner._study.thresholds import MOST_PAIRS
 @options.as_json
 @click.pass_obj
 def command(argv: tuple[str, ...], /, file: Path, wait: bool, as_json: bool, **given: Any) -> int:
-    """Check that FILE still applies and still pays on this host. It runs the workload that FILE names, or COMMAND."""
+    """Check that FILE still applies and still pays on this host. It runs the workload of FILE's study, or COMMAND."""
     say = notice if as_json else click.echo
     deployment = envfile.read(file)
-    recorded = recorded_in(deployment, WorkOptions(argv, **given))
+    recorded = recorded_in(deployment, file, WorkOptions(argv, **given))
     job = recorded.job
     scenario = scenario_of(job)
     interpreter = f", with {job.python}" if scenario.prepares_model else ""

@@ -1,100 +1,100 @@
-"""Finds keys, tokens and passwords in a command or a text, by the names that they are given under, and masks them."""
+"""Masks every value in a command that is not plainly harmless, and takes those values out of what a program prints."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 from urllib.parse import unquote
 
-MASK = "***"
+from tuner._core.harmless import is_harmless, is_readable, means_a_password, suggests_a_secret
+from tuner._core.named_secrets import MASK, Secret, is_sure, masked_word, named_secrets
+
 # Shorter text turns up in any log by chance.
 _SHORTEST_IN_A_LOG = 4
 _SHORTEST_VARIABLE = 8
-
-# These match the end of a name, whose words are in lower case and joined by dashes.
-_SURE = re.compile(
-    r"(password|passwd|passphrase|secret)(-\w+)*$|(^|-)(authorization|bearer)$|^token$"
-    r"|(^|-)(api|access|private|auth|license|hf|hub|wandb|openai|github|session|refresh|security)-?(key|token)s?$"
+# No longer value is a word, a path or a name, and judging one would take time.
+_LONGEST_VALUE = 4096
+_OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][A-Za-z_-]*|-[A-Za-z]{1,2}\d{1,4}")
+# What stands before a value within one word, as in --rate=1, rate=1 and -r1.
+_NAMED = re.compile(r"[-+~]{0,2}([A-Za-z_][\w.-]*)=(?!=|$)|-([A-Za-z])(?=.)")
+_INTERPRETER = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*")
+_ATOM = re.compile(
+    r"""(["'])(?P<quoted>(?:\\.|(?!\1)[^\\])*)\1|[^\s"';&|<>()`,]+(?:&\w+=[^\s"';&|<>()`,]*)*""", re.DOTALL
 )
-_DOUBTFUL = re.compile(r"(^|-)(key|\w*token|pass|password|secret|pwd|pw|auth|credentials?|sig|signature)$")
-# These say where a secret is or what it is like, and not what it is.
-_ABOUT_ONE = re.compile(r"-(file|path|dir|env|var|name|stdin|size|length|count)$")
-_SWITCH = re.compile(r"(no|use|with|enable|disable|skip)-")
-# Under a doubtful name, as in --sort-key length or --eos-token '</s>', no secret looks like this.
-_ORDINARY_VALUE = re.compile(r"[a-z_.:/-]{1,14}|[\d.-]{1,6}|<.*>|\[.*\]|[^\w*]{1,4}")
-_NAME = r"(?<![\w.-])(?P<name>[A-Za-z_][\w.-]*)"
-_QUOTED = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\])*)(?P=quote)"""
-_VALUE = rf"""(?:{_QUOTED}|(?P<plain>(?:(?!,[\w.-]+=)[^\s"'&;|])+))"""
-_WITHIN_A_WORD = tuple(
-    map(
-        re.compile,
-        (
-            r"(?<=://)(?P<name>)[^/\s:]*:(?!\d+[/?])(?P<plain>[^/\s]+|[^\s@]+)(?=@)",
-            r"(?:https?|rediss?)://(?P<name>)(?P<plain>[^/\s:@]+)(?=@)",
-            r"(?<![\w:/])(?P<name>)\w+:(?P<plain>[^/\s]+)(?=@(?:tcp|unix)\()",
-            # As in a shell's command, a query, a connection string, JSON and a header.
-            rf"(?<![\w-])--?(?P<name>[A-Za-z][\w.-]*)(?:=|[ \t]+(?!-)){_VALUE}",
-            rf"{_NAME}={_VALUE}",
-            rf"""{_NAME}["']\s*:\s*{_QUOTED}""",
-            rf"""(?:^|["'{{,]\s*){_NAME}:[ \t]+(?:(?i:bearer|basic|token|apikey) +)?(?P<plain>[^\s"',;}}]+)""",
-            r"""(?<![\w./-])(?P<name>[A-Z]\w*(?:-\w+)+|Authorization):(?:[A-Za-z]+ +)?(?P<plain>[^\s"']+)""",
-        ),
-    )
-)
-# Some programs take a setting as two words, such as db.password and its value.
-_OPTION = re.compile(r"--?[A-Za-z][\w.-]*|[A-Za-z][\w.]*[._](?i:key|token|password|secret)")
-_NEXT_ASSIGNMENT = re.compile(r",[\w.-]+=(?!=|$)|\Z")
-_ASSIGNMENT = re.compile(r"[-+]{0,2}([A-Za-z_][\w.-]*)=")
-_ANOTHER_OPTION = re.compile(r"--[A-Za-z][\w.-]*(=.*)?|-[A-Za-z]|--", re.DOTALL)
-# A placeholder or a shell's variable only says where the secret comes from.
-_REFERENCE = re.compile(r"\{\w+\}|\$[A-Z_][A-Z0-9_]*|\$\{\w+(:?\?)?\}|(\$\(|`)[a-z<].*|(?i:true|false|none)")
-
-
-class Secret(NamedTuple):
-    """Where one stands in its word, and the name that it is given under."""
-
-    start: int
-    end: int
-    name: str
+# These take a user's name and then the password.
+_TAKES_TWO = re.compile("(?i:auth|login|creds|credentials)$")
 
 
 def secrets_by_word(command: Sequence[str]) -> list[list[Secret]]:
-    found, before = [], ""
-    for word in command:
-        found.append(_secrets_in(word, before))
-        # An option such as --api-keys takes several words.
-        goes_on = _OPTION.fullmatch(before) and before.endswith("s") and _is_sure(before) and not word.startswith("-")
-        before = before if goes_on else word
+    """A value that its name gives away is masked alone, if the rest of its word is then harmless."""
+    found = []
+    for named, others in zip(named_secrets(command), _unproven(command)):
+        kept = [each for each in named if not any(o.start < each.end and each.start < o.end for o in others)]
+        found.append(sorted([*kept, *others]))
     return found
 
 
 def masked_command(command: Sequence[str]) -> tuple[str, ...]:
-    return tuple(map(_masked, command, secrets_by_word(command)))
+    return tuple(map(masked_word, command, secrets_by_word(command)))
+
+
+def masked_names(command: Sequence[str]) -> list[str]:
+    """What a user would call each masked value."""
+    names = [
+        f"the value of {each.name}" if each.name else f"argument {index}"
+        for index, own in enumerate(secrets_by_word(command))
+        for each in own
+    ]
+    return list(dict.fromkeys(names))
+
+
+def masked_by_name(words: Sequence[str]) -> tuple[str, ...]:
+    """For words whose meaning is known, such as tune's own options."""
+    return tuple(map(masked_word, words, named_secrets(words)))
+
+
+def masked_typed(typed: Sequence[str]) -> tuple[str, ...]:
+    """tune's own arguments, of which only a server's URL is the user's free text, and then the command."""
+    split = typed.index("--") if "--" in typed else len(typed)
+    own = [
+        masked_command([word])[0] if before == "--serve" or word.startswith("--serve=") else word
+        for before, word in zip(["", *typed], masked_by_name(typed[:split]))
+    ]
+    return (*own, *typed[split : split + 1], *masked_command(typed[split + 1 :]))
 
 
 def secrets_in(command: Sequence[str]) -> set[str]:
-    """Their values, also as a program decodes them from a URL."""
-    found = {word[each.start : each.end] for word, own in zip(command, secrets_by_word(command)) for each in own}
+    """Their values, also as a program decodes them from a URL, and the telling parts that it may take out of them."""
+    whole = {value for _, value in _values(command, _unproven(command))}
+    parts = {part for value in whole for part in _telling_parts(value)}
+    found = whole | parts | {value for _, value in _values(command, named_secrets(command))}
     return (found | set(map(unquote, found))) - {MASK}
 
 
 def doubtful_secrets_in(command: Sequence[str]) -> list[str]:
     """The masked values whose names, such as --obs-key, leave open whether they are secrets."""
-    words = zip(command, secrets_by_word(command))
-    return [word[each.start : each.end] for word, own in words for each in own if not _is_sure(each.name)]
+    return [value for name, value in _values(command, named_secrets(command)) if not is_sure(name)]
+
+
+def unproven_values_in(command: Sequence[str]) -> list[str]:
+    """The values that are masked only because they are not plainly harmless, without the secrets named within them."""
+    words = masked_by_name(command)
+    return [value for name, value in _values(words, _unproven(words)) if not means_a_password(name)]
 
 
 def holds_a_secret(name: str, value: str) -> bool:
     """Whether a variable is sure to hold one."""
-    word = f"{name}={value}"
-    found = secrets_by_word(["env", word])[1]
-    return any(_is_sure(each.name) for each in found) and len(value) >= _SHORTEST_VARIABLE
+    is_named = any(is_sure(each.name) for each in named_secrets(["env", f"{name}={value}"])[1])
+    is_password = means_a_password(name) and not is_harmless(name, value) and not value.startswith("/")
+    return (is_named or is_password) and len(value) >= _SHORTEST_VARIABLE
 
 
 def secrets_in_environment(variables: Mapping[str, str]) -> set[str]:
-    named = secrets_in([f"{name}={text}" for name, text in variables.items() if not text.startswith("/")])
-    return {text for text in named if len(text) >= _SHORTEST_VARIABLE}
+    words = [f"{name}={text}" for name, text in variables.items() if not text.startswith("/")]
+    found = {value for _, value in _values(words, named_secrets(words))}
+    found |= {text for name, text in variables.items() if means_a_password(name) and holds_a_secret(name, text)}
+    return {text for text in found | set(map(unquote, found)) if len(text) >= _SHORTEST_VARIABLE}
 
 
 def without_secrets(text: str, secrets: Collection[str]) -> str:
@@ -104,52 +104,73 @@ def without_secrets(text: str, secrets: Collection[str]) -> str:
     return text
 
 
-def _plain(name: str) -> str:
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return "-".join(words).lower().removesuffix("-value")
+def _telling_parts(value: str) -> Iterator[str]:
+    parts = re.findall(r"""[^\s"'/:@?&=,;{}]+""", value)
+    yield from (part for name, part in zip(["", *parts], parts) if not is_harmless(name, part))
+    if login := re.fullmatch(r"[\w.@-]+:([^/\s]+)", value):
+        yield login[1]
 
 
-def _is_sure(name: str) -> bool:
-    plain = _plain(name)
-    return bool(_SURE.search(plain)) and not (_ABOUT_ONE.search(plain) or _SWITCH.match(plain))
+def _values(words: Sequence[str], secrets: Sequence[Sequence[Secret]]) -> list[tuple[str, str]]:
+    return [(each.name, word[each.start : each.end]) for word, own in zip(words, secrets) for each in own]
 
 
-def _is_secret(name: str, value: str) -> bool:
-    if not value or _REFERENCE.fullmatch(value):
-        return False
-    return _is_sure(name) or bool(_DOUBTFUL.search(_plain(name)) and not _ORDINARY_VALUE.fullmatch(value))
+def _unproven(command: Sequence[str]) -> Iterator[list[Secret]]:
+    """For each word, what is not plainly harmless even once its named secrets are masked."""
+    has_interpreter = False
+    for index, (word, name, named) in enumerate(zip(command, _names_of(command), named_secrets(command))):
+        is_script = index == 0 or (has_interpreter and re.fullmatch("-[a-z]*c", command[index - 1]))
+        has_interpreter |= bool(_INTERPRETER.fullmatch(os.path.basename(word)))
+        if is_script and len(word) <= _LONGEST_VALUE and re.search(r"[\s;(]", word) and not is_harmless("", word):
+            yield list(_in_script(word, 0, len(word), named))
+        else:
+            yield list(_in_word(word, 0, len(word), name, named))
 
 
-def _secrets_in(word: str, before: str) -> list[Secret]:
-    if _OPTION.fullmatch(before) and not _ANOTHER_OPTION.fullmatch(word) and _is_secret(before, word):
-        return [Secret(0, len(word), before.lstrip("-"))]
-    found = list(_embedded(word))
-    # Otherwise it may begin a shell's command or a connection string, where a space ends the value.
-    is_one_value = " " not in word or word.startswith("-") or before == "env" or _ASSIGNMENT.match(before)
-    if is_one_value and (assignment := _ASSIGNMENT.match(word)):
-        end = next(_NEXT_ASSIGNMENT.finditer(word, assignment.end())).start()
-        if _is_secret(assignment[1], word[assignment.end() : end]):
-            found.append(Secret(assignment.end(), end, assignment[1]))
-    secrets: list[Secret] = []
-    for each in sorted(found, key=lambda each: (each.start, -each.end)):
-        if not secrets or each.start >= secrets[-1].end:
-            secrets.append(each)
-    return secrets
+def _names_of(words: Sequence[str]) -> Iterator[str]:
+    """For each word, the name that the words before it give it."""
+    name, is_first = "", False
+    for word in words:
+        yield name
+        is_setting = re.fullmatch(r"[\w.-]+=", word) or (not name and _is_dotted_setting(word))
+        if _OPTION.fullmatch(word) or is_setting:
+            name, is_first = word.strip("-="), True
+        elif is_first and _TAKES_TWO.search(name):
+            is_first = False
+        else:
+            name = ""
 
 
-def _embedded(word: str) -> Iterator[Secret]:
-    for pattern in _WITHIN_A_WORD:
-        at = 0
-        while found := pattern.search(word, at):
-            value = "plain" if found.groupdict().get("plain") is not None else "quoted"
-            name = found["name"] or "password"
-            if is_secret := _is_secret(name, found[value]):
-                yield Secret(*found.span(value), name)
-            # Another value may hold a secret of its own, as a URL does.
-            at = found.end() if is_secret else found.start(value)
+def _is_dotted_setting(word: str) -> bool:
+    """Some programs take a setting as two words, such as db.pwd and its value."""
+    return bool(re.fullmatch(r"\w+(\.\w+)+", word)) and suggests_a_secret(word.rpartition(".")[2])
 
 
-def _masked(word: str, secrets: Sequence[Secret]) -> str:
-    for each in reversed(secrets):
-        word = word[: each.start] + MASK + word[each.end :]
-    return word
+def _in_word(text: str, start: int, end: int, name: str, named: Sequence[Secret]) -> Iterator[Secret]:
+    word = text[start:end]
+    if word == "--" or (_OPTION.fullmatch(word) and is_readable(word)):
+        return
+    if (before := _NAMED.match(word)) and is_readable(before[1] or before[2]) and not _is_value_of(name, word):
+        name, start = before[1] or before[2], start + before.end()
+    inside = [Secret(x.start - start, x.end - start, x.name) for x in named if start <= x.start and x.end <= end]
+    if any(each.start <= start and end <= each.end for each in named):
+        return
+    value = masked_word(text[start:end], inside)
+    if value == MASK or len(value) > _LONGEST_VALUE or not is_harmless(name, value):
+        yield Secret(start, end, name)
+
+
+def _is_value_of(name: str, word: str) -> bool:
+    """A password may look like an assignment."""
+    return suggests_a_secret(name) and not word.startswith("--")
+
+
+def _in_script(text: str, start: int, end: int, named: Sequence[Secret]) -> Iterator[Secret]:
+    atoms = list(_ATOM.finditer(text, start, end))
+    for atom, name in zip(atoms, _names_of([each[0] for each in atoms])):
+        if atom["quoted"] is None:
+            yield from _in_word(text, atom.start(), atom.start() + len(atom[0].rstrip(":")), name, named)
+        elif suggests_a_secret(name) or not re.search(r"\s", atom["quoted"]):
+            yield from _in_word(text, *atom.span("quoted"), name, named)
+        else:
+            yield from _in_script(text, *atom.span("quoted"), named)

@@ -4,10 +4,17 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 
+from tuner._core.harmless import suggests_a_secret
 from tuner._core.secrets import secrets_by_word
 
 # A word's pieces: its text, and between two pieces of text the name of a variable.
 Pieces = list[str]
+
+
+def _variable_for(option: str) -> str:
+    """A shell has its own PWD, PATH and USER, which must never stand in for a value that was not given."""
+    name = re.sub(r"\W+", "_", option, flags=re.ASCII).strip("_").upper() or "ARGUMENT"
+    return name if suggests_a_secret(option) and name not in ("PWD", "P") else f"{name}_VALUE"
 
 
 def _in_pieces(command: Sequence[str]) -> list[Pieces]:
@@ -16,7 +23,7 @@ def _in_pieces(command: Sequence[str]) -> list[Pieces]:
     for word, secrets in zip(command, secrets_by_word(command), strict=True):
         pieces, at = [], 0
         for secret in secrets:
-            name = re.sub(r"\W+", "_", secret.name, flags=re.ASCII).strip("_").upper()
+            name = _variable_for(secret.name)
             taken.append(name)
             pieces += [word[at : secret.start], name if taken.count(name) == 1 else f"{name}_{taken.count(name)}"]
             at = secret.end

@@ -5,11 +5,13 @@ import shlex
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from tuner._core.errors import InputError, TuneError
-from tuner._core.secrets import MASK
+from tuner._core.named_secrets import MASK
+from tuner._deploy.command_file import read_command
 from tuner._deploy.deployment import BATCH
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.run import libraries_here
@@ -18,11 +20,13 @@ from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.servers.address import parse_headers
+from tuner._measure.user_program import UserProgram
 from tuner._measure.work_options import WorkOptions
 from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
+from tuner._storage.files import study_folder
 from tuner._study.confirm import NotConfirmed, confirm, is_gain
 from tuner._study.experiment import Experiment, stopped_by
 from tuner._study.holding import held
@@ -51,7 +55,7 @@ class Verification:
     problem: str | None
 
 
-def recorded_in(deployment: Deployment, given: WorkOptions) -> Recorded:
+def recorded_in(deployment: Deployment, file: Path, given: WorkOptions) -> Recorded:
     """With paths that this host lacks replaced by its own, and with the given command as the workload if there is one.
 
     What the study was allowed to write to and to reach is never taken from the file.
@@ -63,13 +67,13 @@ def recorded_in(deployment: Deployment, given: WorkOptions) -> Recorded:
         raise InputError(
             "the file has no whole '# tune.record:' line, which names its workload.\nExport it again."
         ) from error
-    job = recorded.job
+    job = recorded.job if command else _with_its_command(recorded.job, str(deployment.record.get("study")), file)
     sent = set(map(str.lower, parse_headers(headers)))
     if missing := [name for name in job.headers if name.lower() not in sent]:
         raise InputError(f"the study sent the header {missing[0]}, whose value is never stored. Give it with --header.")
     if not command and variables_in(job.command) and MASK in shlex.join(job.command):
         raise InputError(
-            "the study's command has a secret, which is never stored. Give the whole command after --:\n"
+            "the study's command has a masked value, which is never stored. Give the whole command after --:\n"
             f"{for_a_shell(job.command)}"
         )
     if given.serve and not job.serve:
@@ -88,6 +92,18 @@ def recorded_in(deployment: Deployment, given: WorkOptions) -> Recorded:
     if command or given.serve:
         job = scenario_of(job).with_command(command or job.command)
     return replace(recorded, job=job)
+
+
+def _with_its_command(job: Job, study: str, file: Path) -> Job:
+    """The env file of an earlier release holds the command itself."""
+    if job.command or not isinstance(scenario_of(job), UserProgram):
+        return job
+    if command := read_command(study, (file.parent, job.folder / study_folder(study), study_folder(study))):
+        return replace(job, command=command)
+    raise InputError(
+        f"the file holds no command, and its study, {study}, is not beside it.\n"
+        f"Give the command after --, as in: tune verify {shlex.quote(str(file))} -- python your_script.py"
+    )
 
 
 def host_for(deployment: Deployment, host: Host) -> Host:

@@ -1,4 +1,4 @@
-"""Takes the secrets out of a study that an earlier release stored with its whole command."""
+"""Takes the secrets out of a study whose command an earlier release stored with less masked."""
 
 import contextlib
 import json
@@ -13,10 +13,12 @@ import optuna
 from pydantic import TypeAdapter
 from sqlalchemy import Engine, text
 
-from tuner._core.secrets import MASK, masked_command, without_secrets
+from tuner._core.named_secrets import MASK
+from tuner._core.secrets import masked_command, masked_typed, without_secrets
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._storage.files import write_atomically
+from tuner._storage.identity import of_unproven_values
 
 # The keys of the records whose values may repeat what a program printed.
 _FREE_TEXT = ("detail", "text", "reason", "log", "failure", "warnings")
@@ -39,9 +41,12 @@ class EarlierSecrets:
         if not self.values or not self._job:
             return record
         if isinstance(record, dict):
-            return {name: self.masked(value, name) for name, value in record.items()}
+            # An identity must go on telling the values apart that it showed until now.
+            digests = of_unproven_values(self._job) if "workload" in record else {}
+            return digests | {name: self.masked(value, name) for name, value in record.items()}
         if isinstance(record, list):
-            return list(masked_command(record)) if key == "command" else [self.masked(each, key) for each in record]
+            mask = {"command": masked_command, "tune:typed": masked_typed}.get(key)
+            return list(mask(record)) if mask else [self.masked(each, key) for each in record]
         if not isinstance(record, str):
             return record
         if key == "workload":
@@ -92,6 +97,7 @@ class EarlierSecrets:
             if mark and not start:
                 line = f"{mark}{json.dumps(self.masked(json.loads(record)), separators=(',', ':'))}\n"
             elif line.startswith("# Study "):
-                line = without_secrets(line, self.values)
+                # The command in it may be cut off within a secret.
+                line = f"{line.partition(': ')[0]}\n"
             lines.append(line)
         return "".join(lines)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 from pathlib import Path
 
-from tuner._core.secrets import doubtful_secrets_in
+from tuner._core.secrets import doubtful_secrets_in, unproven_values_in
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
@@ -14,6 +14,7 @@ from tuner._space.space import Space
 from tuner._space.values import describe, render
 
 MASKED_VALUES = "digest of the masked values"
+_UNPROVEN_VALUES = "digest of the other masked values"
 
 
 def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str, str]:
@@ -23,7 +24,8 @@ def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str,
         **host.identity(),
         "workload": scenario.describe(),
         **_digests(scenario),
-        **_of_masked_values(job),
+        **_digest(MASKED_VALUES, doubtful_secrets_in(job.command)),
+        **of_unproven_values(job),
         "objective": job.objective,
         "tolerance": render(job.tolerance),
         "data-parallel": render(job.data_parallel),
@@ -36,10 +38,13 @@ def identity_of(job: Job, host: Host, space: Space, limits: Limits) -> dict[str,
     }
 
 
-def _of_masked_values(job: Job) -> dict[str, str]:
+def of_unproven_values(job: Job) -> dict[str, str]:
+    return _digest(_UNPROVEN_VALUES, [*unproven_values_in(job.command), *unproven_values_in([job.serve or ""])])
+
+
+def _digest(key: str, values: list[str]) -> dict[str, str]:
     """A value that only may be a secret can also choose the work. The digest is too short to give it away."""
-    values = doubtful_secrets_in(job.command)
-    return {MASKED_VALUES: hashlib.sha256(repr(values).encode()).hexdigest()[:3]} if values else {}
+    return {key: hashlib.sha256(repr(values).encode()).hexdigest()[:3]} if values else {}
 
 
 def _digests(scenario: Scenario) -> dict[str, str]:

@@ -16,7 +16,7 @@ from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 from tuner._core.errors import UPGRADE, InputError, TuneError, unknown
-from tuner._core.secrets import without_secrets
+from tuner._core.secrets import masked_typed, without_secrets
 from tuner._host.host import differences
 from tuner._host.sysfs import read
 from tuner._measure.interface import Watch
@@ -265,7 +265,7 @@ class Store:
         self._set("tune:pairs", _PAIRS.dump_python(pairs, mode="json"))
 
     def result(self) -> Result | None:
-        stored, typed = self._records().get("tune:result"), tuple(self._records().get("tune:typed", ()))
+        stored, typed = self._records().get("tune:result"), masked_typed(self._records().get("tune:typed", ()))
         if stored is None:
             return None
         # After a Rename, the earlier command line would begin a new study.

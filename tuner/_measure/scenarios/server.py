@@ -7,6 +7,7 @@ from typing import Any
 
 from tuner._core.errors import InputError
 from tuner._core.objectives import REQUEST_RATE, Objective
+from tuner._core.secrets import masked_by_name
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.pairing.runner import Work
@@ -89,7 +90,7 @@ class ServerScenario(UserProgram):
         return "The server will be started many times and sent thousands of requests."
 
     def _modules(self) -> list[str]:
-        return [found[1] for word in self.job.for_storing().command if (found := _APPLICATION.fullmatch(word))]
+        return [found[1] for word in masked_by_name(self.job.command) if (found := _APPLICATION.fullmatch(word))]
 
 
 SCENARIO = ServerScenario
