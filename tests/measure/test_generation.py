@@ -1,7 +1,6 @@
 """Text generation, and factories with a call of their own, on tiny models of transformers' real classes."""
 
 import os
-import subprocess
 import sys
 
 import pytest
@@ -53,38 +52,6 @@ def test_tokens_are_counted_and_packed_fp32_gives_the_same_text(model):
     assert applied(measured)["backend"] == "packed" and sample.same_text and sample.error < 1e-3
     assert sample.unit == "token" and sample.first_token > 0
     assert sample.throughput * sample.p50 == pytest.approx(2 * 4, rel=0.5)
-
-
-@pytest.mark.slow
-def test_a_static_cache_is_seen_to_be_compiled():
-    job = factory(f"Workload({DECODER}, {{'input_ids': torch.tensor([[5, 6, 7]])}})")
-    seen = applied(measure(job, "backend=compile", "static_cache=true"))
-    assert (seen["backend"], seen["cache"]) == ("compile", "static")
-
-
-def test_the_static_cache_raises_no_warning_and_gives_way_to_the_programs_own():
-    write(
-        "ask.py",
-        f"""
-import inspect, warnings, torch, transformers
-from tuner._runtime.fast_path import static_cache
-
-model, tokens = {DECODER}.eval(), torch.tensor([[5, 6, 7]])
-plain = model.generate(tokens, max_new_tokens=4)
-static_cache.enable()
-warnings.simplefilter("error", FutureWarning)
-name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-own = transformers.DynamicCache()
-assert model.generate(tokens, max_new_tokens=4, **{{name: own}}).equal(plain)
-assert own.get_seq_length() and not static_cache.was_used
-assert model.generate(tokens, max_new_tokens=4).equal(plain) and static_cache.was_used
-model.generation_config.max_new_tokens, model.generation_config.eos_token_id = 4, None
-assert model.generate(tokens, max_length=140, max_new_tokens=None).shape == (1, 140)
-assert model.generate(tokens[:, :0], inputs_embeds=torch.randn(1, 200, 32), max_new_tokens=4).shape == (1, 4)
-""",
-    )
-    done = subprocess.run([sys.executable, "ask.py"], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("shift", "same_text"), [(0.001, True), (0.004, False), (3.0, None)])

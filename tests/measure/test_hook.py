@@ -55,28 +55,11 @@ def infers(setup="", call="model(torch.randn(8, 64))", **fields):
 
 
 def test_training_with_several_models_takes_every_setting_and_keeps_its_losses():
-    sets = "dtype=bf16", "channels_last=true", "fused_optimizer=true", "flush_denormal=true", "loader_workers=1"
+    sets = "dtype=bf16", "channels_last=true", "fused_optimizer=true", "flush_denormal=true"
     measurement = measure(program(TRAINS.format(setup="")), *sets)
     assert applied(measurement).items() >= {"dtype": "bf16", "optimizer": "fused", "denormals": "flushed"}.items()
     assert 0 < measurement.sample.error < 0.01
-    survey = replace(measurement.sample.survey, loading_share=None)
-    assert survey == ModelSurvey(True, False, True, True, False, False, [0])
-
-
-@pytest.mark.parametrize(("loading", "working"), [(0.03, 0.09), (0.09, 0.03)])
-def test_the_survey_tells_how_long_a_program_waits_for_its_batches(loading, working):
-    job = program(f"""
-def collate(rows):
-    time.sleep({loading})
-    return torch.stack(rows)
-
-model = nn.Sequential(nn.Linear(8, 8)).eval()
-with torch.no_grad():
-    for x in torch.utils.data.DataLoader(torch.randn(9999, 8), 2, collate_fn=collate):
-        model(x)
-        time.sleep({working})
-""")
-    assert measure(job).sample.survey.loading_share == pytest.approx(loading / (loading + working), abs=0.15)
+    assert measurement.sample.survey == ModelSurvey(True, False, True, True, False, False)
 
 
 @pytest.mark.parametrize(
@@ -148,19 +131,6 @@ model = Writer(*model).eval()"""
     assert measure(infers(setup, "model.generate(torch.randn(8, 64))"), "dtype=bf16").sample.same_text is not None
 
 
-def test_workers_that_would_change_the_inputs_fail_the_trial():
-    setup = """class Noisy(torch.utils.data.TensorDataset):
-    def __getitem__(self, index):
-        return torch.randn(3, 8, 8), torch.ones(2)
-data = Noisy(*data.tensors)"""
-    assert "draws random numbers" in measure(program(TRAINS.format(setup=setup)), "loader_workers=1").log
-
-
-def test_a_data_set_that_holds_an_open_file_keeps_its_workers():
-    measurement = measure(program(TRAINS.format(setup="data.file = open(__file__)")), "loader_workers=1")
-    assert measurement.failure.cause == "mismatch" and "keeps its own number of workers" in measurement.log
-
-
 def test_a_program_that_never_repeats_itself_is_said_not_to_be_compared():
     measurement = measure(infers("torch.seed()"), "backend=packed")
     assert applied(measurement) and measurement.sample.error is None
@@ -228,11 +198,10 @@ def test_a_fixed_value_is_fixed_in_the_recipe_too():
 
 @pytest.mark.quick
 def test_no_trial_goes_to_what_the_program_cannot_use():
-    space = script_space().after(ModelSurvey(False, False, True, is_frozen=False, loader_workers=[2]))
+    space = script_space().after(ModelSurvey(False, False, True, is_frozen=False))
     near = list(Candidates(space, 0).neighbours(space.baseline))
     assert {each["backend"] for each in near} <= {"eager", "ipex", "compile"}
-    assert {each.get("loader_workers") for each in near} == {None, 0, 1, 4}
-    assert space.plan(space.baseline | {"loader_workers": 0}).env == {"TUNE_LOADER_WORKERS": "0"}
+    assert "loader_workers" not in space.axes
     assert space.baseline_plan.env == {} and not space.baseline_plan.hooked
 
 

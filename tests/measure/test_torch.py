@@ -41,7 +41,7 @@ def test_a_training_study_with_ipex():
 
 def test_an_inference_study_on_an_interpreter_that_holds_only_torch():
     python = os.environ.get("TUNE_TEST_STOCK_PYTHON") or pytest.skip("make test sets up the interpreter")
-    write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'traced'")
+    write("s.toml", "[settings]\ndtype = 'int8'\nbackend = 'openvino'")
     result = tune_json("--target", "infer", "--workload", "mlp", "--python", python, "--space", "s.toml", *BRIEFLY)
     check_report()
     assert any("IPEX was not tried" in warning for warning in result["warnings"])
@@ -90,7 +90,7 @@ def test_a_library_that_does_not_load_fails_the_trial():
 
 
 def test_the_accuracy_gate_stops_a_dtype_past_the_tolerance():
-    assert measure(workload("mlp", tolerance=1e-5), "dtype=int8").failure.cause == "accuracy"
+    assert measure(workload("mlp", tolerance=1e-5), "dtype=int8", "backend=openvino").failure.cause == "accuracy"
 
 
 def test_a_factory_with_its_own_accuracy_and_a_loss_that_is_nan():
@@ -155,7 +155,7 @@ def test_workloads_run(name, target):
 def test_the_gate_on_real_weights():
     job = workload("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert applied(measure(job, "dtype=bf16", "backend=traced"))["error against fp32"] != "0.00%"
-    assert measure(replace(job, tolerance=0.001), "dtype=int8").failure.cause == "accuracy"
+    assert measure(replace(job, tolerance=0.001), "dtype=int8", "backend=openvino").failure.cause == "accuracy"
 
 
 @pytest.mark.slow

@@ -21,7 +21,6 @@ from tuner._study.sampling.candidates import Candidates
 from tuner._study.sampling.history import History, Observation
 from tuner._study.sampling.known_slow import KnownSlow
 from tuner._study.sampling.uncompiled import Uncompiled
-from tuner._worker.facts import ModelSurvey
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[4]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
@@ -68,18 +67,6 @@ def test_fp16_is_out_on_every_backend_once_it_was_many_times_slower(slowdown, is
     in_fp16 = space.start | {"dtype": "fp16"}
     is_slow = KnownSlow(space, [Observation(0, space.start, 0), Observation(1, in_fp16, math.log(slowdown))])
     assert is_slow(in_fp16 | {"backend": "compile"}) == is_out and not is_slow(space.start | {"dtype": "bf16"})
-
-
-@pytest.mark.parametrize(
-    ("share", "workers", "gain", "is_out"),
-    [(0.02, 0, 1, True), (0.02, 0, 2, False), (0.2, 0, 1, False), (0.02, 2, 1, False), (None, 0, 1, False)],
-)
-def test_loader_workers_get_no_trial_while_loading_is_too_quick_to_matter(share, workers, gain, is_out):
-    space = narrow(built_in_space("script"), Context(amx_xeon(), EVERYTHING, hooked=True), {})
-    space = space.after(ModelSurvey(True, False, True, loader_workers=[workers], loading_share=share))
-    best = space.vary(space.baseline, "allocator", "tcmalloc")
-    is_slow = KnownSlow(space, [Observation(0, space.baseline, 0), Observation(1, best, -math.log(gain))])
-    assert is_slow(space.vary(best, "loader_workers", 1)) == is_out and not is_slow(best)
 
 
 @pytest.mark.parametrize(("one_thread", "launches"), [(2, 1), (6, 2)])

@@ -22,7 +22,7 @@ from tuner._worker.facts import FastPath, ModelSurvey
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
 ZEN = machine([[2]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq avx512_vnni avx512_bf16")
-SURVEY = ModelSurvey(False, False, False, is_frozen=True, loader_workers=[])
+SURVEY = ModelSurvey(False, False, False, is_frozen=True)
 GAINS = {"packed": 1.1, "openvino": 1.8, "onnxruntime": 0.7, "compile": 2.0}
 
 

@@ -13,7 +13,7 @@ from tuner._runtime.backends import BACKENDS
 from tuner._runtime.fast_path.audit import Audit
 
 SETTINGS = {name: {"backend": name, "channels_last": True} for name in BACKENDS}
-SETTINGS |= {"bf16": {"dtype": "bf16"}, "int8": {"dtype": "int8"}}
+SETTINGS |= {"bf16": {"dtype": "bf16"}}
 # A backend that converts or compiles takes seconds for each model, and again for each change to it.
 SLOW = [name for name, backend in BACKENDS.items() if backend.own_runtime or backend.compiles]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.worker.support import Images, Text, has_bf16, mlp, text
+from tests.worker.support import Images, Text, has_bf16, mlp, require, text
 from tuner import Workload
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.interface import Backend
@@ -145,6 +145,8 @@ def test_the_math_mode_is_gated_under_either_name(prefix, monkeypatch):
 
 
 def test_int8_is_not_judged_on_what_it_was_calibrated_on(monkeypatch):
+    require("openvino")
+    monkeypatch.setenv("TUNE_BACKEND", "openvino")
     monkeypatch.setenv("TUNE_DTYPE", "int8")
     narrow = list(torch.randn(4, 64, 16))
     assert infer(mlp(), torch.randn(64, 16), narrow) < 0.05

@@ -147,7 +147,7 @@ def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path():
 
     model, x = Custom(noting).eval(), torch.randn(8, 16)
     model.scale = None
-    context = fast(model, x, backend="eager", dtype="int8", tolerance=0.1)
+    context = fast(model, x, backend="openvino", dtype="int8", tolerance=0.1)
     assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and model.scale == 2
     model(x)
     assert observed(context, lambda: model(x)).dtype == "int8" and context.refusals == []
@@ -346,7 +346,7 @@ def test_denormals_are_flushed_in_threads_that_were_there_before():
     assert seen == [False, False, True, True]
 
 
-@pytest.mark.parametrize("options", [{"channels_last": True}, {"backend": "packed"}, {"dtype": "int8"}], ids=str)
+@pytest.mark.parametrize("options", [{"channels_last": True}, {"backend": "packed"}], ids=str)
 def test_generation_with_left_padding(options):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=64, bos_token_id=0, eos_token_id=0)
@@ -355,11 +355,7 @@ def test_generation_with_left_padding(options):
     generate = partial(model.generate, **batch, max_new_tokens=6, do_sample=False, pad_token_id=0)
     want = generate()
     context = fast(model, **options)
-    got = generate()
-    if "dtype" in options:
-        assert observed(context, generate).int8_share == 1
-    else:
-        assert got.equal(want) and context.refusals == []
+    assert generate().equal(want) and context.uses and context.refusals == []
 
 
 def test_pythons_random_numbers_are_neither_frozen_nor_used_up():
@@ -474,3 +470,11 @@ def test_a_write_through_a_method_that_another_library_has_replaced_is_noticed(m
     monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: torch._C.TensorBase.numpy(tensor))
     model[0].weight.detach().numpy()[0] += 5
     torch.testing.assert_close(model(x), copy.deepcopy(model)(x))
+
+
+@pytest.mark.parametrize("backend", ["eager", "traced"])
+def test_int8_on_a_backend_that_once_had_it_runs_the_original_and_says_so(backend, capsys):
+    model, x = mlp().eval(), torch.randn(8, 16)
+    want = model(x)
+    fast(model, x, backend=backend, dtype="int8")
+    assert model(x).equal(want) and "int8 needs the backend openvino" in capsys.readouterr().err

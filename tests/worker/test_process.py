@@ -73,7 +73,7 @@ print(json.dumps([len(drawn), in_order, faults[:3], uses(model) > 0]))
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype"), [("openvino", "fp32"), ("compile", "fp32"), ("traced", "int8"), ("ipex_traced", "fp32")]
+    ("backend", "dtype"), [("openvino", "fp32"), ("compile", "fp32"), ("traced", "fp32"), ("ipex_traced", "fp32")]
 )
 def test_another_thread_draws_logs_and_computes_as_ever_while_a_model_is_prepared(backend, dtype):
     (rounds, in_order, faults, was_fast), said = result(start(THREADS, TUNE_BACKEND=backend, TUNE_DTYPE=dtype))

@@ -17,7 +17,8 @@ EXPECTS_APPLY = "TUNE_EXPECTS_APPLY"
 SHARE_PORT = "TUNE_SHARE_PORT"
 # The same in all instances of one launch. Only those may share a port.
 LAUNCH = "TUNE_LAUNCH"
-LOADER_WORKERS = "TUNE_LOADER_WORKERS"
+# The env files of earlier releases may hold these.
+RETIRED = ("TUNE_LOADER_WORKERS", "TUNE_STATIC_CACHE")
 # Names the folder of the int8 models that were judged by their task.
 INT8_MODELS = "TUNE_INT8_MODELS"
 MODEL_VARIABLES = (
@@ -26,7 +27,6 @@ MODEL_VARIABLES = (
     "TUNE_CHANNELS_LAST",
     "TUNE_FUSED_OPTIMIZER",
     "TUNE_FLUSH_DENORMAL",
-    "TUNE_STATIC_CACHE",
     "TUNE_SKIP_PADDING",
 )
 _SWITCH = ("false", "true")
@@ -39,7 +39,6 @@ class ModelOptions:
     channels_last: bool = False
     fused_optimizer: bool = False
     flush_denormal: bool = False
-    static_cache: bool = False
     skip_padding: bool = False
     # fp32 was asked for by name, so linear layers whose weights have 16 bits compute in it too.
     widens: bool = False
@@ -58,7 +57,6 @@ class ModelOptions:
             channels_last=choice("TUNE_CHANNELS_LAST", _SWITCH) == "true",
             fused_optimizer=choice("TUNE_FUSED_OPTIMIZER", _SWITCH) == "true",
             flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
-            static_cache=choice("TUNE_STATIC_CACHE", _SWITCH) == "true",
             skip_padding=choice("TUNE_SKIP_PADDING", _SWITCH) == "true",
             widens=variables.get("TUNE_DTYPE", "").lower() == "fp32",
         )

@@ -17,6 +17,9 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
     left_out: list[LeftOut] = []
     for name, entry in spec.entries.items():
         values = _expanded(name, entry, context)
+        if entry.kind == "settings" and (reason := CATALOG[name].retired(context)):
+            left_out += [LeftOut(name, tuple(values), reason)] if entry.explicit else []
+            continue
         reasons = [(value, _reason_against(name, value, entry, spec, context)) for value in values]
         usable = tuple(value for value, reason in reasons if not reason)
         for reason in dict.fromkeys(reason for _, reason in reasons if reason):
@@ -32,6 +35,8 @@ def narrow(spec: SpaceSpec, context: Context, inherited: Mapping[str, str]) -> S
         baseline.setdefault("batch_size", context.batch_size)
     for name, value in spec.baseline.items():
         built_in = name not in axes or axes[name].kind == "settings"
+        if built_in and CATALOG[name].retired(context):
+            continue
         if built_in and value != CATALOG[name].default and (obstacle := CATALOG[name].obstacle(value, context)):
             raise InputError(f"[baseline] {name}={render(value)} cannot be used here: {obstacle}.")
         baseline[name] = value
@@ -114,8 +119,6 @@ def _baseline_value(axis: Axis, context: Context, inherited: Mapping[str, str]) 
     default = CATALOG[axis.name].default
     # A placeholder needs a value in the baseline too.
     in_command = axis.name in placeholders_in(context.command)
-    if context.hooked and CATALOG[axis.name].program_decides and not in_command:
-        return None
     return axis.values[0] if in_command and default not in set(axis.values) - {None} else default
 
 

@@ -17,7 +17,6 @@ from tuner._space.values import Settings
 
 _SHAPE_COMPILED_CODE = (
     "TUNE_DTYPE",
-    "TUNE_STATIC_CACHE",
     "TUNE_SKIP_PADDING",
     "OMP_NUM_THREADS",
     "ATEN_CPU_CAPABILITY",

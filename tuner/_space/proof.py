@@ -57,7 +57,6 @@ class Proof(Evidence):
             "time on the fast path": f"{fast.share:.0%}" if fast and fast.share is not None else None,
             "layers in int8": f"{fast.int8_share:.0%}" if fast and fast.int8_share else None,
             "optimizer": "fused" if fast and fast.fused_optimizer else None,
-            "cache": "static" if fast and fast.static_cache else None,
             "padding": "skipped" if fast and fast.skip_padding else None,
             "denormals": "flushed" if fast and fast.flush_denormal else None,
             "error against fp32": None if self.work.accuracy_error is None else f"{self.work.accuracy_error:.2%}",

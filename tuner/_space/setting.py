@@ -63,8 +63,8 @@ class Setting:
     needs: str | None = None
     # In an unedited program, the start-up hook applies it.
     by_hook: bool = False
-    # Such a program has a value of its own, so even `default` is a change.
-    program_decides: bool = False
+    # Why nothing applies it here any more. Stored studies, space files and env files may still name it.
+    retired: Callable[[Context], str | None] = _none
 
     def variables(self, value: Value) -> dict[str, str]:
         if value == self.default:

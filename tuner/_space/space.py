@@ -158,7 +158,9 @@ class Space:
         for setting in built_in:
             if settings[setting.name] != setting.default and setting.moot(settings):
                 settings[setting.name] = setting.default
-        for setting in built_in:
+        in_command = placeholders_in(self.context.command)
+        # What a command applies by itself need not suit the hook.
+        for setting in (each for each in built_in if not (each.by_hook and each.name in in_command)):
             if settings[setting.name] != setting.default and (reason := setting.conflict(settings)):
                 raise Unfit(f"{setting.name}={render(settings[setting.name])}: {reason}.")
         return {name: value for name, value in settings.items() if value is not None or not self.setting(name)}
@@ -245,8 +247,6 @@ class Space:
     def _variables(self, setting: Setting, value: Value) -> dict[str, str]:
         if setting.name == "dtype" and self.own_dtype != setting.default:
             return {} if value == self.own_dtype else {"TUNE_DTYPE": render(value)}
-        if self.context.hooked and setting.program_decides and setting.variable:
-            return {} if value is None else {setting.variable: render(value)}
         return setting.variables(value)
 
     def _layout(self, settings: Settings) -> Layout:

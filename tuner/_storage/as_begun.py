@@ -24,6 +24,13 @@ def as_begun(space: Space, identity: dict[str, str] | None, named: Collection[st
         elif f"space {name}" in identity:
             axes[name] = replace(axis, values=_listed_values(space, axis, identity[f"space {name}"].split(",")))
     baseline = {name: value for name, value in space.baseline.items() if name in axes or name not in space.axes}
+    for name, setting in CATALOG.items():
+        if setting.retired(space.context) and (listed := identity.get(f"space {name}")) and name not in axes:
+            values = tuple(None if text == render(None) else setting.parse(text) for text in listed.split(","))
+            values = tuple(sorted(values, key=lambda value: (value is not None, value != setting.default)))
+            axes[name] = Axis(name, "settings", values, explicit=False, held=True)
+            if f" {name}=" in f" {identity['baseline']}":
+                baseline[name] = setting.default
     if f"space {INHERITED}" in identity and INHERITED not in axes:
         axes[INHERITED], baseline[INHERITED] = Axis(INHERITED, "settings", ("cleared",), fixed=True), "kept"
     return replace(space, axes=axes, baseline=baseline)

@@ -195,8 +195,8 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
 
 
 def _for_int8(space: Space) -> Value:
-    """The backend that can judge int8 by its task, if there is one. The others must meet the tolerance."""
-    able = (name for name in _values(space, "backend") if backend_in({"backend": name}).keeps_int8)
+    """The backend that runs it, if there is one."""
+    able = (name for name in _values(space, "backend") if "int8" in backend_in({"backend": name}).dtypes)
     return next(able, space.start.get("backend"))
 
 

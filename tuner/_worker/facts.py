@@ -23,8 +23,6 @@ class WorkFacts(Message):
     overrides: list[str] = field(default_factory=list)
     accuracy_error: float | None = None
     weights_checksum: float | None = None
-    # The most that one of a program's DataLoaders started.
-    loader_workers: int | None = None
     unit: str = "sample"
     generation: Generated | None = None
 
@@ -51,7 +49,6 @@ class FastPath(Message):
     tolerance: float
     # Why some calls ran the original.
     refusal: str | None
-    static_cache: bool = False
     skip_padding: bool = False
     # Of int8 with the original, where it was judged by its task.
     agreement: Agreement | None = None
@@ -75,10 +72,6 @@ class ModelSurvey(Message):
     # Whether it runs in eval mode without gradients, and never trains.
     is_frozen: bool | None = None
     autocasts: bool = False
-    # The counts that those DataLoaders have which can be given another.
-    loader_workers: list[int] | None = None
-    # Of its time, how much it waits for them.
-    loading_share: float | None = None
     # What it computes in, by its weights or its autocast.
     dtype: str = "fp32"
     generates: bool = False

@@ -11,7 +11,6 @@ import torch
 from tuner._runtime.backends.interface import Observed, Operator
 from tuner._runtime.backends.support import cache, denormals
 from tuner._runtime.backends.support.layers import REDUCED
-from tuner._runtime.fast_path import static_cache
 from tuner._worker.contexts import CONTEXTS
 from tuner._worker.facts import FastPath
 
@@ -77,7 +76,6 @@ class Observation:
             first_prepare_seconds=first_seconds,
             tolerance=max(context.tolerance.limit for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
-            static_cache=static_cache.was_used,
             skip_padding=any(context.skipped_padding for context in contexts),
             is_widened=any(context.is_widened for context in contexts),
             agreement=next((context.agreement for context in contexts if context.agreement), None),

@@ -29,10 +29,6 @@ def have_same_first_input(got: Answers, want: Answers) -> bool:
     return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want) if pair[1].number == 1)
 
 
-def have_same_inputs(got: Answers, want: Answers) -> bool:
-    return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want))
-
-
 def first_other_tokens(got: Answers, want: Answers) -> int | None:
     """The number of the first recorded call that was given other tokens."""
     return next((theirs.number for ours, theirs in _pairs(got, want) if ours.tokens != theirs.tokens), None)

@@ -9,7 +9,6 @@ from tuner._measure.scripts.look import Look
 from tuner._measure.scripts.program_run import ProgramRun
 from tuner._runtime.base.judge import WrongAnswer
 from tuner._runtime.base.tolerance import Tolerance, is_lossy, lowers_math_mode
-from tuner._runtime.options import LOADER_WORKERS
 from tuner._space.environment import is_tuning_variable
 from tuner._space.plan import LaunchPlan
 from tuner._worker.facts import FastPath
@@ -27,17 +26,13 @@ class Gate:
         plans, got, want = (trial.plan, reference.plan), trial.report.answers, reference.report.answers
         if self._repeats is None and reference.plan == self._look.plan and self._look.answers:
             self._repeats = agreement.repeats(want, self._look.answers)
-        changes_workers = len({plan.env.get(LOADER_WORKERS) for plan in plans}) > 1
         # The guard's own reference would run in the lowered mode too.
         lowers_math = len({lowers_math_mode(plan.env) for plan in plans}) > 1
         is_changed = any(plan.changes_model for plan in plans)
-        if not (changes_workers or lowers_math or is_changed):
+        if not (lowers_math or is_changed):
             return None, ()
         reason = self._why_incomparable(*plans)
         # A changed model may be fed its own outputs, so then only the first input must be the same.
-        have_same = agreement.have_same_first_input if is_changed else agreement.have_same_inputs
-        if not reason and changes_workers and not have_same(got, want):
-            raise trial.launch.failed(Cause.ACCURACY, "other DataLoader workers gave it other inputs")
         if not reason and not agreement.have_same_first_input(got, want):
             reason = "its first input was not the baseline's"
         if reason and lowers_math:

@@ -27,7 +27,6 @@ from tuner._measure.scripts.watching import Watching
 from tuner._measure.scripts.whole_job import job_costs, length_by
 from tuner._measure.steps.run import Setup
 from tuner._measure.watch.held import HeldRun
-from tuner._runtime.options import LOADER_WORKERS
 from tuner._space.plan import LaunchPlan
 from tuner._worker.protocol import Brief
 
@@ -44,7 +43,6 @@ _TIME_SHARE = 0.3
 # Settings that gain this much may end a job that outlasted the watch, and start-up then takes much of their gain.
 _FOLLOWED_GAIN = 2.0
 _FOLLOWED_SECONDS = 25.0
-_BATCHES_READ_AHEAD = 2
 _SETTLING_SHARE = 0.25
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
@@ -105,7 +103,7 @@ class ScriptWork(Work[Any]):
 
     def may_join_a_group(self, request: Request) -> bool:
         """With other arguments a run may warm up for longer or end sooner, and a group moves in step."""
-        is_alike = request.plan.placeholders == request.reference.placeholders and not _changes_workers(request)
+        is_alike = request.plan.placeholders == request.reference.placeholders
         return is_alike and not self._look.whole_runs
 
     def mends(self, failed: Failed) -> bool:
@@ -122,10 +120,8 @@ class ScriptWork(Work[Any]):
         brief = self._brief(role.plan, look)
         brief = replace(brief, paced=role.takes_turns, as_deployed=first.purpose is Purpose.CHECK)
         run = ProgramRun(self._setup, role.plan, brief, deadline)
-        workers = [int(plan.env.get(LOADER_WORKERS, 0)) for plan in (first.plan, first.reference)]
-        run.extra_warm_steps = _BATCHES_READ_AHEAD * max(workers) * _changes_workers(first)
         if role.is_reference and first.settles:
-            run.extra_warm_steps = max(run.extra_warm_steps, _settling_steps(look))
+            run.extra_warm_steps = _settling_steps(look)
         if role.takes_turns:
             return PacedRunner(run, first_step)
         request = replace(first, cutoff=None) if role.is_reference else first
@@ -265,10 +261,6 @@ def _settling_steps(look: Look) -> int:
     """A job of few steps must keep most of them for the timing."""
     steps = settling_steps(look.step_seconds)
     return min(steps, int(_SETTLING_SHARE * look.length.steps)) if look.length else steps
-
-
-def _changes_workers(request: Request) -> bool:
-    return request.plan.env.get(LOADER_WORKERS) != request.reference.env.get(LOADER_WORKERS)
 
 
 def _samples_a_step(run: ProgramRun) -> float:

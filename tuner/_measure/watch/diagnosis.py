@@ -130,9 +130,8 @@ def _about_the_rest(seen: _Seen) -> _Findings:
     data, other = seen.shares["data"], seen.shares["other"]
     if data > _WORTH_SAYING:
         step = (
-            "A study tries other numbers of workers. Where no CPU is free for them, prepare the data beforehand."
-            if seen.survey.loader_workers
-            else "tune cannot safely change this DataLoader, so edit its num_workers, or prepare the data beforehand."
+            "Give it more workers with num_workers, or let a study find their number: put {loader_workers} after the "
+            "program's option for them. Where no CPU is free for workers, prepare the data beforehand."
         )
         yield data, f"It waits for its DataLoader {data:.0%} of the time. {step}"
     if other > 2 * _WORTH_SAYING:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tuner._runtime.backends.interface import DTYPES, Backend, Runner, Source
+from tuner._runtime.backends.interface import Backend, Runner, Source
 
 
 def _prepare(source: Source) -> Runner:
-    from tuner._runtime.backends.support.quantize import in_precision
+    from tuner._runtime.backends.support.layers import in_dtype
 
-    return in_precision(source)
+    return in_dtype(source.piece, source.dtype)
 
 
-BACKEND = Backend("eager", _prepare, lambda observed: True, dtypes=DTYPES, trains=True)
+BACKEND = Backend("eager", _prepare, lambda observed: True, trains=True)

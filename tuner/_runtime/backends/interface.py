@@ -120,8 +120,6 @@ class Backend:
     captures: bool = False
     # It has a cache of keys and values of its own, and takes the steps of transformers' `generate`.
     decodes: bool = False
-    # It can keep an int8 model on disk, and leave the layers in floating point that cost the most agreement.
-    keeps_int8: bool = False
     # It needs a C++ compiler, and may take minutes.
     compiles: bool = False
     needs_ipex: bool = False

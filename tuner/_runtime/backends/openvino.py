@@ -131,7 +131,6 @@ BACKEND = Backend(
     dtypes=tuple(_PRECISIONS),
     captures=True,
     decodes=True,
-    keeps_int8=True,
     packages=("openvino", "nncf"),
     chooses_memory_format=True,
     own_runtime=True,

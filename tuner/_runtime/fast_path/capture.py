@@ -39,6 +39,8 @@ _SETTINGS = {
     # Dynamo would otherwise take it on trust that no hook is added, and that no weight changes its shape.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
+    # Only sizes are symbols. A counter that were one would lose other threads' counts.
+    "specialize_int": True,
     "specialize_float": True,
     # It would run NumPy's functions in torch, with other types and other random numbers.
     "trace_numpy": False,
@@ -99,9 +101,7 @@ class Capture:
             raise Refusal(f"what its Python reads keeps changing, and would need more than {_MOST_CAPTURES} graphs")
         # Tokenizers return a UserDict, whose methods Dynamo does not follow unless it is told to.
         has_user_dict = any(isinstance(each, UserDict) for each in (*call.args, *call.kwargs.values()))
-        # Only sizes are symbols, a static cache's among them. A counter that were one would lose other threads' counts.
-        own = {"dont_skip_tracing": has_user_dict, "specialize_int": not self._context.options.static_cache}
-        settings = torch._dynamo.config.patch({**_SETTINGS, **own})
+        settings = torch._dynamo.config.patch({**_SETTINGS, "dont_skip_tracing": has_user_dict})
         try:
             with settings, without_shortcuts(), marked_free(self._free_dimensions(call)), _probing():
                 self._compiled.compile_and_run(_call, (model, *call), {})

@@ -29,7 +29,7 @@ class Context:
         self.schedules_audits = True
         self.is_bypassed = False
         # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
-        folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" and self.backend.keeps_int8 else None
+        folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" else None
         self.int8_folder = Path(folder) if folder else None
         self.agreement: Agreement | None = None
         # Whether this process makes and judges them, as screening does.

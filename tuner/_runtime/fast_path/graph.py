@@ -201,9 +201,7 @@ class Graph:
     def _run(self, prepared: _Prepared, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         """If it fails, what it wrote is put back, so that the original can raise in the program's own code."""
         written = [inputs[index] for index in prepared.program.written]
-        # A static cache's keys and values are too large to save at each token, and would only be written again.
-        is_cached = self._context.options.static_cache
-        saved = [(each, each.detach().clone()) for each in written if not (is_cached and each.dim() == 4)]
+        saved = [(each, each.detach().clone()) for each in written]
         try:
             return prepared.run(inputs, extremes)
         except Exception:

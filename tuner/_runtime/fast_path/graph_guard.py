@@ -135,7 +135,7 @@ class GraphGuard(StandIn):
                 return
             # The other options find the same entries in the caches, and would make a first start seem quick.
             shapes = [getattr(each, "shape", None) for each in inputs]
-            context.prepared.append(repr((self._name, shapes, options.backend, options.dtype, options.static_cache)))
+            context.prepared.append(repr((self._name, shapes, options.backend, options.dtype)))
             found = filter(None, (self._capture.find(model, self._narrowed(each)) for each in self._calibration))
             samples = [inputs, *(values for other, values in found if other is graph)]
             weights = {id(each) for each in (*model.parameters(), *model.buffers())}

@@ -13,7 +13,6 @@ from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.support import denormals
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.base.tolerance import Tolerance
-from tuner._runtime.fast_path import static_cache
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.fused_optimizer import fuse
 from tuner._runtime.fast_path.guard import Guard
@@ -30,7 +29,7 @@ def install(
 ) -> Context:
     _check_request(model, options, optimizer)
     calls = [Call.of(batch).copied() for batch in calibration] if options.dtype == "int8" else []
-    context = new_context(options, tolerance, trains=optimizer is not None)
+    context = Context(options, tolerance, trains=optimizer is not None)
     if options.flush_denormal:
         denormals.flush()
     if optimizer is not None:
@@ -40,13 +39,6 @@ def install(
         if example is not None and optimizer is None and not model.training:
             with torch.no_grad():
                 guard.prepare(Call.of(example))
-    return context
-
-
-def new_context(options: ModelOptions, tolerance: Tolerance, *, trains: bool) -> Context:
-    context = Context(options, tolerance, trains=trains)
-    if options.static_cache:
-        static_cache.enable()
     return context
 
 

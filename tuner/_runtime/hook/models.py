@@ -18,9 +18,10 @@ from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.backends.support.process import undisturbed
 from tuner._runtime.backends.support.signals import is_from_signal_handler
 from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.graph_guard import multiplies_by_weights
 from tuner._runtime.fast_path.guard import Guard
-from tuner._runtime.fast_path.install import new_context, speed_up_update
+from tuner._runtime.fast_path.install import speed_up_update
 from tuner._runtime.hook.events import Listener
 from tuner._runtime.options import ModelOptions
 
@@ -40,7 +41,7 @@ class ModelSettings(Listener):
     ) -> None:
         """`calls_of` gives the calls of a model that int8 is calibrated and judged on."""
         self._calls_of = calls_of
-        self._context = new_context(options, tolerance, trains=False)
+        self._context = Context(options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_loaded: bool | None = None

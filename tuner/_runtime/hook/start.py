@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 
 from tuner._runtime.base.tolerance import Tolerance
-from tuner._runtime.hook import loaders
 from tuner._runtime.hook.events import Events, Listener
-from tuner._runtime.options import HOOK, LOADER_WORKERS, ModelOptions
+from tuner._runtime.options import HOOK, RETIRED, ModelOptions
 
 
 def start(others: Sequence[Listener] = ()) -> None:
     """`others` hear of the program's calls too, once its models have their settings."""
     listeners: list[Listener] = []
     is_on = bool(os.environ.get(HOOK))
-    workers = os.environ.get(LOADER_WORKERS) if is_on else None
-    if workers and not workers.isdecimal():
-        raise ValueError(f"{LOADER_WORKERS} is {workers!r}, but must be a whole number")
+    for variable in filter(os.environ.get, RETIRED if is_on else ()):
+        print(f"tune: the hook no longer applies {variable}.", file=sys.stderr)
     if is_on and (options := ModelOptions.from_environment()) != ModelOptions():
         from tuner._runtime.hook.models import ModelSettings
 
         listeners.append(ModelSettings(options, Tolerance.from_environment()))
-    if workers or others:
-        loaders.patch(int(workers) if workers else None)
     if listeners or others:
         Events([*listeners, *others])

@@ -49,13 +49,21 @@ def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
     return frozen or _dtype_pointless(value, survey)
 
 
-def _workers_pointless(value: Value, survey: ModelSurvey) -> str | None:
-    own = survey.loader_workers
-    return when(own == [], "the program has no DataLoader that can be changed") or when(own == [value], "it has that")
+def _workers_retired(context: Context) -> str | None:
+    is_hooks = context.command and context.hooked and "loader_workers" not in placeholders_in(context.command)
+    return when(is_hooks, "tune does not change a program's DataLoaders; put {loader_workers} in the command")
+
+
+def _int8_obstacle(context: Context) -> str | None:
+    if context.training:
+        return "int8 is for inference"
+    is_ours = "dtype" not in placeholders_in(context.command)
+    problem = is_ours and _backend_obstacle("openvino", context)
+    return when(problem, f"int8 needs the backend openvino, and {problem}")
 
 
 def _workers_instead(value: Value, proof: Proof) -> str | None:
-    started = len(proof.child_masks) if proof.work.loader_workers is None else proof.work.loader_workers
+    started = len(proof.child_masks)
     return when(started < int(str(value)), f"{started} workers")
 
 
@@ -136,7 +144,7 @@ SETTINGS = (
         default="fp32",
         variable="TUNE_DTYPE",
         obstacle=lambda value, context: (
-            _out_of_reach("dtype", context) or when(value == "int8" and context.training, "int8 is for inference")
+            _out_of_reach("dtype", context) or (_int8_obstacle(context) if value == "int8" else None)
         ),
         futile=_dtype_futile,
         pointless=_dtype_pointless,
@@ -217,16 +225,12 @@ SETTINGS = (
     ),
     Setting(
         "static_cache",
-        "A cache of keys and values with a fixed size; generation is then compiled once",
+        "It has no effect, and is read only so that stored files open",
         switch,
         default=False,
         variable="TUNE_STATIC_CACHE",
-        obstacle=lambda value, context: when(not context.hooked, "it needs --target generate, --steps or --serve"),
-        moot=lambda settings: when(not backend_in(settings).compiles, "it needs backend=compile"),
-        check=_seen("static_cache", "a cache that grows"),
-        major=True,
-        needs=_APPLY,
-        by_hook=True,
+        check=lambda value, proof: "a cache that grows",
+        retired=lambda context: "it has no effect any more; the backend openvino decodes faster",
     ),
     Setting(
         "skip_padding",
@@ -258,23 +262,18 @@ SETTINGS = (
     ),
     Setting(
         "loader_workers",
-        "DataLoader worker processes for each instance, with --data or --steps",
+        "DataLoader worker processes for each instance, with --data or as a placeholder",
         count(0),
         default=0,
         variable="TUNE_LOADER_WORKERS",
-        auto=lambda context: [
-            *[None] * context.hooked,
-            *(n for n in (0, 1, 2, 4, 8, 16) if n <= context.hardware.budget),
-        ],
+        auto=lambda context: [n for n in (0, 1, 2, 4, 8, 16) if n <= context.hardware.budget],
         obstacle=lambda value, context: when(
-            not (context.has_loader or context.hooked) and "loader_workers" not in placeholders_in(context.command),
+            not context.has_loader and "loader_workers" not in placeholders_in(context.command),
             "there is no --data",
         ),
-        pointless=_workers_pointless,
         check=_workers_instead,
         major=True,
         needs="your code",
-        by_hook=True,
-        program_decides=True,
+        retired=_workers_retired,
     ),
 )

@@ -17,7 +17,7 @@ _EXACT: _Wanted = {
     "skip_padding": (True,),
     "allocator": ("tcmalloc", "jemalloc", "glibc_tuned"),
 }
-MODEL_SWITCHES = ("channels_last", "fused_optimizer", "flush_denormal", "static_cache", "skip_padding")
+MODEL_SWITCHES = ("channels_last", "fused_optimizer", "flush_denormal", "skip_padding")
 _OF_THE_MODEL: _Wanted = dict.fromkeys(MODEL_SWITCHES, (True,))
 _LOSSY: _Wanted = {"dtype": ("bf16",)}
 _UNPACKED: _Wanted = {"backend": ("eager",)}
@@ -80,7 +80,7 @@ def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
         lacks_dtype = leader.get("dtype", "fp32") not in backend.dtypes
         return lacks_dtype, backend.compiles, not backend.own_runtime, not backend.needs_ipex, not backend.captures
 
-    advised = leader | _choice(space, dict.fromkeys(("channels_last", "fused_optimizer", "static_cache"), (True,)))
+    advised = leader | _choice(space, dict.fromkeys(("channels_last", "fused_optimizer"), (True,)))
     for name in sorted(_listed(space, "backend"), key=place):
         backend, choice = backend_in({"backend": name}), advised | {"backend": name}
         if choice.get("dtype", "fp32") not in backend.dtypes:

@@ -10,7 +10,7 @@ from tuner._space.catalog.model import backend_in, model_of
 from tuner._space.space import Space
 from tuner._space.values import Settings
 from tuner._study.sampling.history import Observation
-from tuner._study.thresholds import CLEAR_LEAD, LEAST_GAIN, TIE
+from tuner._study.thresholds import CLEAR_LEAD, TIE
 
 # No setting of the host's makes up for a model that is this much slower on the same cores.
 _FAR_BEHIND = math.log(1.25)
@@ -44,8 +44,7 @@ class KnownSlow:
         # A cap would make oneDNN emulate what the CPU has.
         is_hobbled = is_bf16 and not self._emulates and cap is not None and emulates_bf16(str(cap))
         has_lost = settings.get("dtype") in self._lost_dtypes or model_of(settings) in self._lost
-        adds_idle_workers = self._loads_quickly and settings.get("loader_workers") is not None
-        return is_hobbled or has_lost or adds_idle_workers or self._cap_repeats_another(settings)
+        return is_hobbled or has_lost or self._cap_repeats_another(settings)
 
     def cannot_lead(self, settings: Settings) -> bool:
         """That holds too for fp32 once a lower precision has left it far behind, though its best is still reported."""
@@ -58,15 +57,6 @@ class KnownSlow:
         if min(len(exact), len(reduced)) < _RUNS_TO_BELIEVE:
             return False
         return exact[0] - reduced[_RUNS_TO_BELIEVE - 1] > _FAR_BEHIND
-
-    @cached_property
-    def _loads_quickly(self) -> bool:
-        """Whether the best trial so far would gain too little even if its batches took no time to load."""
-        survey, axis = self._space.survey, self._space.axes.get("loader_workers")
-        if not (survey and survey.loading_share and survey.loader_workers == [0] and axis and not axis.explicit):
-            return False
-        scores = [each.score for each in self._finished if each.score < math.inf]
-        return bool(scores) and survey.loading_share * math.exp(scores[0] - min(scores)) < LEAST_GAIN - 1
 
     def _cap_repeats_another(self, settings: Settings) -> bool:
         """For fp32, oneDNN's x86 levels differ only in their vectors' width, so AVX2 is the one cap to try."""

@@ -36,4 +36,4 @@ class Uncompiled:
         return self._candidates.listed(self._space.vary(settings, name, value))
 
     def _work_of(self, settings: Settings) -> tuple[object, ...]:
-        return is_fp32(settings), settings.get("batch_size"), settings.get("static_cache")
+        return is_fp32(settings), settings.get("batch_size")

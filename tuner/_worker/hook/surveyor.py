@@ -12,12 +12,10 @@ from torch.nn import Module
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.fast_path.fused_optimizer import FUSABLE
 from tuner._runtime.fast_path.graph_guard import multiplies_by_weights
-from tuner._runtime.hook import loaders
 from tuner._runtime.hook.events import THREAD, Listener
 from tuner._runtime.hook.models import without_wrappers
 from tuner._worker.facts import ModelSurvey
 from tuner._worker.hook.answers import Recorder
-from tuner._worker.hook.loading_time import LoadingTime
 from tuner._worker.survey import (
     can_skip_padding,
     dtype_name,
@@ -34,7 +32,7 @@ _SEARCHED_CALLS = 2
 class Surveyor(Listener):
     def __init__(self, recorder: Recorder, aside: Callable[[], AbstractContextManager[None]]) -> None:
         self._recorder, self._aside = recorder, aside
-        self._calls, self._loading = 0, LoadingTime()
+        self._calls = 0
         self._weights: collections.Counter[str] = collections.Counter()
         self._can_skip_padding = False
         self._autocast_dtype: str | None = None
@@ -70,7 +68,6 @@ class Surveyor(Listener):
         recorder = self._recorder
         states = [state_of(model) for model in recorder.models]
         states += [list(optimizer.state.values()) for optimizer in recorder.optimizers]
-        workers = {count for can_change, count in loaders.STARTED if can_change}
         return ModelSurvey(
             has_convolutions=self._has_convolutions,
             has_denormals=self._has_denormals or has_denormals(states),
@@ -78,8 +75,6 @@ class Surveyor(Listener):
             can_guard=self._has_model,
             is_frozen=self._runs_frozen and not recorder.trains,
             autocasts=self._autocast_dtype is not None,
-            loader_workers=sorted(workers),
-            loading_share=self._loading.share(),
             dtype=self._autocast_dtype or max(self._weights, key=self._weights.__getitem__, default="fp32"),
             generates=recorder.generates,
             can_skip_padding=self._can_skip_padding,

@@ -18,7 +18,6 @@ import torch
 
 from tuner._core.failures import Cause
 from tuner._runtime.backends.support.calls import Call
-from tuner._runtime.hook import loaders
 from tuner._runtime.hook.events import Listener
 from tuner._runtime.options import ModelOptions
 from tuner._worker import evidence
@@ -96,10 +95,9 @@ class Trial(Listener):
         return nullcontext(False)
 
     def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report:
-        workers = max((count for _, count in loaders.STARTED), default=None)
         # Only the controller can tell whether the text is the baseline's.
         generation = Generated(None, same_text=True) if self._recorder.generates else None
-        facts = WorkFacts(self.trains, overrides=self._overrides, loader_workers=workers, generation=generation)
+        facts = WorkFacts(self.trains, overrides=self._overrides, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
         survey = survey and replace(survey, sequence_first=sorted(self._dimensions.sequence_first))

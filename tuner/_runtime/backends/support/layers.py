@@ -51,7 +51,7 @@ def _maker_for(node: fx.Node) -> Callable[..., nn.Module | None] | None:
 
 
 def use_stock_layers(piece: fx.GraphModule) -> None:
-    """IPEX, torch's quantiser and the packing of weights all know layers, and not functions."""
+    """IPEX and the packing of weights know layers, and not functions."""
     for node in list(piece.graph.nodes):
         _transpose_addmm(piece, node)
     for node in list(piece.graph.nodes):

@@ -11,7 +11,7 @@ import torch
 
 def release_with(owner: object, values: Iterable[Any]) -> None:
     """The tensors among the values must be the owner's alone. They are emptied once it is gone."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_quantized]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     weakref.finalize(owner, _empty, tensors).atexit = False
 
 
