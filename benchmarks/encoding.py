@@ -45,7 +45,7 @@ def judge_int8(model, run, texts):
     from tuner._runtime.backends.support.calls import Call
     from tuner._runtime.base.tolerance import Tolerance
     from tuner._runtime.fast_path.context import Context
-    from tuner._runtime.fast_path.guard import Guard
+    from tuner._runtime.fast_path.model_guard import guard_model
     from tuner._runtime.options import ModelOptions
 
     calls = []
@@ -59,7 +59,7 @@ def judge_int8(model, run, texts):
         run(texts)
     context = Context(ModelOptions("int8", "openvino", skip_padding=True), Tolerance(None, True), trains=False)
     context.judges = True
-    Guard(model, context, calibration=calls)
+    guard_model(model, context, calibration=calls)
     run(texts[:BATCH])
     print(context.agreement.describe(), file=sys.stderr)
 

@@ -92,7 +92,7 @@ def test_what_only_looks_like_a_secret_stays():
             "--notify *** ***",
         ),
         ("--words 'correct horse battery staple'", "--words ***"),
-        ("""--config '{"db": {"pw": "lovely"}}' --args a=1,pwd=lovely""", "--config *** --args ***"),
+        ("""--config '{"db": {"pw": "lovely"}}' --args a=1,pwd=lovely""", "--config *** --args a=***"),
         ("""sh -c 'run --pwd "a b" -x q8Wm2Vb7RwP > log'""", """sh -c 'run --pwd "***" -x *** > log'"""),
         ("""python -c 'go("q8Wm2Vb7RwP", pwd="lovely")'""", """python -c 'go("***", pwd="***")'"""),
     ],
@@ -255,7 +255,7 @@ def test_a_study_that_was_masked_by_name_alone_loses_the_rest_and_still_tells_it
         return [*knob_study('echo "$@"; echo "cost: $((10 - $1))"'), "--db-pass", token, "--prompt", prompt]
 
     # As the release of format 3 stored it.
-    release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]; import tuner.__main__"
+    release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]; import tuner.__main__ as m; m.main()"
     subprocess.run([sys.executable, "-c", release, *study("lovelyday", "Write a poem")], check=True)
     assert "lovelyday" in everything_in_files()
     assert "cannot be resumed" in tune(*study("lovelyday", "Write a song"), code=2).stderr

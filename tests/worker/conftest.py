@@ -21,10 +21,10 @@ def _any_speed(monkeypatch):
 @pytest.fixture(autouse=True, scope="module")
 def _one_converter():
     """Starting one for each model would take most of these tests' time."""
-    from tuner._runtime.backends.support import exporting
-    from tuner._runtime.fast_path import guard
+    from tuner._runtime.backends.support import conversions
+    from tuner._runtime.fast_path import model_guard
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(guard, "end_converter", lambda: None)
+        patch.setattr(model_guard, "end_converter", lambda: None)
         yield
-    exporting.end_converter()
+    conversions.end_converter()

@@ -147,10 +147,10 @@ def test_a_model_that_sets_itself_up_at_its_first_call_takes_the_fast_path():
 
     model, x = Custom(noting).eval(), torch.randn(8, 16)
     model.scale = None
-    context = fast(model, x, backend="openvino", dtype="int8", tolerance=0.1)
-    assert 0 < error(model(x), 2 * model.body(x)) < 0.1 and model.scale == 2
+    context = fast(model, x, backend="traced")
+    assert error(model(x), 2 * model.body(x)) < 1e-5 and model.scale == 2
     model(x)
-    assert observed(context, lambda: model(x)).dtype == "int8" and context.refusals == []
+    assert observed(context, lambda: model(x)).backend == "traced" and context.refusals == []
 
 
 def test_a_model_that_writes_to_its_input_still_does_so_once():

@@ -62,6 +62,20 @@ ENDS = {
     "a maximum that the padding may win": lambda states, mask: ((states + 9) * mask[..., None]).amax(1),
     "the same with its places": lambda states, mask: ((states + 9) * mask[..., None]).max(1)[0],
     "a softmax over the rows": lambda states, mask: states[:, 0].softmax(0),
+    "an unmasked mean that counts only for rare values": lambda states, mask: (
+        states[:, 0] + states.mean(1) * (states[:, 0, :1] - 50).relu()
+    ),
+    "an unmasked sum of what is nearly always zero": lambda states, mask: states[:, 0] + (states - 50).relu().sum(1),
+    "an unmasked softmax that the first token nearly always wins": lambda states, mask: (
+        (states[..., :1] + 99 * (states == states[:, :1]).all(-1, True)).softmax(1) * states * mask[..., None]
+    ).sum(1),
+    "a mask that only lowers the scores": lambda states, mask: (
+        (states[..., :1] - 40 * (1 - mask[..., None])).softmax(1) * states
+    ).sum(1),
+    "a window that reaches into the padding": lambda states, mask: (
+        nn.functional.avg_pool1d((states - 50).relu().mT, 3, 1, 1).mT * mask[..., None]
+    ).sum(1),
+    "a width that counts only when it is great": lambda states, mask: states[:, 0] * (1 + mask.shape[1] // 500),
     "a rare effect of the other rows": lambda states, mask: states[:, 0] * (1 + (mask.sum() > 2000)),
 }
 
@@ -77,6 +91,52 @@ def test_a_model_whose_answers_depend_on_the_padding_or_the_other_rows_keeps_the
     assert context.uses and not context.wrong_answer and "the padding is still computed" in capsys.readouterr().err
 
 
+MASKED_ENDS = {
+    "scores filled with -inf": lambda states, mask: (
+        states[..., :1].masked_fill(mask[..., None] == 0, -torch.inf).softmax(1) * states
+    ).sum(1),
+    "a mask that is added": lambda states, mask: (
+        (states[..., 0] - 1e4 * (1 - mask)).softmax(1)[:, None] @ states
+    ).squeeze(1),
+    "a root of a masked sum": lambda states, mask: (states.square() * mask[..., None]).sum(1).sqrt(),
+    "the last real token": lambda states, mask: states[torch.arange(len(mask)), mask.sum(1) - 1],
+}
+
+
+@pytest.mark.parametrize("end", MASKED_ENDS)
+@torch.no_grad()
+def test_a_model_that_masks_in_any_usual_way_is_trimmed(end, capsys):
+    plain = copy.deepcopy(model := Pooled(MASKED_ENDS[end]).eval())
+    context, inputs = fast(model, skip_padding=True), batch(LENGTHS)
+    torch.testing.assert_close(model(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
+    assert context.skipped_padding, capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_trained_weights_cannot_hide_that_a_pooling_ignores_the_mask():
+    class Keywords(nn.Module):
+        """The word 1 gets all the attention. Only in a text without it does the padding get any."""
+
+        def __init__(self):
+            super().__init__()
+            self.words, self.score = nn.Embedding(50, 16), nn.Linear(16, 1, bias=False)
+            self.words.weight[:, 0], self.score.weight[:] = 200.0 * (torch.arange(50) == 1), torch.eye(16)[0]
+
+        def forward(self, input_ids, attention_mask):
+            states = self.words(input_ids) * attention_mask[..., None]
+            return (self.score(states).softmax(1) * states).sum(1)
+
+    plain = copy.deepcopy(model := Keywords().eval())
+    context = fast(model, skip_padding=True)
+    for has_keyword in [True] * 20 + [False]:
+        inputs = batch(LENGTHS)
+        inputs["input_ids"][inputs["input_ids"] == 1] = 2
+        inputs["input_ids"][int(not has_keyword) :, 0] = 1
+        inputs = {name: each.flip(0) for name, each in inputs.items()}
+        torch.testing.assert_close(model(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
+    assert not context.skipped_padding and not context.wrong_answer
+
+
 @torch.no_grad()
 def test_masks_with_holes_or_at_the_left_and_tokens_under_the_mask_give_the_same():
     plain = copy.deepcopy(model := Pooled().eval())
@@ -89,11 +149,14 @@ def test_masks_with_holes_or_at_the_left_and_tokens_under_the_mask_give_the_same
     assert context.skipped_padding and not context.refusals
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama"])
 @torch.no_grad()
-def test_a_classifier_of_transformers_is_trimmed():
+def test_a_classifier_of_transformers_is_trimmed(family, attention, capsys):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=50, **sizes)).eval()
+    config = transformers.AutoConfig.for_model(family, vocab_size=50, pad_token_id=0, use_cache=False, **sizes)
+    model = transformers.AutoModelForSequenceClassification.from_config(config, attn_implementation=attention).eval()
     plain, context, inputs = copy.deepcopy(model), fast(model, skip_padding=True), batch(LENGTHS)
     torch.testing.assert_close(model(**inputs).logits, plain(**inputs).logits)
-    assert context.skipped_padding
+    assert context.skipped_padding, capsys.readouterr().err

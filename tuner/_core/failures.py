@@ -22,6 +22,8 @@ class Cause(str, Enum):
     NAN = "nan"
     NO_STEPS = "no_steps"
     OPENMP = "openmp"
+    # An exception in tune's own code.
+    OURS = "tune"
     PREPARATION = "preparation"
     REFUSED = "refused"
     SLOW = "slow"
@@ -33,8 +35,8 @@ class Cause(str, Enum):
         return self.value
 
 
-# These come from the clock or the machine rather than from the settings, so one of them decides nothing.
-PASSING = (Cause.TIMEOUT, Cause.SLOW, Cause.LOST, Cause.KILLED, Cause.START)
+# These come from the clock, the machine or tune rather than from the settings, so one of them decides nothing.
+PASSING = (Cause.TIMEOUT, Cause.SLOW, Cause.LOST, Cause.KILLED, Cause.START, Cause.OURS)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 from tuner._core.harmless import is_harmless, is_readable, means_a_password, suggests_a_secret
@@ -111,7 +111,7 @@ def _telling_parts(value: str) -> Iterator[str]:
         yield login[1]
 
 
-def _values(words: Sequence[str], secrets: Sequence[Sequence[Secret]]) -> list[tuple[str, str]]:
+def _values(words: Sequence[str], secrets: Iterable[Sequence[Secret]]) -> list[tuple[str, str]]:
     return [(each.name, word[each.start : each.end]) for word, own in zip(words, secrets) for each in own]
 
 
@@ -150,14 +150,21 @@ def _in_word(text: str, start: int, end: int, name: str, named: Sequence[Secret]
     word = text[start:end]
     if word == "--" or (_OPTION.fullmatch(word) and is_readable(word)):
         return
+    # Several assignments in one word may be harmless once the secrets among them are masked.
+    if any(start < each.start < end for each in named) and is_harmless(name, _shown(text, start, end, named)):
+        return
     if (before := _NAMED.match(word)) and is_readable(before[1] or before[2]) and not _is_value_of(name, word):
         name, start = before[1] or before[2], start + before.end()
-    inside = [Secret(x.start - start, x.end - start, x.name) for x in named if start <= x.start and x.end <= end]
     if any(each.start <= start and end <= each.end for each in named):
         return
-    value = masked_word(text[start:end], inside)
+    value = _shown(text, start, end, named)
     if value == MASK or len(value) > _LONGEST_VALUE or not is_harmless(name, value):
         yield Secret(start, end, name)
+
+
+def _shown(text: str, start: int, end: int, named: Sequence[Secret]) -> str:
+    inside = [Secret(x.start - start, x.end - start, x.name) for x in named if start <= x.start and x.end <= end]
+    return masked_word(text[start:end], inside)
 
 
 def _is_value_of(name: str, word: str) -> bool:

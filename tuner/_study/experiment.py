@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import PASSING, Cause, Failure, quoted_end
 from tuner._core.objectives import STEP_OBJECTIVES
-from tuner._core.warnings import StudyWarning
+from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._measure.interface import GroupMeasurer, Measurement, Measurer, Purpose, Request, Screener, Watch
 from tuner._measure.job import Job
 from tuner._measure.scenario import Scenario
@@ -138,13 +138,18 @@ class Experiment:
     def _seconds_for(self, measurements: int) -> float:
         return (math.ceil(measurements / self.measurer.slots) + self.scenario.closing_launches) * self.launch_seconds
 
-    def watch(self, plan: LaunchPlan, seconds: float, what: str, *, screens: bool = False) -> Watch:
-        """It raises if the run fails."""
+    def watch(
+        self, plan: LaunchPlan, seconds: float, what: str, *, screens: bool = False, is_needed: bool = True
+    ) -> Watch:
+        """It raises if the run fails, unless that is tune's fault and the work can go on without it."""
         request = self.request(plan, plan, purpose=Purpose.WATCH, watch_seconds=seconds, screens=screens)
         measurement = self.measurer.measure(self._in_time(request))
         self._take_warnings(measurement)
         self._kept(request, measurement)
-        if failure := measurement.failure:
+        if (failure := measurement.failure) and failure.cause is Cause.OURS and not is_needed:
+            text = f"Nothing was diagnosed or screened, since {failure.detail}."
+            self._take_warnings(Measurement(warnings=(StudyWarning(WarningKind.NOT_WATCHED, text),)))
+        elif failure:
             raise self.stopped(what, failure, measurement.log)
         return measurement.watch or Watch()
 
@@ -220,7 +225,7 @@ class Experiment:
         return stored
 
     def _new(self, request: Request) -> Measurement:
-        """A failed reference gets one more chance, and in the finals so does a launch that the machine lost."""
+        """A failed reference or a fault of ours gets one more chance, as in the finals a launch that was lost does."""
         first_began = self.clock()
         for attempt in range(2):
             began = self.clock()
@@ -233,7 +238,8 @@ class Experiment:
             is_bad_luck = measurement.failure.in_reference or (
                 request.purpose is not Purpose.TRIAL and self.ledger and measurement.failure.is_passing
             )
-            if not is_bad_luck or attempt or not self.durations or self.time_left <= 0:
+            may_pass = measurement.failure.cause is Cause.OURS or (is_bad_luck and self.durations)
+            if not may_pass or attempt or self.time_left <= 0:
                 break
         return self._kept(request, replace(measurement, seconds=self.clock() - first_began))
 

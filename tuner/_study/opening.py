@@ -39,7 +39,9 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
         experiment.observer.step("watching one run of the baseline")
         seconds = min(_WATCH_SECONDS, _WATCH_SHARE * experiment.spare_time)
         # A program's dtype is not known yet, and may give it something to screen.
-        experiment.watch(space.baseline_plan, seconds, "the baseline", screens=screens or "dtype" in space.axes)
+        experiment.watch(
+            space.baseline_plan, seconds, "the baseline", screens=screens or "dtype" in space.axes, is_needed=False
+        )
     if ledger.watch and (survey := ledger.watch.survey):
         if ledger.watch.diagnosis and is_new:
             experiment.observer.diagnosis(ledger.watch.diagnosis)

@@ -50,6 +50,8 @@ def _about_the_space(result: Result, space: Space) -> _Found:
     software, hardware = result.host.software, result.host.hardware
     if software.ipex_problem and not space.context.command:
         yield WarningKind.BACKEND_MISSING, f"IPEX was not tried: {software.ipex_problem}."
+    if space.survey and space.survey.unknown_torch:
+        yield WarningKind.MODEL_UNCHANGED, f"Only the host's settings were tuned: {space.survey.unknown_torch}."
     if not hardware.can_bind_memory and len(hardware.nodes_with_memory) > 1:
         yield WarningKind.MEMORY_UNBOUND, "Memory binding is denied here: CPUs can be pinned, but memory is unbound."
 

@@ -11,7 +11,7 @@ def keep_contexts(*, schedules_audits: bool) -> None:
     """Audits would blur a trial's timed steps, so only a run that is measured as deployed schedules them."""
 
     def keep(context: Context) -> None:
-        context.schedules_audits = schedules_audits
+        context.schedules_audits, context.waits_for_conversions = schedules_audits, True
         CONTEXTS.append(context)
 
     Context.on_new = keep

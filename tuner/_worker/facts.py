@@ -54,6 +54,8 @@ class FastPath(Message):
     agreement: Agreement | None = None
     # Whether a model of 16 bits computed in fp32, and so was audited against fp32.
     is_widened: bool = False
+    # The names of the converted models that it loaded.
+    converted: list[str] = field(default_factory=list)
 
     @property
     def judged_model(self) -> str | None:
@@ -79,6 +81,8 @@ class ModelSurvey(Message):
     can_skip_padding: bool = False
     # The classes of the models whose batch is the second dimension of their input.
     sequence_first: list[str] = field(default_factory=list)
+    # Why this torch allows no fast path, if it does not. It is told of any model.
+    unknown_torch: str | None = None
 
 
 @dataclass(frozen=True)

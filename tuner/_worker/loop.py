@@ -63,7 +63,7 @@ class Loop:
             from tuner._worker.watch.call_sample import CallSample
 
             self._sample = CallSample(self._reporter.aside)
-            Events([self._sample])
+            Events([self._sample], self._reporter.fail)
         self.setup_seconds = time.monotonic() - began
 
     def run(self) -> None:

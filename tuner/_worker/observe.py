@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from tuner._runtime.backends.interface import Observed, Operator
-from tuner._runtime.backends.support import cache, denormals
+from tuner._runtime.backends.support import conversions, denormals
 from tuner._runtime.backends.support.layers import REDUCED
 from tuner._worker.contexts import CONTEXTS
 from tuner._worker.facts import FastPath
+from tuner._worker.first_start import at_a_first_start
 
 _INT8_LAYER = re.compile(r"quantized::(linear|conv)")
 _FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")
@@ -57,11 +58,6 @@ class Observation:
             linear = [each.dtypes for each in observed.operators if _LINEAR.match(each.name)]
             dtypes = set(layers) if reports or frozenset() in linear else dtypes
         seconds = sum(context.prepare_seconds for context in contexts)
-        prepared = sorted(part for context in contexts for part in context.prepared)
-        first_seconds = seconds
-        # The other backends keep nothing on disk, so every start costs them the same.
-        if seconds and (backend.compiles or backend.own_runtime):
-            first_seconds = cache.slowest(cache.key(prepared, torch.get_num_threads()), seconds)
         whole = sum(context.all_seconds for context in contexts)
         return FastPath(
             backend=backend.name if (runners or backend.name == "eager") and backend.recognise(observed) else "eager",
@@ -73,10 +69,11 @@ class Observation:
             share=min(1.0, sum(context.fast_seconds for context in contexts) / whole) if whole else None,
             int8_share=layers.count("int8") / len(layers) if "int8" in layers else None,
             prepare_seconds=seconds,
-            first_prepare_seconds=first_seconds,
+            first_prepare_seconds=at_a_first_start(contexts, seconds),
             tolerance=max(context.tolerance.limit for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
             skip_padding=any(context.skipped_padding for context in contexts),
+            converted=sorted(conversions.USED),
             is_widened=any(context.is_widened for context in contexts),
             agreement=next((context.agreement for context in contexts if context.agreement), None),
         )

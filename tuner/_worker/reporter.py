@@ -10,10 +10,14 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Generator, Iterator
 from typing import Callable, NamedTuple, NoReturn, Protocol
 
+from tuner._core.failures import Cause
+from tuner._runtime.backends.support.signals import is_from_signal_handler
 from tuner._runtime.base.messages import Message, decode
+from tuner._runtime.fast_path.reasons import own_fault
 from tuner._worker import evidence
 from tuner._worker.facts import Watched
 from tuner._worker.protocol import CHANNEL, Brief, Fork, GaveUp, Go, Held, Hold, Lap, Progress, Prove, Report, Tally
@@ -122,10 +126,19 @@ class Reporter:
     def begin(self) -> None:
         """Waits before the first call, so that the two sides do not prepare their models on the same CPUs at once."""
         if self._is_paced and self._is_main_thread():
-            with self._lock, self.aside():
-                self._talk()
+            try:
+                with self._lock, self.aside():
+                    self._talk()
+            except Exception as error:
+                self.fail(error)
 
     def step(self, step: Step) -> None:
+        try:
+            self._step(step)
+        except Exception as error:
+            self.fail(error)
+
+    def _step(self, step: Step) -> None:
         if self._brief.samples_per_step:
             step = step._replace(samples=self._brief.samples_per_step)
         is_main = self._is_main_thread()
@@ -154,6 +167,12 @@ class Reporter:
                     self._talk()
 
     def end(self) -> None:
+        try:
+            self._end()
+        except Exception as error:
+            self.fail(error)
+
+    def _end(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             if self._counts and not self._has_ended:
                 self._has_ended = True
@@ -168,6 +187,13 @@ class Reporter:
                 # Another process's exit is not the job's end, and after an exception there is nothing to screen.
                 if self._brief.watches and os.getpid() == os.getpgrp() and not hasattr(sys, "last_value"):
                     self._hold()
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Ends the measurement for an exception in tune's own code, of which the program must not hear."""
+        if is_from_signal_handler(error):
+            raise error
+        traceback.print_exception(type(error), error, error.__traceback__)
+        self.give_up(GaveUp(Cause.OURS.value, own_fault(error)))
 
     def give_up(self, problem: GaveUp) -> NoReturn:
         self.send(problem)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from tuner._runtime.backends.support import denormals
 from tuner._runtime.backends.support.calls import Call, is_ordinary, tensors_in
 from tuner._runtime.fast_path.fused_optimizer import FUSABLE
+from tuner._runtime.fast_path.private_names import lacking
 from tuner._runtime.fast_path.wanted import reaching_the_program
 from tuner._worker.facts import ModelSurvey
 
@@ -79,4 +80,5 @@ def survey(
         any(found),
         can_fuse_optimizer=type(optimizer) in FUSABLE,
         can_skip_padding=optimizer is None and can_skip_padding(call, outputs),
+        unknown_torch=lacking(),
     )

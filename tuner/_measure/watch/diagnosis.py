@@ -106,7 +106,7 @@ def _about_the_model(seen: _Seen, hardware: Hardware) -> _Findings:
     if survey.has_denormals:
         text = "The model computes on denormal numbers, which is slow on many CPUs. A study tries flush_denormal."
         yield model / 3, text
-    if survey.can_guard and model > _WORTH_SAYING:
+    if survey.can_guard and not survey.unknown_torch and model > _WORTH_SAYING:
         yield model / 5, f"The model takes {model:.0%} of the time. A study screens the backends and dtypes for it."
     has_int8 = any(name in flag for flag in hardware.flags for name in ("vnni", "amx_int8"))
     if has_int8 and survey.can_guard and survey.is_frozen and not survey.generates and model > _WORTH_SAYING:

@@ -99,6 +99,12 @@ def _prepare(source: Source) -> Runner:
     return run
 
 
+def _has_built() -> bool:
+    from torch._dynamo.utils import counters
+
+    return bool(counters["inductor"]["fxgraph_cache_miss"])
+
+
 def _ran_inductor(observed: Observed) -> bool:
     """The model's own graph is a compiled region too, and Inductor's lies within it."""
     return any(operator.compiled_regions > 1 for operator in observed.operators)
@@ -110,6 +116,7 @@ BACKEND = Backend(
     _ran_inductor,
     _load,
     trains=True,
+    has_built=_has_built,
     compiles=True,
     chooses_memory_format=True,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
@@ -16,15 +17,22 @@ FLOATS = DTYPES[:3]
 
 # It takes a piece's input tensors, and returns a sequence of its output tensors.
 Runner = Callable[..., Any]
+_NATIVE_PLACE = re.compile(
+    r"(Exception from |Check '.*' (failed )?at |\[ONNXRuntimeError\].* )?\S+\.(cpp|cc|hpp|h):\d+"
+)
+_PREAMBLE = re.compile(r"FrontEnd API failed with \w+|While validating .*|\[ ?\w+ ?\]")
 
 
 class Refusal(Exception):
     """This model, or this call, cannot take the fast path. The message says why."""
 
 
-def first_line(error: BaseException) -> str:
-    """As much of a library's message as a refusal has room for."""
-    return str(error).strip().partition("\n")[0][:160].rstrip(".")
+def gist(error: BaseException) -> str:
+    """As much of a library's message as a refusal has room for. Native ones begin with places in their source."""
+    text = _NATIVE_PLACE.sub("", str(error).rpartition("Summary:")[2])
+    lines = [line.strip(" -:") for line in text.splitlines() if line.strip(" -:")]
+    telling = [line for line in lines if not _PREAMBLE.fullmatch(line)] or lines or [""]
+    return telling[0][:200].rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,8 @@ class Backend:
     captures: bool = False
     # It has a cache of keys and values of its own, and takes the steps of transformers' `generate`.
     decodes: bool = False
+    # Whether this process has had to build what a later start finds on disk.
+    has_built: Callable[[], bool] = lambda: False
     # It needs a C++ compiler, and may take minutes.
     compiles: bool = False
     needs_ipex: bool = False

@@ -32,7 +32,8 @@ def _prepare(source: Source) -> Runner:
     import torch
 
     from tuner._runtime.backends.support.denormals import is_flushing
-    from tuner._runtime.backends.support.exporting import converted
+    from tuner._runtime.backends.support.exporting import folder_for
+    from tuner._runtime.backends.support.forks import Native
 
     runtime = _import()
     options = runtime.SessionOptions()
@@ -41,18 +42,16 @@ def _prepare(source: Source) -> Runner:
     options.log_severity_level = 3
     options.add_session_config_entry("session.set_denormal_as_zero", str(int(is_flushing())))
 
-    def load(folder: Path) -> Any:
-        return runtime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-
-    session = converted(source, _convert, load, [*map(metadata.version, _PACKAGES)])
-    names = [each.name for each in session.get_inputs()]
+    file = folder_for(source, _convert, [*map(metadata.version, _PACKAGES)]) / "model.onnx"
+    session = Native(runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"]))
+    names = [each.name for each in session.value.get_inputs()]
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         feed = {name: tensor.detach().contiguous().numpy() for name, tensor in zip(names, tensors)}
-        return [torch.from_numpy(output) for output in session.run(None, feed)]
+        return [torch.from_numpy(output) for output in session.value.run(None, feed)]
 
     def report() -> RuntimeReport:
-        return RuntimeReport("onnxruntime", session.get_session_options().intra_op_num_threads, [])
+        return RuntimeReport("onnxruntime", session.value.get_session_options().intra_op_num_threads, [])
 
     vars(run).update(report=report)
     return run

@@ -8,15 +8,20 @@ import os
 import threading
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tuner._runtime.backends.interface import Backend, Kept, Runner, RuntimeReport, Source
+from tuner._runtime.backends.interface import Backend, Kept, Refusal, Runner, RuntimeReport, Source
 from tuner._runtime.base.imports import hidden
+
+if TYPE_CHECKING:
+    from tuner._runtime.backends.support.forks import Native
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 _FILE = "model.xml"
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 _NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
+# The one core, with the process that made it.
+_cores: list[tuple[int, Any]] = []
 
 
 @functools.cache
@@ -29,7 +34,10 @@ def load(name: str = "openvino") -> Any:
 @functools.cache
 def core() -> Any:
     """It is never dropped. Its CPU plug-in would be unloaded, and with it the stack on which signals are handled."""
-    return load().Core()
+    from tuner._runtime.backends.support.forks import Native
+
+    _cores.append((os.getpid(), Native(load().Core())))
+    return _cores[0][1].value
 
 
 def _convert(
@@ -52,40 +60,52 @@ def try_on_one_thread(file: Path) -> None:
     core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"})
 
 
-def _compiled(source: Source) -> Any:
-    from tuner._runtime.backends.support.exporting import convert_into, converted
-    from tuner._runtime.backends.support.openvino_int8 import saturates
+def compiled(file: Path, dtype: str, more: dict[str, Any] | None = None) -> Native:
+    from tuner._runtime.backends.support.forks import Native
 
-    def compile_model(file: Path) -> Any:
-        return core().compile_model(file, "CPU", properties(source.dtype))
+    own = {**properties(dtype), **(more or {})}
+    if _cores and _cores[0][0] != os.getpid():
+        if own["INFERENCE_NUM_THREADS"] > 1:
+            raise Refusal("OpenVINO's threads do not survive a fork, so a child of its process must keep to one thread")
+        # It would otherwise hand the work to a thread of the parent's.
+        own["NUM_STREAMS"] = 0
+    return Native(core().compile_model(file, "CPU", own))
+
+
+def request_of(model: Native) -> Native:
+    return type(model)(model.value.create_infer_request())
+
+
+def _file_of(source: Source) -> Path:
+    from tuner._runtime.backends.support.exporting import convert_into, folder_for
+    from tuner._runtime.backends.support.openvino_int8 import saturates
 
     if kept := source.kept:
         if not (file := kept.path.with_suffix(".xml")).exists():
             convert_into(source, functools.partial(_convert, kept=kept), file.parent)
-        return compile_model(file)
+        return file
     versions = load().__version__, (metadata.version("nncf"), saturates()) if source.dtype == "int8" else None
-    return converted(source, _convert, lambda folder: compile_model(folder / _FILE), versions)
+    return folder_for(source, _convert, versions) / _FILE
 
 
 def _prepare(source: Source) -> Runner:
     import torch
 
-    ov, compiled = load(), _compiled(source)
-    requests = threading.local()
+    ov, model = load(), compiled(_file_of(source), source.dtype)
+    # One stream runs one request at a time, so the threads share one.
+    own, lock = request_of(model), threading.Lock()
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        if not hasattr(requests, "own"):
-            requests.own = compiled.create_infer_request()
-        request = requests.own
         # The request does not keep these alive.
-        arrays = [tensor.detach().contiguous().numpy() for tensor in tensors]
-        for index, array in enumerate(arrays):
-            request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
-        request.infer()
-        # The request writes its next outputs to the same memory.
-        return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
+        arrays, request = [tensor.detach().contiguous().numpy() for tensor in tensors], own.value
+        with lock:
+            for index, array in enumerate(arrays):
+                request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+            request.infer(share_outputs=True)
+            # The request writes its next outputs to the same memory.
+            return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
 
-    vars(run).update(report=lambda: report(compiled))
+    vars(run).update(report=lambda: report(model))
     return run
 
 
@@ -110,16 +130,16 @@ def properties(dtype: str) -> dict[str, Any]:
     }
 
 
-def report(compiled: Any, *, by_weights: bool = False) -> RuntimeReport:
+def report(model: Native, *, by_weights: bool = False) -> RuntimeReport:
     """With `by_weights`, a layer that keeps its weights in int8 counts as int8, and any other by its arithmetic."""
     layers = []
-    for op in compiled.get_runtime_model().get_ops():
+    for op in model.value.get_runtime_model().get_ops():
         if op.get_rt_info()["layerType"].astype(str) in _LAYERS:
             rows, weights = (op.get_input_element_type(index).get_type_name() for index in (0, 1))
             # OpenVINO names a layer after weights of 16 bits, even where it widens them.
             own = weights if weights in ("i8", "u8") else rows
             layers.append(own if by_weights else op.get_rt_info()["runtimePrecision"].astype(str))
-    threads = int(compiled.get_property("INFERENCE_NUM_THREADS"))
+    threads = max(1, int(model.value.get_property("INFERENCE_NUM_THREADS")))
     return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
 
 

@@ -8,10 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+# Names the folder of the converted models that came with an export.
+CONVERTED_MODELS = "TUNE_CONVERTED_MODELS"
 
 
 def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tune")
+
+
+def converted_folder() -> str:
+    return os.path.join(cache_folder(), "models")
 
 
 def chosen_inductor_folder(variables: Mapping[str, str]) -> str | None:

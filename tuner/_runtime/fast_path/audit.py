@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -12,6 +13,7 @@ from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.base import judge
 from tuner._runtime.base.tolerance import Tolerance
 from tuner._runtime.fast_path import outputs
+from tuner._runtime.fast_path.engine import Declined
 from tuner._runtime.fast_path.task import Tally
 
 # Calls 2, 4, 8 and so on are audited while the audits have taken less than this share of the fast path's own time,
@@ -108,6 +110,16 @@ class Audit:
                 return not self._is_scheduled
         judge.require_within(error, tolerance, "its outputs")
         return True
+
+    def compare(self, both: Callable[[], tuple[Sequence[Any], Sequence[Any]]], fast_seconds: float | None) -> None:
+        """`both` gives the fast answers, and the reference's that it works out. Without a time, no speed is judged."""
+        began = time.perf_counter()
+        got, want = both()
+        seconds = time.perf_counter() - began
+        if not self.accepts(got, want):
+            raise Declined
+        if fast_seconds is not None:
+            self.note_times(fast_seconds, seconds, time.perf_counter() - began)
 
     def note_checked(self, extremes: Mapping[str, tuple[float, float]]) -> None:
         margin = _LOSSY_MARGIN if self._tolerance.is_lossy else _EXACT_MARGIN

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
 from collections import UserDict
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable
@@ -19,7 +20,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import Module
 
-from tuner._runtime.backends.interface import Refusal, first_line
+from tuner._runtime.backends.interface import Refusal, gist
 from tuner._runtime.backends.support.calls import Call, leaves
 from tuner._runtime.backends.support.dynamo import MISS, Compiled, marked_free
 from tuner._runtime.backends.support.signals import SignalsHeard
@@ -30,7 +31,9 @@ from tuner._runtime.fast_path.distrust import (
     require_no_nested_tensors,
     without_shortcuts,
 )
-from tuner._runtime.fast_path.graph import Declined, Graph, Unprepared
+from tuner._runtime.fast_path.engine import Declined, Unprepared
+from tuner._runtime.fast_path.graph import Graph
+from tuner._runtime.fast_path.reasons import users_line
 from tuner._runtime.fast_path.wanted import WANTED
 
 # Each takes seconds, and holds a copy of the weights.
@@ -71,7 +74,8 @@ class Capture:
 
     def _start_anew(self) -> None:
         # Dynamo holds on to its backend, which therefore must not hold this object.
-        self._compiled = Compiled(backend=functools.partial(_take_graph, self._context))
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._compiled = Compiled(backend=functools.partial(_take_graph, self._context, self.graphs))
         self._unguarded: list[Unguarded] = []
 
     def run(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -107,8 +111,15 @@ class Capture:
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
-            reason = first_line(cause).removeprefix("Refusal: ")
-            raise (cause if isinstance(cause, Refusal) else Refusal(f"it cannot be captured: {reason}")) from error
+            reason = (
+                str(cause)
+                if isinstance(cause, Refusal)
+                else f"it cannot be captured: {gist(cause).removeprefix('Refusal: ')}"
+            )
+            line = users_line(
+                (each.filename, each.lineno) for each in reversed(getattr(error, "real_stack", None) or [])
+            )
+            raise Refusal(f"{reason} ({line})" if line else reason) from error
         self._captures += 1
         self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):
@@ -143,10 +154,11 @@ def _probing() -> Iterator[list[tuple[Graph, Sequence[Any]]]]:
         _PROBE.found = None
 
 
-def _take_graph(context: Context, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+def _take_graph(context: Context, graphs: weakref.WeakSet[Graph], module: fx.GraphModule, _: Any) -> Callable[..., Any]:
     require_faithful_trace()
     _PROBE.unguarded = Unguarded()
     graph = Graph(_own_copy(module), context)
+    graphs.add(graph)
 
     def run(*inputs: Any) -> Any:
         if _PROBE.found is None:

@@ -15,7 +15,10 @@ import torch
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.base.agreement import GROSS, Agreement, is_judged_otherwise
 from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.reasons import calling_line
 from tuner._runtime.options import INT8_MODELS, ModelOptions
+
+_MOST_PRINTED = 3
 
 
 class Context:
@@ -27,6 +30,8 @@ class Context:
         self.options, self.tolerance, self.trains = options, tolerance, trains
         self.backend = BACKENDS[options.backend]
         self.schedules_audits = True
+        # Whether even a server's call waits until its model is converted.
+        self.waits_for_conversions = False
         self.is_bypassed = False
         # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
         folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" else None
@@ -41,12 +46,13 @@ class Context:
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
+        self._printed: dict[str, set[str]] = {}
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
         # The part of that which `checking_once` took.
         self.check_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
-        self.prepared: list[Any] = []
+        self.prepared: set[str] = set()
         self.fast_seconds = self.all_seconds = 0.0
         # How often a backend has run something; and, while a trial observes, which of its runners did.
         self.uses = 0
@@ -72,16 +78,36 @@ class Context:
         if (used := self.used) is not None:
             used[id(runner)] = runner
 
-    def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False) -> None:
-        """The first reason is printed, and so is the first wrong answer."""
+    def obstacle_in_modes(self) -> str | None:
+        """Why this thread's calls cannot take the fast path just now, if they cannot."""
+        if torch.is_autocast_enabled("cpu") and not (self.backend.trains and self.options.dtype == "fp32"):
+            return "the caller has autocast on"
+        if (torch.is_grad_enabled() or self.trains) and not self.backend.trains:
+            return "that is for inference, so call it in eval mode and under torch.no_grad()"
+        return None
+
+    def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False, is_quiet: bool = False) -> None:
+        """Each model's first few reasons are printed, and so is the first wrong answer."""
         is_first_wrong = is_wrong_answer and not self.wrong_answer
         if is_first_wrong:
             self.wrong_answer = reason
-        if is_first_wrong or not self.refusals:
-            asked = f"{self.options.backend}, {self.options.dtype}"
-            print(f"tune: {name} leaves the fast path ({asked}): {reason}.", file=sys.stderr)
+        printed = self._printed.setdefault(name, set())
+        if is_first_wrong or not (is_quiet or reason in printed or len(printed) >= _MOST_PRINTED):
+            printed.add(reason)
+            asked, line = f"{self.options.backend}, {self.options.dtype}", calling_line()
+            where = f" It was called at {line}." if line else ""
+            print(f"tune: {name} leaves the fast path ({asked}): {reason}.{where}", file=sys.stderr)
         if reason not in self.refusals:
             self.refusals.append(reason)
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            with self.setting_up():
+                yield
+        finally:
+            self.prepare_seconds += time.monotonic() - began
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

@@ -15,41 +15,33 @@ from typing import Any
 import torch
 from torch import fx
 
-from tuner._runtime.backends.interface import Kept, Refusal
+from tuner._runtime.backends.interface import Frozen, Kept, Refusal
+from tuner._runtime.backends.support import cache
 from tuner._runtime.backends.support.calls import is_ordinary, memory_id
 from tuner._runtime.backends.support.process import on_one_thread
-from tuner._runtime.backends.support.sandbox import copy_of, outside_inference_mode
+from tuner._runtime.backends.support.sandbox import ReadOnly, copy_of, outside_inference_mode
 from tuner._runtime.base.agreement import GROSS
 from tuner._runtime.base.judge import WrongAnswer
 from tuner._runtime.fast_path import heap, outputs
 from tuner._runtime.fast_path.audit import Audit
 from tuner._runtime.fast_path.context import Context
+from tuner._runtime.fast_path.engine import Audited, Declined, Unprepared
 from tuner._runtime.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
-from tuner._runtime.fast_path.int8 import judged_int8
-from tuner._runtime.fast_path.program import Program
+from tuner._runtime.fast_path.int8 import code_of, judged_int8
+from tuner._runtime.fast_path.program import Program, written_inputs
 from tuner._runtime.fast_path.rehearsal import Rehearsal
 from tuner._runtime.fast_path.small_inputs import small_inputs
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
 from tuner._runtime.fast_path.task import task_in
 from tuner._runtime.fast_path.unpadded import Unpadded
-from tuner._runtime.fast_path.weights import MOST_PREPARATIONS, Watch
+from tuner._runtime.fast_path.weights import Preparations, Watch
 
 
-class Unprepared(Exception):
-    """The graph must be prepared first. Nothing has happened."""
-
-
-class Declined(Exception):
-    """The original must make this call. Nothing has happened."""
-
-
-class Audited(Exception):
-    """The original must make this call, and `finish` holds the graph's answers against it. Nothing has happened."""
-
+class _Answered(Audited):
     def __init__(self, graph: Graph, audit: Audit, answers: Sequence[Any]) -> None:
         self._graph, self._audit, self._answers = graph, audit, answers
 
-    def finish(self, new_tensors: Sequence[torch.Tensor], fast_seconds: float, original_seconds: float) -> None:
+    def finish(self, new_tensors: Sequence[Any], fast_seconds: float, original_seconds: float) -> None:
         """Only Dynamo knows where each of the graph's outputs goes, so each of the original's gets the nearest."""
         began, left, got, want = time.perf_counter(), list(self._answers), [], []
         for tensor in filter(is_ordinary, new_tensors):
@@ -87,7 +79,7 @@ class Graph:
         self._names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         self._scanning = on_one_thread if context.backend.own_runtime else contextlib.nullcontext
         self._prepared: _Prepared | None = None
-        self._preparations = 0
+        self._preparations, self._threads = Preparations(), 0
         self._auditing = threading.Lock()
         self.returns_results = True
 
@@ -110,7 +102,7 @@ class Graph:
         if is_new or prepared.audit.is_due():
             # Against the model's own Python, an audit also finds what the capture has missed.
             if not is_new and self.returns_results and prepared.program.is_pure and not torch.is_grad_enabled():
-                raise Audited(self, prepared.audit, prepared.run(inputs, extremes))
+                raise _Answered(self, prepared.audit, prepared.run(inputs, extremes))
             with self._auditing, self._context.setting_up():
                 answers = self._audit(prepared, inputs)
             if answers is not None:
@@ -133,26 +125,24 @@ class Graph:
             raise Refusal("its inputs or weights are not dense tensors on the CPU")
         if any(tensor.isnan().any() for tensor in tensors if id(tensor) not in weights):
             raise Declined
-        self._prepared, self._preparations = None, self._preparations + 1
-        if self._preparations > MOST_PREPARATIONS:
-            raise Refusal("its weights keep changing")
+        self._prepared, self._threads = None, torch.get_num_threads()
         live = context.trains or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         asks_for_slopes = any(x.requires_grad and x.is_leaf and id(x) not in weights for x in tensors)
         if context.backend.compiles and asks_for_slopes and torch.is_grad_enabled():
             context.is_bypassed = True
-            context.fall_back(
-                "the model", "the program takes gradients by inputs, and compiled code has no second ones"
-            )
-            raise Declined
+            raise Declined("the program takes gradients by inputs, and compiled code has no second ones")
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
         with outside_inference_mode():
-            checked, rehearsal = self._rehearse(inputs)
+            checked, rehearsal = self._rehearse(inputs, [] if live else places)
+            written = written_inputs(rehearsal)
+            frozen = [] if live else [index for index in places if index not in written]
+            watch = Watch([inputs[index] for index in frozen])
+            state = self._state_of(watch, [inputs[index] for index in frozen], frozen)
             is_pure = not (rehearsal.is_random or rehearsal.writes_to_inputs or live)
             unpadded = Unpadded(self.module, inputs, context, is_pure=is_pure)
 
             def build(calibration: Sequence[Sequence[Any]], kept: Kept | None = None) -> Program:
-                frozen = [] if live else places
-                return Program(rehearsal, [checked[0], *calibration], frozen, context, live=live, kept=kept)
+                return Program(rehearsal, [checked[0], *calibration], frozen, state, context, live=live, kept=kept)
 
             batches = [batch for sample in samples[1:] for batch in unpadded.batches(sample)]
             task = task_in(task, rehearsal.outputs) if is_pure and context.tolerance.asked is None else None
@@ -164,7 +154,7 @@ class Graph:
         prepared = _Prepared(
             program,
             unpadded,
-            Watch([inputs[index] for index in program.frozen]),
+            watch,
             Audit(
                 GROSS if judged else context.tolerance,
                 is_scheduled=context.schedules_audits,
@@ -180,17 +170,39 @@ class Graph:
                 self._audit(prepared, values, want, is_first=True)
         # More rows of the same kind need no check of their own.
         prepared.audit.note_checked({name: (0, inputs[index]) for index, name in prepared.sizes})
+        self._preparations.end()
         self._prepared = prepared
 
-    def _rehearse(self, inputs: Sequence[Any]) -> tuple[list[Sequence[Any]], Rehearsal]:
+    def after_fork(self) -> None:
+        """Compiled code holds its thread count."""
+        backend, self._auditing = self._context.backend, threading.Lock()
+        if backend.own_runtime or (backend.compiles and self._threads != torch.get_num_threads()):
+            self._prepared, self._preparations = None, Preparations()
+
+    def _state_of(self, watch: Watch, weights: Sequence[torch.Tensor], places: list[int]) -> Frozen:
+        forms = [repr((each.dtype, each.shape, each.stride())) for each in weights]
+        key = cache.key(repr((code_of(self.module), places, forms, watch.checksums)))
+        self._preparations.begin(key)
+        return Frozen(key, watch.is_current)
+
+    def _rehearse(self, inputs: Sequence[Any], weights: list[int]) -> tuple[list[Sequence[Any]], Rehearsal]:
         """The inputs to check on, and the rehearsal on the first of them. A lower precision is judged on all rows."""
         needs_all_rows = self._context.tolerance.is_lossy and not self._context.int8_folder
         if not needs_all_rows and (smaller := small_inputs(self.module, inputs)):
             # The graph may hold only for other sizes.
             with contextlib.suppress(RuntimeError, IndexError):
-                Rehearsal(self.module, list(map(_writable, smaller[1])))
-                return smaller, Rehearsal(self.module, list(map(_writable, smaller[0])))
-        return [inputs], Rehearsal(self.module, list(map(_writable, inputs)))
+                self._rehearsal_on(smaller[1], weights)
+                return smaller, self._rehearsal_on(smaller[0], weights)
+        return [inputs], self._rehearsal_on(inputs, weights)
+
+    def _rehearsal_on(self, inputs: Sequence[Any], weights: list[int]) -> Rehearsal:
+        """The weights are copied only if the graph turns out to write to one."""
+        borrowed = {index: inputs[index].detach() for index in weights}
+        given = [borrowed[index] if index in borrowed else _writable(value) for index, value in enumerate(inputs)]
+        try:
+            return Rehearsal(self.module, given, list(borrowed.values()))
+        except ReadOnly:
+            return self._rehearsal_on(inputs, [])
 
     def _scan(self, prepared: _Prepared, inputs: Sequence[Any]) -> tuple[Extremes, list[int]]:
         with self._scanning():

@@ -1,81 +1,199 @@
-"""Stands before a whole model. It chooses how the model is sped up, and keeps the account of its calls."""
+"""The one guard. It decides at each call of a module whether an engine makes it, or the module's own code.
+
+Each form of call begins on the original, is prepared by one thread while the others go on, and is then fast until a
+refusal, a failure or the audit switches it off.
+"""
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Callable
 
-import torch
 from torch.nn import Module
 
-from tuner._runtime.backends.support import denormals
-from tuner._runtime.backends.support.calls import Call
-from tuner._runtime.backends.support.exporting import end_converter
-from tuner._runtime.backends.support.layers import REDUCED
+from tuner._runtime.backends.interface import Refusal
+from tuner._runtime.backends.support import forks
+from tuner._runtime.backends.support.calls import Call, tensors_in
+from tuner._runtime.backends.support.conversions import Converting, has_clients
+from tuner._runtime.backends.support.process import PREPARING
+from tuner._runtime.backends.support.signals import is_from_signal_handler
+from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.fast_path.audit import Slower
 from tuner._runtime.fast_path.context import Context
-from tuner._runtime.fast_path.decoding.guard import DecodingGuard
-from tuner._runtime.fast_path.decoding.stock import is_of_generate
-from tuner._runtime.fast_path.graph_guard import GraphGuard, obstacle_in_modes
-from tuner._runtime.fast_path.linear_guard import LinearGuard, layers_worth_packing
+from tuner._runtime.fast_path.engine import Audited, Declined, Engine, Unprepared
+from tuner._runtime.fast_path.reasons import reason_for
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE, StandIn
+
+# A call that fails both ways is bad input. After this many in a row, nothing more is prepared.
+_MOST_FAILED_PREPARATIONS = 4
+_MOST_REFUSED_FORMS = 4
 
 
 class Guard(StandIn):
     def __init__(
-        self, model: Module, context: Context, *, host: Module | None = None, calibration: Sequence[Call] = ()
+        self, host: Module, context: Context, engines: Sequence[Engine[Any]], name: str, *, is_quiet: bool = False
     ) -> None:
-        """`host` is the module that is called, if that is a wrapper around the model."""
-        host = model if host is None else host
-        decodes = host is model and context.backend.decodes and is_of_generate(model)
-        self._swaps_kernels = host is model and not decodes and _needs_no_graph(model, context)
-        if decodes:
-            DecodingGuard(model, context, calibration)
-        elif self._swaps_kernels:
-            for layer in layers_worth_packing(model):
-                LinearGuard(layer, context, type(model).__name__)
-        elif context.options.changes_calls:
-            GraphGuard(model, context, host, calibration)
-        inner = vars(host).get(ATTRIBUTE)
-        is_own = isinstance(inner, (GraphGuard, LinearGuard, DecodingGuard)) and inner._context is context
-        self._inner = inner if is_own else None
-        self._flushed = threading.local() if context.options.flush_denormal else None
-        super().__init__(host, context)
+        """The first engine that takes a call gets it. A quiet guard prints no reason but a wrong answer."""
+        self._engines, self._is_quiet = list(engines), is_quiet
+        self._refused: dict[Engine[Any], set[Hashable]] = {}
+        self._failed_preparations, self._forks = 0, forks.count
+        self._conversion: Converting | None = None
+        # Last, since other threads may call it from then on.
+        super().__init__(host, context, name)
 
-    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        context = self._context
-        self._flush_denormals()
-        if self._swaps_kernels and (reason := obstacle_in_modes(context)):
-            context.fall_back(self._name, reason)
-        uses, began = context.uses, time.perf_counter() - context.setup_seconds
-        try:
-            return self._inner.serve(args, kwargs) if self._inner else self._original(args, kwargs)
-        finally:
-            end_converter()
-            seconds = max(0.0, time.perf_counter() - context.setup_seconds - began)
-            context.all_seconds += seconds
-            context.fast_seconds += seconds * (context.uses > uses)
+    def serve(self, call: Call) -> Any:
+        if (taken := self._taken(call)) is None:
+            return self._original(call)
+        began = time.perf_counter()
+        outputs, problem = _attempt(self._run, *taken)
+        if problem is None:
+            return outputs
+        if isinstance(problem, Audited):
+            return self._audited(problem, call, taken, time.perf_counter() - began)
+        if isinstance(problem, Declined):
+            self._report(problem)
+            return self._original(call)
+        return self._after(problem, call, taken)
 
     def prepare(self, call: Call) -> None:
         """Makes ready for this call, without making it."""
-        self._flush_denormals()
-        if isinstance(self._inner, (GraphGuard, DecodingGuard)):
-            self._inner.prepare(call)
-            end_converter()
+        if taken := self._taken(call):
+            _, problem = _attempt(self._prepare, *taken, True)
+            if isinstance(problem, Declined):
+                self._report(problem)
+            elif problem:
+                self._leave(problem, *taken, has_parts=not _is_final(problem) and bool(self._guard_parts(taken[0])))
 
-    def _flush_denormals(self) -> None:
-        """Each of a server's threads has a mode, and OpenMP threads, of its own."""
-        if self._flushed is not None and not vars(self._flushed):
-            denormals.flush()
-            self._flushed.done = True
+    def _taken(self, call: Call) -> tuple[Engine[Any], Any] | None:
+        """The engine for the call and its work, unless the original must make it."""
+        if not self._engines or self._must_step_aside():
+            return None
+        if self._forks != forks.count:
+            self._after_fork()
+        for engine in self._engines:
+            work, problem = _attempt(engine.take, call)
+            if problem:
+                self._report(problem)
+                return None
+            if work is not None:
+                is_refused = engine in self._refused and engine.form_of(work) in self._refused[engine]
+                return None if is_refused else (engine, work)
+        return None
+
+    def _run(self, engine: Engine[Any], work: Any) -> Any:
+        try:
+            return engine.run(work)
+        except Unprepared:
+            pass
+        self._prepare(engine, work)
+        try:
+            return engine.run(work)
+        # Another thread has changed the model in the meantime.
+        except Unprepared:
+            raise Declined from None
+
+    def _prepare(self, engine: Engine[Any], work: Any, waits: bool = False) -> None:
+        """A conversion takes long and needs no lock. A server's calls go on with the original meanwhile."""
+        if self._failed_preparations >= _MOST_FAILED_PREPARATIONS:
+            raise Declined("its calls kept raising while it was prepared")
+        if self._conversion and not self._conversion.is_done():
+            raise Declined
+        while conversion := self._try_preparing(engine, work):
+            self._conversion = conversion
+            if not (waits or self._context.waits_for_conversions) and has_clients():
+                conversion.go_on_alone()
+                raise Declined
+            with self._context.preparing():
+                conversion.wait()
+
+    def _try_preparing(self, engine: Engine[Any], work: Any) -> Converting | None:
+        # While one thread prepares, the others go on with the original.
+        if not PREPARING.acquire(blocking=False):
+            raise Declined
+        try:
+            with self._context.preparing():
+                engine.prepare(work)
+        except Converting as conversion:
+            return conversion.with_traceback(None)
+        except Declined:
+            raise
+        except Exception:
+            self._failed_preparations += 1
+            raise
+        finally:
+            PREPARING.release()
+        self._failed_preparations = 0
+        return None
+
+    def _audited(self, audit: Audited, call: Call, taken: tuple[Engine[Any], Any], fast_seconds: float) -> Any:
+        given, began = tensors_in(call), time.perf_counter()
+        outputs = self._original(call)
+        seconds, old = time.perf_counter() - began, set(map(id, given))
+        new = {id(tensor): tensor for tensor in tensors_in(outputs) if id(tensor) not in old}
+        _, problem = _attempt(audit.finish, list(new.values()), fast_seconds, seconds)
+        if problem:
+            self._leave(problem, *taken, has_parts=False)
+        return outputs
+
+    def _after(self, problem: Exception, call: Call, taken: tuple[Engine[Any], Any]) -> Any:
+        """Makes the call with the module's own code. If that raises too, the call was at fault and not the backend."""
+        if _is_final(problem):
+            self._leave(problem, *taken, has_parts=False)
+            return self._original(call)
+        # Bad input raises in the engine again and again, and must not have the parts prepared each time.
+        parts = self._guard_parts(taken[0]) if isinstance(problem, Refusal) else []
+        try:
+            outputs = self._original(call)
+        except BaseException:
+            for part, earlier in parts:
+                vars(part)[ATTRIBUTE] = earlier
+            raise
+        self._leave(problem, *taken, has_parts=bool(parts or self._guard_parts(taken[0])))
+        return outputs
+
+    def _leave(self, problem: Exception, engine: Engine[Any], work: Any, *, has_parts: bool) -> None:
+        refused = self._refused.setdefault(engine, set())
+        refused.add(form := engine.form_of(work))
+        engine.drop(form)
+        if isinstance(problem, WrongAnswer) or len(refused) >= _MOST_REFUSED_FORMS:
+            self._engines, self._refused = [], {}
+        self._failed_preparations = 0
+        self._report(problem, "; its parts still take it" if has_parts else "")
+
+    def _guard_parts(self, engine: Engine[Any]) -> list[tuple[Module, Any]]:
+        """Each part that now has a guard, with what stood before it until now."""
+        parts = []
+        for part, own in () if self._is_compiled() else engine.parts():
+            parts.append((part, earlier := vars(part).get(ATTRIBUTE)))
+            if not isinstance(earlier, StandIn):
+                Guard(part, self._context, [own], type(part).__name__, is_quiet=True)
+        return parts
+
+    def _after_fork(self) -> None:
+        self._forks, self._conversion = forks.count, None
+        for engine in self._engines:
+            engine.after_fork()
+
+    def _report(self, problem: Exception, more: str = "") -> None:
+        if not isinstance(problem, Declined) or problem.args:
+            is_wrong = isinstance(problem, WrongAnswer)
+            reason = reason_for(problem) + more
+            self._context.fall_back(self._name, reason, is_wrong_answer=is_wrong, is_quiet=self._is_quiet)
 
 
-def _needs_no_graph(model: Module, context: Context) -> bool:
-    """A lower precision must be audited on the whole, and another memory format must not reach the model's Python."""
-    if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_packing(model)):
-        return True
-    if context.options.skip_padding:
-        return False
-    has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
-    return bool(context.backend.prepare_linear) and not context.tolerance.is_lossy and not has_convolutions
+def _attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:
+    """Its result, or what it raised. The original can then run outside the handler, and raise without that context."""
+    try:
+        return function(*args), None
+    except (Declined, Audited) as signal:
+        return None, signal.with_traceback(None)
+    except Exception as error:
+        if is_from_signal_handler(error):
+            raise
+        return None, error.with_traceback(None)
+
+
+def _is_final(problem: Exception) -> bool:
+    """The audit has seen both ways work, and the model's parts would do no better."""
+    return isinstance(problem, (WrongAnswer, Slower))

@@ -15,7 +15,7 @@ from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.base.tolerance import Tolerance
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.fused_optimizer import fuse
-from tuner._runtime.fast_path.guard import Guard
+from tuner._runtime.fast_path.model_guard import guard_model
 from tuner._runtime.options import ModelOptions
 
 
@@ -35,8 +35,8 @@ def install(
     if optimizer is not None:
         speed_up_update(optimizer, context)
     if options.needs_guard:
-        guard = Guard(model, context, calibration=calls)
-        if example is not None and optimizer is None and not model.training:
+        guard = guard_model(model, context, calibration=calls)
+        if guard and example is not None and optimizer is None and not model.training:
             with torch.no_grad():
                 guard.prepare(Call.of(example))
     return context
@@ -51,8 +51,9 @@ def speed_up_update(optimizer: Optimizer, context: Context) -> None:
 
 def _check_request(model: Module, options: ModelOptions, optimizer: Optimizer | None) -> None:
     asked, backend = f"backend {options.backend} with {options.dtype}", BACKENDS[options.backend]
-    for_inference = not backend.trains or options.dtype == "int8"
-    if options.dtype not in backend.dtypes:
+    for_inference = not backend.trains
+    # The env files of earlier releases name int8 with other backends. Their models run unchanged.
+    if options.dtype not in (*backend.dtypes, "int8"):
         raise ValueError(f"backend {backend.name} runs only {', '.join(backend.dtypes)}, not {options.dtype}")
     if for_inference and optimizer is not None:
         raise ValueError(f"{asked} is for inference, but tuner.apply was given an optimizer")

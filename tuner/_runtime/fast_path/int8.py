@@ -32,7 +32,7 @@ def judged_int8(
     """The graph's program from its judged model. None leaves a trial to calibrate, and to meet the tolerance."""
     if context.int8_folder is None:
         return None
-    key = cache.key(_code_of(module), weights)
+    key = cache.key(code_of(module), weights)
     if not (context.judges and task):
         return judged_earlier(context, key, lambda folder: build([], Kept(folder)))
 
@@ -57,7 +57,7 @@ def _answer(results: Sequence[Any]) -> Any:
     return next(each for each in results if each.numel())
 
 
-def _code_of(module: fx.GraphModule) -> list[str]:
+def code_of(module: fx.GraphModule) -> list[str]:
     """Its operators and how they are joined, without the names that Dynamo gives in one process and not another."""
     places = {node: index for index, node in enumerate(module.graph.nodes)}
     return [

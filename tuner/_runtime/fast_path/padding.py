@@ -12,8 +12,7 @@ from torch import fx
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.process import on_one_thread
-from tuner._runtime.base.tolerance import Tolerance
-from tuner._runtime.fast_path import outputs
+from tuner._runtime.fast_path.token_flow import mentions, require_rows_to_themselves
 
 # A further group costs about as much as this many tokens for each thread, since it reads the weights once more.
 _TOKENS_A_GROUP = 12
@@ -21,11 +20,10 @@ _TOKENS_A_GROUP = 12
 _MOST_TOKENS_A_THREAD = 512
 # Dynamo's graph of free sizes holds from this size on.
 _LEAST_SIZE = 2
-# A row with this many times as much padding as any that was checked, or so much shorter, is checked too.
-_MARGIN = 4
-_EXACT = Tolerance(None, is_lossy=False)
-# What may drop the length from fractions. If padding reaches one of these, it does so at every call and is seen. It
-# would reach a maximum only now and then.
+# The graph is followed on rows of this many tokens, with this much padding.
+_FOLLOWED_TOKENS, _FOLLOWED_PADDING = 4, 9
+# What may drop the length from fractions. If padding reaches one of these, following the tokens shows it. It would
+# reach a maximum only now and then.
 _ALONG_THE_LENGTH = re.compile("getitem|select|index_select|gather|sum|mean|matmul|bmm|einsum|.*attention.*")
 # Of the operators with several results, these choose by value.
 _ORDERING = re.compile("max|min|median|mode|sort|topk|kth")
@@ -45,7 +43,7 @@ def mask_among(module: fx.GraphModule, inputs: Sequence[Any]) -> int | None:
 
 
 class Padding:
-    """Making one raises `Refusal` unless the graph's sizes allow it. The values are checked as they come."""
+    """Making one raises `Refusal` unless the graph's sizes allow it. Its values are followed once there is padding."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], mask: int) -> None:
         """`mask` is the place of the attention mask among the graph's inputs."""
@@ -58,11 +56,11 @@ class Padding:
         self._rows = {sizes[index][0] for index in self._by_row}
         self._length = {sizes[index][1] for index in self._tokens}
         self._require_rows_apart()
-        # By what the padded positions held: the most padding and the shortest row with which trimming changed nothing.
-        self._checked: dict[tuple[Any, ...], tuple[int, int]] = {}
+        # What the padded positions held, each time that the graph was followed.
+        self._followed: set[tuple[Any, ...]] = set()
 
     def groups(self, inputs: Sequence[Any], setting_up: Callable[[], AbstractContextManager[None]]) -> list[Group]:
-        """Empty if the call is best left whole. Raises `Refusal` if the padding turns out to change the answers."""
+        """Empty if the call is best left whole. Raises `Refusal` if the padding could change the answers."""
         mask = inputs[self._mask]
         rows, width = mask.shape
         if any(len(inputs[i]) != rows for i in self._by_row) or any(inputs[i].shape[1] != width for i in self._tokens):
@@ -77,13 +75,10 @@ class Padding:
         fillers = tuple(tuple(inputs[index][is_padding].unique().tolist()) for index in self._tokens)
         if any(len(values) > 1 for values in fillers):
             return []
-        # One group shows nothing about the other rows.
-        kind, shortest = (fillers, len(groups) > 1), lengths[order[-1]]
-        most, least = self._checked.get(kind, (-1, width))
-        if width - shortest > _MARGIN * most or _MARGIN * shortest < least:
+        if fillers not in self._followed:
             with setting_up():
-                self._check(inputs, order, lengths)
-            self._checked[kind] = max(most, width - shortest), min(least, shortest)
+                self._follow(inputs, order[:3], fillers)
+            self._followed.add(fillers)
         return groups
 
     def run(self, function: Callable[..., Sequence[Any]], inputs: Sequence[Any], groups: list[Group]) -> list[Any]:
@@ -114,39 +109,37 @@ class Padding:
                 rows |= {int(table.amax(1).argmax()), int(table.amin(1).argmin())}
         return self.cut(inputs, Group(sorted(rows), mask.shape[1]))
 
-    def _check(self, inputs: Sequence[Any], order: list[int], lengths: list[int]) -> None:
-        """Torch runs the shortest rows and two others both ways, in fp32, so that no backend's rounding hides a gap."""
-        others = order[:-_LEAST_SIZE]
-        ends = [others[len(others) // 2 - 1 :][:_LEAST_SIZE] * (len(others) >= _LEAST_SIZE), order[-_LEAST_SIZE:]]
-        groups = [Group(rows, lengths[rows[0]]) for rows in ends if rows]
-        whole = Group(sorted(row for group in groups for row in group.rows), inputs[self._mask].shape[1])
-        want = self._module.forward(*self.cut(inputs, whole))
-        try:
-            got = self.run(lambda values: self._module.forward(*values), inputs, groups)
-        except (RuntimeError, IndexError) as error:
-            raise Refusal("it works only on whole batches") from error
-        if outputs.worst_error(got, want, _EXACT, fewest_rows=1) > _EXACT.limit:
-            raise Refusal("its answers depend on the padding, or on the other rows")
+    def _follow(self, inputs: Sequence[Any], rows: list[int], fillers: Sequence[Sequence[Any]]) -> None:
+        """On the first tokens of these rows, and on padding that holds what this call's does."""
+        width = inputs[self._mask].shape[1]
+        real = max(_LEAST_SIZE, min(_FOLLOWED_TOKENS, width - 1))
+        longer = min(width, real + _FOLLOWED_PADDING) if all(fillers) else real
+        padded = self.cut(inputs, Group((rows * 2)[:3], longer))
+        padded[self._mask][:, :real] = 1
+        for index, values in zip(self._tokens, fillers):
+            padded[index][:, real:] = values[0] if values else 0
+        bare = self.cut(padded, Group([0, 1], real))
+        require_rows_to_themselves(self._module, padded, bare, self._mask, self._rows, self._length)
 
     def _require_rows_apart(self) -> None:
         for index, node in enumerate(self._nodes):
             # What `cut` leaves as it is.
             left = node.meta.get("sizes", [])[(index in self._by_row) + (index in self._tokens) :]
-            if _mentions(left, self._rows | self._length):
+            if mentions(left, self._rows | self._length):
                 raise Refusal("one of its inputs is not by row")
         for node in self._module.graph.nodes:
             sizes, given = node.meta.get("sizes"), node.all_input_nodes
             if node.op == "output" and not all(map(self._is_by_row, given)):
                 raise Refusal("its outputs hold values at the padded positions, or are not by row")
-            has_rows = any(_mentions(each.meta.get("sizes", ()), self._rows) for each in given)
+            has_rows = any(mentions(each.meta.get("sizes", ()), self._rows) for each in given)
             if (
                 has_rows
                 and sizes is not None
-                and not (_mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target)))
+                and not (mentions(sizes, self._rows) or _LIKE.fullmatch(str(node.target)))
             ):
                 raise Refusal("it mixes the rows of a batch")
-            long = [x for x in given if x.meta.get("holds_fractions") and _mentions(x.meta["sizes"], self._length)]
-            if long and node.op != "output" and "size" not in node.meta and not _mentions(sizes or (), self._length):
+            long = [x for x in given if x.meta.get("holds_fractions") and mentions(x.meta["sizes"], self._length)]
+            if long and node.op != "output" and "size" not in node.meta and not mentions(sizes or (), self._length):
                 name = str(getattr(node.target, "__name__", node.target))
                 is_split = sizes is None and not _ORDERING.search(name)
                 if not (is_split or _ALONG_THE_LENGTH.fullmatch(name) or _LIKE.fullmatch(name)):
@@ -154,7 +147,7 @@ class Padding:
 
     def _is_by_row(self, node: fx.Node) -> bool:
         sizes = node.meta.get("sizes") or [None]
-        return sizes == [0] or (sizes[0] in self._rows and not _mentions(sizes[1:], self._rows | self._length))
+        return sizes == [0] or (sizes[0] in self._rows and not mentions(sizes[1:], self._rows | self._length))
 
 
 def _grouped(order: list[int], lengths: list[int], threads: int) -> list[Group]:
@@ -177,7 +170,3 @@ def _is_mask(node: fx.Node, value: Any) -> bool:
     if len(sizes) != 2 or sizes[0] == sizes[1] or not all(str(size).isidentifier() for size in sizes):
         return False
     return "attention_mask" in node.name or bool(((value == 0) | (value == 1)).all() and value[:, 0].all())
-
-
-def _mentions(sizes: Sequence[Any], symbols: set[Any]) -> bool:
-    return any(symbols.intersection(re.findall(r"\w+", size)) for size in sizes if isinstance(size, str))

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tuner._runtime.backends.interface import Frozen, Kept, Refusal
+from tuner._runtime.backends.support.conversions import Converting
 from tuner._runtime.backends.support.layers import nodes_in
 from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
 from tuner._runtime.fast_path.context import Context
@@ -26,19 +27,18 @@ class Program:
         self,
         rehearsal: Rehearsal,
         samples: Sequence[Sequence[Any]],
-        weights: list[int],
+        frozen: list[int],
+        state: Frozen,
         context: Context,
         *,
         live: bool,
         kept: Kept | None = None,
     ) -> None:
-        """`samples` are the graph's inputs for the example and for calibration. Those at `weights` are frozen."""
+        """`samples` are the graph's inputs for the example and for calibration. Those at `frozen` are constants."""
         inputs = list(rehearsal.graph.find_nodes(op="placeholder"))
         self._names = [node.name for node in inputs]
-        # The places of the inputs that the graph writes to.
-        self.written = [index for index, x in enumerate(inputs) if rehearsal.facts[x].memory & rehearsal.written]
+        self.written, self.frozen = written_inputs(rehearsal), frozen
         self.is_pure = not (self.written or rehearsal.is_random)
-        self.frozen = [index for index in weights if index not in self.written]
         partition = Partition(rehearsal, [inputs[index] for index in self.frozen], captures=context.backend.captures)
         self._stages: list[Stage] = [RememberedStage(partition, context.backend)] if partition.by_size else []
         self._stages += [
@@ -52,10 +52,16 @@ class Program:
         self._results = _function_of(partition.sources(partition.output), partition.output.args[0])
         self._constants = self._work_out_constants(partition, inputs, samples[0])
         values = [self._values_up_to(pieces[-1], sample) for sample in samples]
-        state = Frozen("", lambda: True)
+        conversion = None
         for index, piece in enumerate(pieces):
             own = kept and Kept(kept.path / f"piece-{index}", kept.aim if piece is pieces[-1] else None)
-            piece.prepare(partition, values, state, live=live, kept=own)
+            try:
+                piece.prepare(partition, values, state, live=live, kept=own)
+            # All the pieces are asked for, and their conversions end in this order.
+            except Converting as converting:
+                conversion = converting
+        if conversion:
+            raise conversion
 
     def run(self, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
         values = dict(zip(self._names, inputs), **self._constants)
@@ -79,6 +85,12 @@ class Program:
             for stage in self._stages[: self._stages.index(last)]:
                 stage.run(values, {})
         return values
+
+
+def written_inputs(rehearsal: Rehearsal) -> list[int]:
+    """The places of the inputs that the graph writes to."""
+    inputs = rehearsal.graph.find_nodes(op="placeholder")
+    return [index for index, node in enumerate(inputs) if rehearsal.facts[node].memory & rehearsal.written]
 
 
 def _function_of(inputs: Sequence[fx.Node], results: Any) -> Any:

@@ -15,22 +15,40 @@ from typing import Any, Callable
 
 import torch
 
+from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import memory_id
 
 # A model or a layer whose weights change more often than this would spend its time being prepared.
-MOST_PREPARATIONS = 8
+_MOST_PREPARATIONS = 8
 # The ways to a tensor's memory that do not count a write in its version. NumPy and DLPack go through them too.
 _DOORS = ("numpy", "data_ptr", "untyped_storage", "__dlpack__")
 # Batch norms and collectives do not count theirs either, but they write all of a tensor.
 _SAMPLED_BYTES = 64
 # How a zip archive and a safetensors file begin.
 _CHECKPOINT = re.compile(rb'PK\x03\x04|.{8}\{"', re.DOTALL)
-_Base = torch._C.TensorBase
+_Base: Any = torch.Tensor.__mro__[1]
 _address, _storage_of = _Base.data_ptr, _Base.untyped_storage
 _OF_TENSORS = vars(torch.Tensor)
 _watched_doors: list[Any] = []
 _version = operator.attrgetter("_version")
-_holders = torch._C._storage_Use_Count
+
+
+class Preparations:
+    """Counts how often one thing is prepared. Coming back to it after a conversion does not count."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._unfinished: str | None = None
+
+    def begin(self, key: str | None = None) -> None:
+        """`key` stands for the weights. Raises `Refusal`."""
+        if key is None or key != self._unfinished:
+            self._count, self._unfinished = self._count + 1, key
+        if self._count > _MOST_PREPARATIONS:
+            raise Refusal("its weights keep changing")
+
+    def end(self) -> None:
+        self._unfinished = None
 
 
 class _Memory:
@@ -43,7 +61,7 @@ class _Memory:
 
     def has_other_holders(self) -> bool:
         """Whether an array or another tensor lies on it, through which it can be written at any time."""
-        return bool(_holders(self.storage._cdata) > len(self.weights) + 1)
+        return bool(torch._C._storage_Use_Count(self.storage._cdata) > len(self.weights) + 1)
 
 
 _MEMORIES: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
@@ -59,15 +77,19 @@ class Watch:
         self._windows = [_bytes_of(weight, _SAMPLED_BYTES) for weight in weights]
         self._sample = b"".join(self._windows)
         self._checksums: dict[_Memory, list[tuple[torch.Tensor, int]]] = {}
-        for weight in weights:
+        self.checksums = [zlib.crc32(_bytes_of(weight)) for weight in weights]
+        for weight, checksum in zip(weights, self.checksums):
             storage = _storage_of(weight)
             memory = _MEMORIES.setdefault(storage._cdata, _Memory(storage))
             memory.weights[id(weight)] = weight
             memory.watches.add(self)
-            self._checksums.setdefault(memory, []).append((weight, zlib.crc32(_bytes_of(weight))))
+            self._checksums.setdefault(memory, []).append((weight, checksum))
         self._unguarded = _without_doors(list(self._checksums))
         # What may have been written to since the last call, with nothing to show for it.
-        self.open = set(self._checksums)
+        self.open = self._unguarded | {memory for memory in self._checksums if memory.has_other_holders()}
+
+    def is_current(self) -> bool:
+        return not self.changed(self._weights)
 
     def changed(self, weights: Sequence[torch.Tensor]) -> bool:
         _watch_doors()

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from tuner._runtime import api
 from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.backends.support.signals import is_from_signal_handler
 
 
 class Listener:
@@ -40,7 +41,7 @@ class Listener:
 
 
 class _ThreadState(threading.local):
-    is_inside = False
+    is_inside = is_in_backward = False
     # False for certain. True may be left from a step that raised, so `steps_under_way` has the last word.
     may_be_updating = False
     # If set, it sees each module that is called inside a model: the module, its arguments and its outputs.
@@ -59,9 +60,12 @@ def silence() -> None:
 
 
 class Events:
-    def __init__(self, listeners: Sequence[Listener]) -> None:
-        """The listeners nest: the first to hear of a beginning is the last to hear of the end."""
-        self._listeners = listeners
+    def __init__(self, listeners: Sequence[Listener], on_fault: Callable[[Exception], None]) -> None:
+        """The listeners nest: the first to hear of a beginning is the last to hear of the end.
+
+        What one of them raises goes to `on_fault` and not to the program, and none hears anything more.
+        """
+        self._listeners, self._on_fault = listeners, on_fault
         _ALL.append(self)
         self._is_model: weakref.WeakKeyDictionary[Module, bool] = weakref.WeakKeyDictionary()
         self._hidden_from_dynamo = False
@@ -81,7 +85,7 @@ class Events:
             if THREAD.is_inside or not self._has_weights(module):
                 outputs = original(module, *args, **kwargs)
                 if THREAD.on_part is not None:
-                    THREAD.on_part(module, args, outputs)
+                    self._tell(THREAD.on_part, module, args, outputs)
                 return outputs
             return self._call(module, functools.partial(original, module), Call(args, kwargs))
 
@@ -129,6 +133,15 @@ class Events:
             for name in ("_backward", "_before_update", "_after_update"):
                 setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
+    def _tell(self, hear: Callable[..., None], *args: Any) -> None:
+        try:
+            hear(*args)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            self._listeners, THREAD.on_part = (), None
+            self._on_fault(error)
+
     def _has_weights(self, module: Module) -> bool:
         """Losses and transforms are modules too. Frozen and int8 models hide their weights."""
         known = self._is_model.get(module)
@@ -140,40 +153,44 @@ class Events:
         return known
 
     def _call(self, model: Any, run: Callable[..., Any], call: Call) -> Any:
-        if api.is_applying or torch._C._is_tracing() or torch.utils.data.get_worker_info() is not None:
+        if api.is_applying or torch.jit.is_tracing() or torch.utils.data.get_worker_info() is not None:
             return _inside(run, call)
         outputs, THREAD.is_inside = None, True
         try:
             for listener in self._listeners:
-                listener.before_call(model, call)
+                self._tell(listener.before_call, model, call)
             try:
                 outputs = call.on(run)
             finally:
                 for listener in reversed(self._listeners):
-                    listener.after_call(model, call, outputs)
+                    self._tell(listener.after_call, model, call, outputs)
         finally:
             THREAD.is_inside = False
         return outputs
 
     def _backward(self, run: Callable[..., Any], call: Call) -> None:
         # Activation checkpointing makes a backward pass of its own, inside the program's.
-        listeners = self._listeners if torch._C._current_graph_task_id() < 0 else ()
+        is_nested, listeners = THREAD.is_in_backward, () if THREAD.is_in_backward else self._listeners
         for listener in listeners:
-            listener.before_backward(call.args[0] if call.args else None)
-        _inside(run, call)
+            self._tell(listener.before_backward, call.args[0] if call.args else None)
+        THREAD.is_in_backward = True
+        try:
+            _inside(run, call)
+        finally:
+            THREAD.is_in_backward = is_nested
         for listener in reversed(listeners):
-            listener.after_backward()
+            self._tell(listener.after_backward)
 
     def _before_update(self, optimizer: Optimizer) -> None:
         is_outermost = steps_under_way() <= 1
         THREAD.may_be_updating = True
         for listener in self._listeners if is_outermost else ():
-            listener.before_update(optimizer)
+            self._tell(listener.before_update, optimizer)
 
     def _after_update(self, optimizer: Optimizer) -> None:
         THREAD.may_be_updating = steps_under_way() > 1
         for listener in () if THREAD.may_be_updating else reversed(self._listeners):
-            listener.after_update(optimizer)
+            self._tell(listener.after_update, optimizer)
 
 
 def steps_under_way() -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-import threading
 import weakref
 from typing import Any, Callable
 
@@ -15,24 +14,15 @@ from torch.optim import Optimizer
 from tuner._runtime import api
 from tuner._runtime.backends.support import denormals
 from tuner._runtime.backends.support.calls import Call
-from tuner._runtime.backends.support.process import undisturbed
+from tuner._runtime.backends.support.process import PREPARING, undisturbed
 from tuner._runtime.backends.support.signals import is_from_signal_handler
 from tuner._runtime.base.tolerance import Tolerance
 from tuner._runtime.fast_path.context import Context
-from tuner._runtime.fast_path.graph_guard import multiplies_by_weights
-from tuner._runtime.fast_path.guard import Guard
 from tuner._runtime.fast_path.install import speed_up_update
+from tuner._runtime.fast_path.model_guard import guard_model
+from tuner._runtime.fast_path.models import PARALLEL, multiplies_by_weights, without_wrappers
 from tuner._runtime.hook.events import Listener
 from tuner._runtime.options import ModelOptions
-
-_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-
-
-def without_wrappers(model: Module) -> tuple[Module, Module]:
-    """The module at which a guard can stand, and the one that computes. They differ if the program compiles it."""
-    while isinstance(model, _PARALLEL):
-        model = model.module
-    return model, model._modules.get("_orig_mod") or model
 
 
 class ModelSettings(Listener):
@@ -43,22 +33,26 @@ class ModelSettings(Listener):
         self._calls_of = calls_of
         self._context = Context(options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lock = threading.Lock()
         self._is_loaded: bool | None = None
 
     def before_call(self, model: Any, call: Call) -> None:
-        if model not in self._seen and self._is_in_charge():
-            with self._lock:
-                self._guard(model)
-                self._seen.add(model)
+        self._once_for(model, self._guard)
 
     def before_backward(self, loss: Any) -> None:
         self._context.trains = True
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._seen and self._is_in_charge():
-            self._seen.add(optimizer)
-            speed_up_update(optimizer, self._context)
+        self._once_for(optimizer, lambda own: speed_up_update(own, self._context))
+
+    def _once_for(self, owner: Any, change: Callable[[Any], None]) -> None:
+        """While another thread prepares, it is left for a later call."""
+        if owner not in self._seen and PREPARING.acquire(blocking=False):
+            try:
+                if owner not in self._seen and self._is_in_charge():
+                    change(owner)
+                self._seen.add(owner)
+            finally:
+                PREPARING.release()
 
     def _is_in_charge(self) -> bool:
         """A program that calls `tuner.apply` has said which models are meant."""
@@ -91,8 +85,8 @@ class ModelSettings(Listener):
         if not isinstance(called, Module):
             return
         host, model = without_wrappers(called)
-        if isinstance(model, (*_PARALLEL, torch.jit.ScriptModule)):
+        if isinstance(model, (*PARALLEL, torch.jit.ScriptModule)):
             if context.options.changes_calls:
                 context.fall_back(type(model).__name__, "the program has already turned it into a graph")
         elif multiplies_by_weights(model) and context.options.needs_guard:
-            Guard(model, context, host=host, calibration=self._calls_of(host) if context.int8_folder else ())
+            guard_model(model, context, host=host, calibration=self._calls_of(host) if context.int8_folder else ())

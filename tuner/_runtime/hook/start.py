@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from typing import Callable
 
 from tuner._runtime.base.tolerance import Tolerance
+from tuner._runtime.fast_path.reasons import own_fault
 from tuner._runtime.hook.events import Events, Listener
 from tuner._runtime.options import HOOK, RETIRED, ModelOptions
 
 
-def start(others: Sequence[Listener] = ()) -> None:
+def _say(error: Exception) -> None:
+    print(f"tune: no further model is changed, since {own_fault(error)}.", file=sys.stderr)
+
+
+def start(others: Sequence[Listener] = (), on_fault: Callable[[Exception], None] = _say) -> None:
     """`others` hear of the program's calls too, once its models have their settings."""
     listeners: list[Listener] = []
     is_on = bool(os.environ.get(HOOK))
@@ -22,4 +28,4 @@ def start(others: Sequence[Listener] = ()) -> None:
 
         listeners.append(ModelSettings(options, Tolerance.from_environment()))
     if listeners or others:
-        Events([*listeners, *others])
+        Events([*listeners, *others], on_fault)

@@ -1,5 +1,5 @@
 """Found first on PYTHONPATH in production."""
 
-import tune_start
+import importlib
 
-tune_start.start(__file__, "tuner._runtime.hook.start")
+importlib.import_module("tune_start").start(__file__, "tuner._runtime.hook.start")

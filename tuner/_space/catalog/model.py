@@ -27,7 +27,7 @@ def _not_ours(value: Value, context: Context) -> str | None:
 
 
 def _no_model(survey: ModelSurvey) -> str | None:
-    return when(not survey.can_guard, "the program calls no model that tune can change")
+    return survey.unknown_torch or when(not survey.can_guard, "the program calls no model that tune can change")
 
 
 def _dtype_pointless(value: Value, survey: ModelSurvey) -> str | None:
@@ -217,7 +217,9 @@ SETTINGS = (
         variable="TUNE_FLUSH_DENORMAL",
         obstacle=lambda value, context: _out_of_reach("flush_denormal", context),
         futile=_not_ours,
-        pointless=lambda value, survey: when(not survey.has_denormals, "the baseline showed no denormal numbers"),
+        pointless=lambda value, survey: (
+            survey.unknown_torch or when(not survey.has_denormals, "the baseline showed no denormal numbers")
+        ),
         check=_seen("flush_denormal", "a thread that keeps denormals"),
         major=True,
         needs=_APPLY,

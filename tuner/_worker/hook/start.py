@@ -14,4 +14,5 @@ from tuner._worker.protocol import TRIAL, Brief
 def start() -> None:
     brief: Brief = decode(os.environ[TRIAL])
     keep_contexts(schedules_audits=brief.as_deployed)
-    start_runtime(Trial(brief).listeners)
+    trial = Trial(brief)
+    start_runtime(trial.listeners, trial.fail)

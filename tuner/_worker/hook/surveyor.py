@@ -11,9 +11,9 @@ from torch.nn import Module
 
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.fast_path.fused_optimizer import FUSABLE
-from tuner._runtime.fast_path.graph_guard import multiplies_by_weights
+from tuner._runtime.fast_path.models import multiplies_by_weights, without_wrappers
+from tuner._runtime.fast_path.private_names import lacking
 from tuner._runtime.hook.events import THREAD, Listener
-from tuner._runtime.hook.models import without_wrappers
 from tuner._worker.facts import ModelSurvey
 from tuner._worker.hook.answers import Recorder
 from tuner._worker.survey import (
@@ -78,9 +78,10 @@ class Surveyor(Listener):
             dtype=self._autocast_dtype or max(self._weights, key=self._weights.__getitem__, default="fp32"),
             generates=recorder.generates,
             can_skip_padding=self._can_skip_padding,
+            unknown_torch=lacking(),
         )
 
     def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:
-        if not self._has_denormals and not torch._C._are_functorch_transforms_active():
+        if not (self._has_denormals or lacking() or torch._C._are_functorch_transforms_active()):
             with self._aside():
                 self._has_denormals = has_denormals(outputs)

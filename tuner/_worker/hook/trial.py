@@ -90,6 +90,9 @@ class Trial(Listener):
             self.first_call_at = time.time()
             self._own().begin()
 
+    def fail(self, error: Exception) -> None:
+        self._own().fail(error)
+
     def observing(self) -> AbstractContextManager[bool]:
         """The witness has profiled the first calls already."""
         return nullcontext(False)

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.fast_path.guard import Guard
+from tuner._runtime.fast_path.models import without_wrappers
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 from tuner._runtime.hook.events import Listener
-from tuner._runtime.hook.models import without_wrappers
 from tuner._worker.observe import Observation
 
 # A program that makes a new model for each step must not be profiled for ever.

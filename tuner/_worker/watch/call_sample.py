@@ -15,9 +15,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tuner._runtime.backends.support.calls import Call, tensors_in
+from tuner._runtime.fast_path.models import without_wrappers
 from tuner._runtime.fast_path.wanted import wanted_output
 from tuner._runtime.hook.events import Listener
-from tuner._runtime.hook.models import without_wrappers
 from tuner._worker.protocol import Fork
 
 # It holds as many calls as fit in these bytes, within these bounds. A single call may be this large.

@@ -19,12 +19,13 @@ import torch
 
 from tuner._core.failures import Cause
 from tuner._runtime import api
-from tuner._runtime.backends.interface import first_line
+from tuner._runtime.backends.interface import gist
 from tuner._runtime.backends.support.layers import REDUCED
 from tuner._runtime.backends.support.process import undisturbed
 from tuner._runtime.base import judge
 from tuner._runtime.base.tolerance import Tolerance
 from tuner._runtime.fast_path.outputs import worst_error
+from tuner._runtime.fast_path.private_names import lacking, lacking_for_capture
 from tuner._runtime.hook import events
 from tuner._runtime.hook.models import ModelSettings
 from tuner._runtime.options import ModelOptions
@@ -52,7 +53,8 @@ class Forks:
             began = time.monotonic()
             # Once, for all the candidates.
             with undisturbed(imports=True):
-                importlib.import_module("tuner._runtime.fast_path.capture")
+                if not (lacking() or lacking_for_capture()):
+                    importlib.import_module("tuner._runtime.fast_path.capture")
             self._import_seconds = time.monotonic() - began
         if os.fork() == 0:
             try:
@@ -99,7 +101,7 @@ class _Replay:
             reporter.give_up(GaveUp(Cause.ACCURACY.value, str(wrong)))
         except Exception as error:
             traceback.print_exc()
-            reporter.give_up(GaveUp(Cause.CRASH.value, f"it raised {type(error).__name__}: {first_line(error)}"))
+            reporter.give_up(GaveUp(Cause.CRASH.value, f"it raised {type(error).__name__}: {gist(error)}"))
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[bool]:

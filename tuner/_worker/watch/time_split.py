@@ -90,8 +90,9 @@ class TimeSplit(Listener):
 
     def functions(self) -> dict[str, float]:
         """The Python functions that took most of the other time, with their seconds."""
-        seconds = self.seconds[OTHER] / max(1, sum(self._functions.values()))
-        return {name: count * seconds for name, count in self._functions.most_common(_MOST_FUNCTIONS)}
+        with self._lock:
+            seconds = self.seconds[OTHER] / max(1, sum(self._functions.values()))
+            return {name: count * seconds for name, count in self._functions.most_common(_MOST_FUNCTIONS)}
 
     @property
     def _part(self) -> str:

@@ -29,9 +29,9 @@ class Watcher:
         split.catch_up()
         return Watched(
             split.began_at or 0.0,
-            split.seconds,
+            dict(split.seconds),
             split.functions(),
-            split.memory,
+            list(split.memory),
             habits.padding,
             habits.wastes_gradients,
         )

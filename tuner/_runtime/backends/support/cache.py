@@ -6,24 +6,28 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import hashlib
+import multiprocessing.util
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tuner._runtime.base.folders import cache_folder, checksum_of
+from tuner._runtime.base.folders import CONVERTED_MODELS, cache_folder, checksum_of, converted_folder
 
-T = TypeVar("T")
 # Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
 _MOST_BYTES = 8 << 30
-# Raised whenever an entry's contents change for the same key.
+# Part of each key, and so of the names of the int8 models that have been exported.
 _LAYOUT = 4
+# An entry that was found this recently may still be being loaded.
+_IN_USE_SECONDS = 600
 _CHECKSUM = "checksum"
 
 
@@ -50,33 +54,46 @@ def folder(name: str) -> Path | None:
     return path if os.access(path, os.W_OK) else None
 
 
-def cached(name: str, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
-    """`build` fills an empty folder, and `load` reads it."""
-    root = folder("models")
-    if root is None:
-        with tempfile.TemporaryDirectory() as scratch:
-            build(Path(scratch))
-            return load(Path(scratch))
-    entry = root / name
-    with _locked(entry, wait=True) as is_alone:
-        if _is_whole(entry):
+def find(name: str) -> Path | None:
+    """With the export, or else in the cache. Neither need be writable, and readers never wait for each other."""
+    for root in filter(None, (os.environ.get(CONVERTED_MODELS), converted_folder())):
+        if _is_whole(entry := Path(root, name)):
             with contextlib.suppress(OSError):
                 os.utime(entry)
-                return load(entry)
+            return entry
+    return None
+
+
+def store(name: str, fill: Callable[[Path], None]) -> Path:
+    """`fill` is given an empty folder, unless another process has made the entry in the meantime."""
+    root = folder(os.path.basename(converted_folder())) or _own_folder(os.getpid())
+    entry = root / name
+    with _locked(entry) as is_alone:
+        if _is_whole(entry):
+            return entry
         for left_by_a_crash in root.glob(f"{name}.draft*") if is_alone else ():
             shutil.rmtree(left_by_a_crash, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=f"{name}.draft", dir=root) as scratch:
-            draft = Path(scratch, "entry")
-            draft.mkdir()
-            build(draft)
+        draft = Path(tempfile.mkdtemp(prefix=f"{name}.draft", dir=root))
+        try:
+            fill(draft)
             (draft / _CHECKSUM).write_text(checksum_of(draft, but=_CHECKSUM))
             # Where there are no locks, another process may have been quicker, and may be reading its own.
             if not _is_whole(entry):
                 shutil.rmtree(entry, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     draft.rename(entry)
-        make_room(root)
-        return load(entry)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    make_room(root)
+    return entry
+
+
+@functools.cache
+def _own_folder(process: int) -> Path:
+    """For a process that has no cache. Its forks must not remove it when they exit."""
+    path = Path(tempfile.mkdtemp(prefix="tune-models-"))
+    multiprocessing.util.Finalize(None, shutil.rmtree, (path, True), exitpriority=0)
+    return path
 
 
 def _is_whole(entry: Path) -> bool:
@@ -86,23 +103,13 @@ def _is_whole(entry: Path) -> bool:
     return False
 
 
-def slowest(name: str, seconds: float) -> float:
-    """The longest that this preparation has ever taken here, which is its cost with empty caches."""
-    if root := folder("times"):
-        with contextlib.suppress(OSError, ValueError):
-            seconds = max(seconds, float((root / name).read_text()))
-        with contextlib.suppress(OSError):
-            (root / name).write_text(str(seconds))
-    return seconds
-
-
 @contextlib.contextmanager
-def _locked(entry: Path, *, wait: bool) -> Iterator[bool]:
-    """It gives whether the lock is really held."""
+def _locked(entry: Path) -> Iterator[bool]:
+    """It gives whether the lock is really held. A fork does not inherit this kind."""
     is_held = True
     with entry.with_suffix(".lock").open("a") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.lockf(lock, fcntl.LOCK_EX)
         # Lustre and some NFS mounts have no locks. Several processes may then each build the entry.
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
@@ -112,11 +119,9 @@ def _locked(entry: Path, *, wait: bool) -> Iterator[bool]:
 
 
 def make_room(root: Path) -> None:
-    """An entry that is in use, such as the one just built, is locked and stays."""
     total = 0
     with contextlib.suppress(FileNotFoundError):
         for entry in sorted(filter(Path.is_dir, root.iterdir()), key=lambda path: -path.stat().st_mtime):
             total += sum(file.stat().st_size for file in entry.rglob("*"))
-            if total > _MOST_BYTES:
-                with contextlib.suppress(BlockingIOError), _locked(entry, wait=False):
-                    shutil.rmtree(entry, ignore_errors=True)
+            if total > _MOST_BYTES and entry.stat().st_mtime < time.time() - _IN_USE_SECONDS:
+                shutil.rmtree(entry, ignore_errors=True)

@@ -103,4 +103,4 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def memory_id(tensor: torch.Tensor) -> int:
-    return int(torch._C.TensorBase.untyped_storage(tensor)._cdata)
+    return int(super(torch.Tensor, tensor).untyped_storage()._cdata)

@@ -16,6 +16,8 @@ _NUMBERS = range(1, signal.NSIG)
 _sigaction = ctypes.PyDLL(None).sigaction
 # Larger than `struct sigaction` on any Linux.
 _Action = ctypes.c_char * 256
+# Those whose handlers are in place.
+_listening: list[SignalsHeard] = []
 
 
 class SignalsHeard:
@@ -35,6 +37,7 @@ class SignalsHeard:
         handlers = zip(_NUMBERS, map(_signal.getsignal, _NUMBERS))
         self._handlers = {number: handler for number, handler in handlers if callable(handler)}
         try:
+            _listening.append(self)
             for number in self._handlers:
                 _set_handler(number, self._listen)
         except BaseException:
@@ -42,9 +45,7 @@ class SignalsHeard:
             raise
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            if _signal.getsignal(number) == self._listen:
-                _set_handler(number, handler)
+        self.put_back()
         if self._raised:
             # Dynamo adds to the message of an exception that passes through it.
             self._raised[0][0].args = self._raised[0][1]
@@ -54,6 +55,13 @@ class SignalsHeard:
             finally:
                 self._raised.clear()
 
+    def put_back(self) -> None:
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._listen:
+                _set_handler(number, handler)
+        if self in _listening:
+            _listening.remove(self)
+
     def _listen(self, number: int, frame: FrameType | None) -> None:
         try:
             self._handlers[number](number, frame)
@@ -62,6 +70,12 @@ class SignalsHeard:
             # In this module, it would keep the handlers from being put back.
             if not (self._waits or (frame and frame.f_globals is globals())):
                 raise
+
+
+def restore_handlers() -> None:
+    """For the child of another thread, in which the main thread's call never ends."""
+    for each in _listening[::-1]:
+        each.put_back()
 
 
 def is_from_signal_handler(error: BaseException) -> bool:

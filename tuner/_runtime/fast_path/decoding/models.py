@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
 from tuner._runtime.backends import openvino
 from tuner._runtime.backends.support import cache
-from tuner._runtime.backends.support.exporting import in_converter
+from tuner._runtime.backends.support.conversions import converted, in_converter, waited_for
 from tuner._runtime.backends.support.openvino_int8 import LEFT
 from tuner._runtime.base.agreement import WORDS, Agreement
 from tuner._runtime.fast_path.context import Context
@@ -22,13 +22,12 @@ from tuner._runtime.fast_path.decoding.words import Word, tables_along, tokens_i
 from tuner._runtime.fast_path.judged import judged_earlier, most_lost, newly_judged, split
 from tuner._runtime.fast_path.task import agreement_of, expected_by_row
 
-T = TypeVar("T")
 Texts = Sequence[Sequence[Word]]
 
 
 class Models:
-    def __init__(self, model: Any, form: Form, context: Context) -> None:
-        self._model, self._form, self._context = model, form, context
+    def __init__(self, model: Any, form: Form, context: Context, is_current: Callable[[], bool]) -> None:
+        self._model, self._form, self._context, self._is_current = model, form, context, is_current
         self.key = cache.key("decoding", stock.described(model), form, sys.modules["transformers"].__version__)
         # An encoder takes as long as its arithmetic does, so smaller weights would only cost it accuracy.
         self._dtype = "fp32" if context.options.dtype == "int8" and not form.cache_name else context.options.dtype
@@ -44,25 +43,20 @@ class Models:
         def make(folder: Path) -> tuple[Runtime, Agreement] | None:
             if (parts := split([(text, tokens_in(text)) for text in write_texts() if text])) is None:
                 return None
-            runtime = self._with_exact(lambda exact: self._least_widened(exact, folder, parts[0]))
+            runtime = self._least_widened(waited_for(self._exact), folder, parts[0])
             return runtime, agreement_of(WORDS, *tables_along(parts[1], runtime))
 
         return newly_judged(context, self.key, make)
 
     def converted(self) -> Runtime:
         if self._dtype != "int8":
-            return self._with_exact(self._load)
+            return self._load(self._exact())
+        parts = self.key, openvino.load().__version__, metadata.version("nncf")
+        return self._load(converted(parts, narrow_to_int8, lambda: {"exact": self._exact(), "left": 0}, lambda: True))
 
-        def build(folder: Path) -> None:
-            self._with_exact(lambda exact: in_converter(narrow_to_int8, {"exact": exact, "left": 0}, folder))
-
-        return cache.cached(
-            cache.key(self.key, openvino.load().__version__, metadata.version("nncf")), build, self._load
-        )
-
-    def _with_exact(self, use: Callable[[Path], T]) -> T:
-        job, name = {"model": self._model, "form": self._form}, cache.key(self.key, openvino.load().__version__)
-        return cache.cached(name, lambda folder: in_converter(convert, job, folder), use)
+    def _exact(self) -> Path:
+        job = {"model": self._model, "form": self._form}
+        return converted((self.key, openvino.load().__version__), convert, lambda: job, self._is_current)
 
     def _load(self, folder: Path) -> Runtime:
         return Runtime(folder, self._dtype)

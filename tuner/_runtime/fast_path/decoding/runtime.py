@@ -1,4 +1,4 @@
-"""The converted models of one form of call, and each thread's text within them.
+"""The converted models of one form of call, and the texts that are being written with them.
 
 The program's own cache stays whole and ordinary, so torch can take over at any token. OpenVINO keeps a second one,
 which is loaded from the program's whenever that is not the very one that the last step left.
@@ -6,10 +6,12 @@ which is loaded from the program's whenever that is not the very one that the la
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from tuner._runtime.backends import openvino
 from tuner._runtime.backends.interface import Refusal, RuntimeReport
+from tuner._runtime.backends.support.forks import Native
 from tuner._runtime.fast_path.decoding.convert import ACROSS, FACTS, MODEL
 from tuner._runtime.fast_path.decoding.step import Results, Step
 from tuner._runtime.fast_path.decoding.stock import is_in_generate
@@ -27,22 +30,35 @@ from tuner._runtime.fast_path.weights import Doorbell
 # `generate` it then grows in place, in memory for this many times its tokens.
 _LONG_TEXT = 512
 _ROOM = 1.5
+# Each holds a second copy of its cache. Past this many, one must load its cache again when it goes on.
+_MOST_TEXTS = 8
 
 
 class Runtime:
     def __init__(self, folder: Path, dtype: str) -> None:
-        properties = {**openvino.properties(dtype), "KV_CACHE_PRECISION": "bf16" if dtype == "bf16" else "f32"}
+        precision = {"KV_CACHE_PRECISION": "bf16" if dtype == "bf16" else "f32"}
         files = [folder / name for name in (MODEL, ACROSS) if (folder / name).exists()]
-        self._compiled = [openvino.core().compile_model(file, "CPU", properties) for file in files]
+        self._compiled = [openvino.compiled(file, dtype, precision) for file in files]
         self.longest: int = json.loads((folder / FACTS).read_text())["longest"]
-        self._threads = threading.local()
+        # Those that no call is using, from the longest unused on.
+        self._texts: list[Text] = []
+        self._lock = threading.Lock()
 
-    @property
-    def text(self) -> Text:
-        if not hasattr(self._threads, "text"):
-            self._threads.text = Text(*(each.create_infer_request() for each in self._compiled))
-        text: Text = self._threads.text
-        return text
+    @contextlib.contextmanager
+    def text_for(self, step: Step) -> Iterator[Text]:
+        """The one that the step goes on with, or else one whose cache the program has dropped."""
+        with self._lock:
+            ended = [each for each in self._texts if each.has_ended()]
+            text = next((each for each in self._texts if each.goes_on_with(step)), None) or next(iter(ended), None)
+            if text is None and len(self._texts) >= _MOST_TEXTS:
+                text = self._texts[0]
+            self._texts = [each for each in self._texts if each is not text and each not in ended]
+        text = text or Text(*map(openvino.request_of, self._compiled))
+        try:
+            yield text
+        finally:
+            with self._lock:
+                self._texts.append(text)
 
     def report(self) -> RuntimeReport:
         return openvino.report(self._compiled[0], by_weights=True)
@@ -52,27 +68,41 @@ class _Handed:
     """Tensors that the program was given, for as long as it has neither replaced them nor written to them."""
 
     def __init__(self, tensors: Sequence[Tensor] = (), bases: Sequence[Tensor] = ()) -> None:
-        self._tensors, self._bases = tensors, bases
+        self._tensors, self._bases = list(map(weakref.ref, tensors)), bases
         self._versions = [each._version for each in bases]
         self._doorbells = list(map(Doorbell, bases))
 
+    def are_dropped(self) -> bool:
+        return not self._tensors or self._tensors[0]() is None
+
+    def begin_as(self, tensors: Sequence[Tensor]) -> bool:
+        return bool(tensors and self._tensors) and self._tensors[0]() is tensors[0]
+
     def are(self, tensors: Sequence[Tensor]) -> bool:
-        is_same = len(tensors) == len(self._tensors) > 0 and all(map(operator.is_, tensors, self._tensors))
+        own = [each() for each in self._tensors]
+        is_same = len(tensors) == len(own) > 0 and all(map(operator.is_, tensors, own))
         is_same = is_same and not any(each.has_rung() for each in self._doorbells)
         return is_same and [each._version for each in self._bases] == self._versions
 
 
 class Text:
-    """One thread's requests. A step is `load`, `run` and, if its results are to be used, `hand_over`."""
+    """The requests for one text. A step is `load`, `run` and, if its results are to be used, `hand_over`."""
 
-    def __init__(self, request: Any, across_request: Any = None) -> None:
-        self._request, self._across_request = request, across_request
-        self._states = sorted(request.query_state(), key=lambda state: int(state.name))
+    def __init__(self, request: Native, across_request: Native | None = None) -> None:
+        self._natives = request, across_request
+        self._request, self._across_request = request.value, across_request and across_request.value
+        self._states = sorted(self._request.query_state(), key=lambda state: int(state.name))
         self._past, self._across = _Handed(), _Handed()
         self._cache: Tensor | None = None
         self.across: list[Tensor] = []
         # The same, once the request has been given them.
         self._arrays: list[Any] | None = None
+
+    def has_ended(self) -> bool:
+        return self._past.are_dropped()
+
+    def goes_on_with(self, step: Step) -> bool:
+        return self._past.begin_as(step.past) or self._across.begin_as(step.across)
 
     def load(self, step: Step) -> None:
         """Brings OpenVINO's cache in line with the program's."""

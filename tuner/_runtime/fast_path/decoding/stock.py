@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -24,6 +25,7 @@ from tuner._runtime.fast_path.weights import Watch
 _MODEL_LIBRARIES = ("transformers", "torch")
 # What transformers itself calls on. With `kernels` installed, some of its layers are called through that.
 _LIBRARIES = {*_MODEL_LIBRARIES, "huggingface_hub", "kernels", "packaging", "numpy", "typing_extensions", "tuner"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NOT_OF_THE_CALL = (ATTRIBUTE, "generation_config")
 # Namespaces of modules and classes, by their owner's id and by a name that is looked up in them.
 Places = dict[tuple[int, str], Mapping[str, Any]]
@@ -77,6 +79,9 @@ class Stock:
             return True
         return not is_same or any(self._hooks) or self._watch.changed(self.weights)
 
+    def has_its_weights(self) -> bool:
+        return self._watch.is_current()
+
     def _found(self) -> list[Any]:
         return [get(name) for get, name in zip(self._getters, self._names)]
 
@@ -111,14 +116,14 @@ def libraries_only(places: Places) -> Iterator[None]:
 
     `places` gets each place where a later patch could replace a function that the model called.
     """
-    allowed, found = _LIBRARIES | sys.stdlib_module_names, []
+    found: list[str] = []
 
     def stop(frame: FrameType, event: str, builtin: Any) -> None:
         caller = frame if event == "c_call" else frame.f_back
         if event not in ("call", "c_call") or caller is None or _package_of(caller) not in (*_MODEL_LIBRARIES, "tuner"):
             return
         name = builtin.__name__ if event == "c_call" else frame.f_code.co_name
-        if event == "call" and _package_of(caller) != "tuner" and _package_of(frame) not in allowed:
+        if event == "call" and _package_of(caller) != "tuner" and not _is_allowed(frame):
             found.append(f"it calls {name}, which is not transformers' own")
             raise Refusal(found[0])
         if _package_of(frame) not in _MODEL_LIBRARIES:
@@ -145,6 +150,12 @@ def libraries_only(places: Places) -> Iterator[None]:
     # The library may have caught it.
     if found:
         raise Refusal(found[0])
+
+
+def _is_allowed(frame: FrameType) -> bool:
+    package = _package_of(frame)
+    file = str(getattr(sys.modules.get(package), "__file__", None))
+    return package in _LIBRARIES or (file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file)
 
 
 def _package_of(frame: FrameType) -> str:

@@ -54,10 +54,11 @@ def tables_along(texts: Sequence[Sequence[Word]], runtime: Runtime) -> tuple[Ten
     """The runtime's and fp32's, with a row for each token."""
     got, want = [], []
     for text in texts:
-        runtime.text.load(text[0].step)
-        for word in text:
-            got.append(_table(runtime.text.run(word.step).output[:, -1], word.candidates)[word.rows])
-            want.append(word.table[word.rows])
+        with runtime.text_for(text[0].step) as own:
+            own.load(text[0].step)
+            for word in text:
+                got.append(_table(own.run(word.step).output[:, -1], word.candidates)[word.rows])
+                want.append(word.table[word.rows])
     return torch.cat(got), torch.cat(want)
 
 

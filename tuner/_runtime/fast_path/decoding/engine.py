@@ -1,4 +1,4 @@
-"""Gives a stock transformers model's steps to OpenVINO, audits them, and leaves all other calls as they are."""
+"""The engine that gives a stock transformers model's steps to OpenVINO."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +18,13 @@ from torch.utils import _pytree as pytree
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.backends.support.layers import REDUCED
-from tuner._runtime.backends.support.process import PREPARING, on_one_thread, undisturbed
+from tuner._runtime.backends.support.process import on_one_thread, undisturbed
 from tuner._runtime.base.agreement import GROSS, WORDS
-from tuner._runtime.base.judge import WrongAnswer
-from tuner._runtime.fast_path.audit import Audit, Slower
+from tuner._runtime.fast_path.audit import Audit
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.decoding import stock
 from tuner._runtime.fast_path.decoding.models import Models
-from tuner._runtime.fast_path.decoding.runtime import Runtime
+from tuner._runtime.fast_path.decoding.runtime import Runtime, Text
 from tuner._runtime.fast_path.decoding.step import (
     CACHE_NAMES,
     ENCODED,
@@ -39,11 +39,9 @@ from tuner._runtime.fast_path.decoding.step import (
     with_mask,
 )
 from tuner._runtime.fast_path.decoding.words import Word, texts_after
-from tuner._runtime.fast_path.graph import Declined
-from tuner._runtime.fast_path.graph_guard import GraphGuard, attempt, obstacle_in_modes
+from tuner._runtime.fast_path.engine import Declined, Engine, Unprepared
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
-from tuner._runtime.fast_path.stand_in import ATTRIBUTE, StandIn
-from tuner._runtime.fast_path.weights import MOST_PREPARATIONS
+from tuner._runtime.fast_path.weights import Preparations
 
 # Each holds a copy of the weights.
 _MOST_FORMS = 3
@@ -71,44 +69,65 @@ class _Prepared:
     longest: float
 
 
-class DecodingGuard(StandIn):
+class _Work(NamedTuple):
+    # The call's arguments by name, the step as the program made it, and the same with a mask.
+    kwargs: dict[str, Any]
+    own: Step
+    step: Step
+
+
+class DecodingEngine(Engine[_Work]):
     def __init__(self, model: Any, context: Context, calibration: Sequence[Call] = ()) -> None:
         """int8 is judged on the texts that follow from the calls in `calibration`."""
-        # It takes the calls that are no part of generation, such as those that score a text.
-        self._others = GraphGuard(model, context, model) if model.dtype is torch.float32 else None
-        super().__init__(model, context)
-        self._is_encoder, self._calibration = not model.can_generate(), calibration
+        self._host: Any = weakref.ref(model)
+        self._context, self._is_encoder, self._calibration = context, not model.can_generate(), calibration
         self._stock: stock.Stock | None = None
         self._places: stock.Places = {}
-        self._forms: dict[Form, _Prepared | None] = {}
-        self._preparations, self._is_off, self._dtype = 0, False, model.dtype
-        if not self._is_encoder and model.config.is_encoder_decoder:
-            encoder = model.get_encoder()
-            if stock.is_of_generate(encoder) and not vars(encoder).get(ATTRIBUTE):
-                DecodingGuard(encoder, context)
+        self._forms: dict[Hashable, _Prepared] = {}
+        self._preparations, self._dtype = Preparations(), model.dtype
 
-    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _AUDITING.is_on or self._must_step_aside():
-            return self._original(args, kwargs)
-        if (step := self._as_a_step(args, kwargs)) is None:
-            is_other = self._others is not None and not stock.is_in_generate()
-            return self._others.serve(args, kwargs) if self._others and is_other else self._original(args, kwargs)
-        outputs, problem = attempt(lambda: self._by_runtime(step))
-        if problem is None:
-            return outputs
-        # If this raises too, the call was at fault and not the backend.
-        outputs = self._original(args, kwargs)
-        if not isinstance(problem, Declined):
-            self._leave(problem)
+    def take(self, call: Call) -> _Work | None:
+        if _AUDITING.is_on:
+            raise Declined
+        if (kwargs := self._as_a_step(*call)) is None:
+            if stock.is_in_generate():
+                raise Declined
+            return None
+        own = taken_apart(kwargs)
+        if reason := self._context.obstacle_in_modes():
+            raise Declined(reason)
+        if self._host().training:
+            raise Declined("it is in training mode")
+        return _Work(kwargs, own, with_mask(own))
+
+    def form_of(self, work: _Work) -> Hashable:
+        return work.step.form
+
+    def prepare(self, work: _Work) -> None:
+        if self._prepared_for(work.step):
+            return
+        if len(self._forms) >= _MOST_FORMS:
+            raise Declined(f"its calls have more than {_MOST_FORMS} forms")
+        with undisturbed():
+            self._forms[work.step.form] = self._prepare(self._host(), work.own)
+
+    def run(self, work: _Work) -> Any:
+        began = time.perf_counter() - self._context.setup_seconds
+        if (prepared := self._prepared_for(work.step)) is None:
+            raise Unprepared
+        with prepared.runtime.text_for(work.step) as text:
+            results = self._results(prepared, text, work.own, work.step)
+            with on_one_thread():
+                outputs = self._outputs(prepared, text, work.step, results, work.kwargs)
+        prepared.audit.count(max(0.0, time.perf_counter() - self._context.setup_seconds - began))
+        self._context.note_use(prepared.runtime)
         return outputs
 
-    def prepare(self, call: Call) -> None:
-        """Makes ready for this call, without making it. What stands in the way is left for the call itself."""
-        if (step := self._as_a_step(*call)) is None:
-            if self._others and not stock.is_in_generate():
-                self._others.prepare(call)
-        elif not self._must_step_aside():
-            attempt(lambda: self._prepared_for(taken_apart(step)))
+    def drop(self, form: Hashable) -> None:
+        self._forms.pop(form, None)
+
+    def after_fork(self) -> None:
+        self._forms, self._preparations = {}, Preparations()
 
     def _as_a_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The call's arguments by name, if it is of the kind that `generate` makes."""
@@ -119,25 +138,9 @@ class DecodingGuard(StandIn):
             return {first: args[0], **kwargs}
         return None if args else kwargs
 
-    def _leave(self, problem: Exception) -> None:
-        # Any other refusal is about one call, or one form of call.
-        if isinstance(problem, Slower) or not isinstance(problem, Refusal):
-            self._is_off, self._forms = True, {}
-        self._report(problem)
-
-    def _by_runtime(self, kwargs: dict[str, Any]) -> Any:
-        began, own = time.perf_counter() - self._context.setup_seconds, taken_apart(kwargs)
-        prepared, step = self._prepared_for(own), with_mask(own)
-        results = self._results(prepared, own, step)
-        with on_one_thread():
-            outputs = self._outputs(prepared, step, results, kwargs)
-        prepared.audit.count(max(0.0, time.perf_counter() - self._context.setup_seconds - began))
-        self._context.note_use(prepared.runtime)
-        return outputs
-
-    def _results(self, prepared: _Prepared, own: Step, step: Step, want: Results | None = None) -> Results:
+    def _results(self, prepared: _Prepared, text: Text, own: Step, step: Step, want: Results | None = None) -> Results:
         """`own` is the step as the program made it. `want` is torch's answer, where that is known already."""
-        text, audit = prepared.runtime.text, prepared.audit
+        audit = prepared.audit
         with on_one_thread():
             extremes = self._checked_extremes(prepared, step)
             is_new = audit.is_new(extremes, ())
@@ -153,14 +156,12 @@ class DecodingGuard(StandIn):
                 raise Declined
         if is_audited:
             with self._context.checking_once() if is_new else self._context.setting_up():
-                self._audit(audit, own, results, want, seconds)
+                audit.compare(lambda: self._compared(own, results, want), None if want else seconds)
             audit.note_checked(extremes)
         return results
 
-    def _audit(self, audit: Audit, step: Step, got: Results, want: Results | None, fast_seconds: float) -> None:
-        began = time.perf_counter()
+    def _compared(self, step: Step, got: Results, want: Results | None) -> tuple[list[Tensor], list[Tensor]]:
         expected = want or self._in_fp32(step)[1]
-        seconds = time.perf_counter() - began
         ours, theirs = ([each.output] for each in (got, expected))
         if got.added is not None and expected.added is not None and not self._context.tolerance.is_lossy:
             # Among so many logits one always lies near zero, where rounding looms large and means nothing.
@@ -168,10 +169,7 @@ class DecodingGuard(StandIn):
             ours, theirs = [got.output + away], [expected.output + away]
             ours += [got.added, *([] if step.across else got.across)]
             theirs += [expected.added, *([] if step.across else expected.across)]
-        if not audit.accepts(ours, theirs):
-            raise Declined
-        if want is None:
-            audit.note_times(fast_seconds, seconds, time.perf_counter() - began)
+        return ours, theirs
 
     def _in_fp32(self, step: Step) -> tuple[Any, Results, list[Tensor]]:
         """A higher precision is judged against fp32, and not against the model's own."""
@@ -204,13 +202,13 @@ class DecodingGuard(StandIn):
                 extremes[name] = 0, 1 - least
         return extremes
 
-    def _outputs(self, prepared: _Prepared, step: Step, results: Results, kwargs: dict[str, Any]) -> Any:
+    def _outputs(self, prepared: _Prepared, text: Text, step: Step, results: Results, kwargs: dict[str, Any]) -> Any:
         """As the model gives them, with the program's cache grown."""
         # Logits of 16 bits tie so often that the text would be neither fp32's nor the model's own.
         stays_wide = self._dtype is torch.float32 or (not self._is_encoder and stock.is_in_generate())
         fields = {prepared.fields[0]: results.output if stays_wide else results.output.to(self._dtype)}
         if results.added is not None and (name := step.form.cache_name):
-            past, across = prepared.runtime.text.hand_over(step, results.added, self._dtype)
+            past, across = text.hand_over(step, results.added, self._dtype)
             own, of_encoder = halves_of(kwargs[name], is_paired=ENCODED in kwargs)
             fill(own, past)
             if across and not step.across:
@@ -219,40 +217,10 @@ class DecodingGuard(StandIn):
             fields |= {field: kwargs[name] if field == name else step.tensors[ENCODED] for field in prepared.fields[1:]}
         return prepared.output_class(**fields)
 
-    def _prepared_for(self, step: Step) -> _Prepared:
-        model, context = self._host(), self._context
-        if self._is_off:
-            raise Declined
-        if reason := obstacle_in_modes(context) or ("it is in training mode" * model.training):
-            raise Refusal(reason)
-        if self._stock is not None and self._stock.changed(model):
+    def _prepared_for(self, step: Step) -> _Prepared | None:
+        if self._stock is not None and self._stock.changed(self._host()):
             self._stock, self._forms = None, {}
-        form = with_mask(step).form
-        if form not in self._forms:
-            # While one thread prepares, the others go on with the original.
-            if not PREPARING.acquire(blocking=False):
-                raise Declined
-            began = time.monotonic()
-            try:
-                with context.setting_up(), undisturbed():
-                    self._add_form(model, step, form)
-            finally:
-                context.prepare_seconds += time.monotonic() - began
-                PREPARING.release()
-        if (prepared := self._forms.get(form)) is None:
-            raise Declined
-        return prepared
-
-    def _add_form(self, model: Any, step: Step, form: Form) -> None:
-        if len(self._forms) >= _MOST_FORMS:
-            raise Refusal(f"its calls have more than {_MOST_FORMS} forms")
-        if self._preparations >= MOST_PREPARATIONS:
-            raise Refusal("its weights or its modules keep changing")
-        try:
-            self._forms[form] = self._prepare(model, step)
-        except (Refusal, WrongAnswer) as problem:
-            self._forms[form], self._preparations = None, self._preparations + 1
-            self._leave(problem)
+        return self._forms.get(step.form)
 
     def _prepare(self, model: Any, own: Step) -> _Prepared:
         context, options, step = self._context, self._context.options, with_mask(own)
@@ -265,19 +233,20 @@ class DecodingGuard(StandIn):
         if not fields or not set(fields[1:]) <= {own.form.cache_name, "encoder_last_hidden_state"}:
             raise Refusal("it is asked for more than its logits and its cache")
         positions = next(filter(None, (getattr(model.config, each, None) for each in _POSITIONS)), math.inf)
-        models = Models(model, step.form, context)
-        context.prepared.append(repr((models.key, options.dtype)))
+        self._stock = before = stock.Stock(model, self._places)
+        models = Models(model, step.form, context, before.has_its_weights)
+        self._preparations.begin(models.key)
+        context.prepared.add(models.key)
         judged = models.judged(lambda: self._texts(step.form, positions))
         runtime = judged or models.converted()
         context.note_dtype(self._dtype)
-        self._preparations += 1
-        self._stock = stock.Stock(model, self._places)
+        self._preparations.end()
         greatest = {name: _greatest(model, name, positions) for name in step.tensors}
         tolerance, task = (GROSS, WORDS) if judged else (context.tolerance, None)
         audit = Audit(tolerance, is_scheduled=context.schedules_audits, task=task)
         prepared = _Prepared(runtime, audit, type(outputs), fields, greatest, min(positions, runtime.longest))
-        with contextlib.suppress(Declined):
-            self._results(prepared, own, step, want)
+        with contextlib.suppress(Declined), runtime.text_for(step) as text:
+            self._results(prepared, text, own, step, want)
         return prepared
 
     def _texts(self, form: Form, longest: float) -> list[list[Word]]:

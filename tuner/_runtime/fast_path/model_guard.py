@@ -1,0 +1,104 @@
+"""The guard of a whole model. It chooses the engines, and keeps the account of the model's calls."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from tuner._runtime.backends.support import denormals
+from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.backends.support.conversions import end_converter
+from tuner._runtime.backends.support.layers import REDUCED
+from tuner._runtime.fast_path.context import Context
+from tuner._runtime.fast_path.decoding.engine import DecodingEngine
+from tuner._runtime.fast_path.decoding.stock import is_of_generate
+from tuner._runtime.fast_path.engine import Engine
+from tuner._runtime.fast_path.graph_engine import GraphEngine
+from tuner._runtime.fast_path.guard import Guard
+from tuner._runtime.fast_path.layer_engine import LayerEngine, layers_worth_packing
+from tuner._runtime.fast_path.private_names import lacking
+from tuner._runtime.fast_path.stand_in import ATTRIBUTE
+
+
+def guard_model(
+    model: Module, context: Context, *, host: Module | None = None, calibration: Sequence[Call] = ()
+) -> ModelGuard | None:
+    """`host` is the module that is called, if that is a wrapper around the model."""
+    reason = lacking()
+    if context.options.dtype == "int8" and "int8" not in context.backend.dtypes:
+        reason = "int8 needs the backend openvino"
+    if reason:
+        context.fall_back(type(model).__name__, reason)
+        return None
+    return ModelGuard(model, context, model if host is None else host, calibration)
+
+
+class ModelGuard(Guard):
+    def __init__(self, model: Module, context: Context, host: Module, calibration: Sequence[Call]) -> None:
+        name = type(model).__name__
+        decodes = host is model and context.backend.decodes and is_of_generate(model)
+        self._swaps_kernels = host is model and not decodes and _needs_no_graph(model, context)
+        engines: Sequence[Engine[Any]] = ()
+        if decodes:
+            engines = _for_generate(model, context, calibration)
+        elif self._swaps_kernels:
+            for layer in layers_worth_packing(model):
+                if layer is model:
+                    engines = [LayerEngine(layer, context)]
+                else:
+                    Guard(layer, context, [LayerEngine(layer, context)], f"a linear layer of {name}")
+        elif context.options.changes_calls:
+            engines = [GraphEngine(model, context, calibration)]
+        self._flushed = threading.local() if context.options.flush_denormal else None
+        super().__init__(host, context, engines, name)
+
+    def serve(self, call: Call) -> Any:
+        context = self._context
+        self._flush_denormals()
+        if self._swaps_kernels and (reason := context.obstacle_in_modes()):
+            context.fall_back(self._name, reason)
+        uses, began = context.uses, time.perf_counter() - context.setup_seconds
+        try:
+            return super().serve(call)
+        finally:
+            end_converter()
+            seconds = max(0.0, time.perf_counter() - context.setup_seconds - began)
+            context.all_seconds += seconds
+            if context.uses > uses:
+                context.fast_seconds += seconds
+
+    def prepare(self, call: Call) -> None:
+        self._flush_denormals()
+        super().prepare(call)
+        end_converter()
+
+    def _flush_denormals(self) -> None:
+        """Each of a server's threads has a mode, and OpenMP threads, of its own."""
+        if self._flushed is not None and not vars(self._flushed):
+            denormals.flush()
+            self._flushed.done = True
+
+
+def _for_generate(model: Any, context: Context, calibration: Sequence[Call] = ()) -> list[Engine[Any]]:
+    """A graph takes the calls that are no part of generation, such as those that score a text."""
+    if model.can_generate() and model.config.is_encoder_decoder:
+        encoder = model.get_encoder()
+        if is_of_generate(encoder) and not vars(encoder).get(ATTRIBUTE):
+            Guard(encoder, context, _for_generate(encoder, context), type(encoder).__name__)
+    graphs = [GraphEngine(model, context)] if model.dtype is torch.float32 else []
+    return [DecodingEngine(model, context, calibration), *graphs]
+
+
+def _needs_no_graph(model: Module, context: Context) -> bool:
+    """A lower precision must be audited on the whole, and another memory format must not reach the model's Python."""
+    if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_packing(model)):
+        return True
+    if context.options.skip_padding:
+        return False
+    has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
+    return bool(context.backend.prepare_linear) and not context.tolerance.is_lossy and not has_convolutions
