@@ -25,6 +25,12 @@ def in_turns(contenders, rounds):
 
     The seconds are the mean of the rounds, so that audits count. One more round before them is not timed.
     """
+    seconds, answers = each_turn(contenders, rounds)
+    return {name: statistics.fmean(own[1:]) for name, own in seconds.items()}, answers
+
+
+def each_turn(contenders, rounds):
+    """The seconds of each contender's first turn and of its rounds, and its last answer."""
     processes, seconds, answers = {}, {name: [] for name in contenders}, {}
 
     def turn(name):
@@ -38,13 +44,13 @@ def in_turns(contenders, rounds):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         command = [python, "-m", *arguments]
         processes[name] = subprocess.Popen(command, env=os.environ | variables, cwd=REPOSITORY, **pipes)
-        turn(name)
+        seconds[name].append(turn(name))
     for _ in range(rounds):
         for name in random.sample(list(contenders), len(contenders)):
             seconds[name].append(turn(name))
     for process in processes.values():
         process.communicate()
-    return {name: statistics.fmean(own) for name, own in seconds.items()}, answers
+    return seconds, answers
 
 
 def take_turns(work):

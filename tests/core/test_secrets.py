@@ -255,7 +255,8 @@ def test_a_study_that_was_masked_by_name_alone_loses_the_rest_and_still_tells_it
         return [*knob_study('echo "$@"; echo "cost: $((10 - $1))"'), "--db-pass", token, "--prompt", prompt]
 
     # As the release of format 3 stored it.
-    release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]; import tuner.__main__ as m; m.main()"
+    release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]\n"
+    release += "from tuner._cli.main import main; main()"
     subprocess.run([sys.executable, "-c", release, *study("lovelyday", "Write a poem")], check=True)
     assert "lovelyday" in everything_in_files()
     assert "cannot be resumed" in tune(*study("lovelyday", "Write a song"), code=2).stderr

@@ -8,18 +8,13 @@ import os
 import threading
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tuner._runtime.backends.interface import Backend, Kept, Refusal, Runner, RuntimeReport, Source
+from tuner._runtime.backends.interface import Backend, Kept, Runner, Source
 from tuner._runtime.base.imports import hidden
-
-if TYPE_CHECKING:
-    from tuner._runtime.backends.support.forks import Native
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 _FILE = "model.xml"
-_LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
-_NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 # The one core, with the process that made it.
 _cores: list[tuple[int, Any]] = []
 
@@ -38,6 +33,11 @@ def core() -> Any:
 
     _cores.append((os.getpid(), Native(load().Core())))
     return _cores[0][1].value
+
+
+def is_inherited() -> bool:
+    """Whether this process is a fork of one that had used OpenVINO."""
+    return bool(_cores) and _cores[0][0] != os.getpid()
 
 
 def _convert(
@@ -60,22 +60,6 @@ def try_on_one_thread(file: Path) -> None:
     core().compile_model(file, "CPU", {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"})
 
 
-def compiled(file: Path, dtype: str, more: dict[str, Any] | None = None) -> Native:
-    from tuner._runtime.backends.support.forks import Native
-
-    own = {**properties(dtype), **(more or {})}
-    if _cores and _cores[0][0] != os.getpid():
-        if own["INFERENCE_NUM_THREADS"] > 1:
-            raise Refusal("OpenVINO's threads do not survive a fork, so a child of its process must keep to one thread")
-        # It would otherwise hand the work to a thread of the parent's.
-        own["NUM_STREAMS"] = 0
-    return Native(core().compile_model(file, "CPU", own))
-
-
-def request_of(model: Native) -> Native:
-    return type(model)(model.value.create_infer_request())
-
-
 def _file_of(source: Source) -> Path:
     from tuner._runtime.backends.support.exporting import convert_into, folder_for
     from tuner._runtime.backends.support.openvino_int8 import saturates
@@ -91,9 +75,11 @@ def _file_of(source: Source) -> Path:
 def _prepare(source: Source) -> Runner:
     import torch
 
-    ov, model = load(), compiled(_file_of(source), source.dtype)
+    from tuner._runtime.backends.support.openvino_model import Model
+
+    ov, model = load(), Model(_file_of(source), source.dtype)
     # One stream runs one request at a time, so the threads share one.
-    own, lock = request_of(model), threading.Lock()
+    own, lock = model.request(), threading.Lock()
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         # The request does not keep these alive.
@@ -101,11 +87,11 @@ def _prepare(source: Source) -> Runner:
         with lock:
             for index, array in enumerate(arrays):
                 request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
-            request.infer(share_outputs=True)
+            model.infer(request)
             # The request writes its next outputs to the same memory.
             return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
 
-    vars(run).update(report=lambda: report(model))
+    vars(run).update(report=model.report)
     return run
 
 
@@ -128,19 +114,6 @@ def properties(dtype: str) -> dict[str, Any]:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         "CPU_DENORMALS_OPTIMIZATION": is_flushing(),
     }
-
-
-def report(model: Native, *, by_weights: bool = False) -> RuntimeReport:
-    """With `by_weights`, a layer that keeps its weights in int8 counts as int8, and any other by its arithmetic."""
-    layers = []
-    for op in model.value.get_runtime_model().get_ops():
-        if op.get_rt_info()["layerType"].astype(str) in _LAYERS:
-            rows, weights = (op.get_input_element_type(index).get_type_name() for index in (0, 1))
-            # OpenVINO names a layer after weights of 16 bits, even where it widens them.
-            own = weights if weights in ("i8", "u8") else rows
-            layers.append(own if by_weights else op.get_rt_info()["runtimePrecision"].astype(str))
-    threads = max(1, int(model.value.get_property("INFERENCE_NUM_THREADS")))
-    return RuntimeReport("openvino", threads, [_NAMES.get(name, name) for name in layers])
 
 
 BACKEND = Backend(

@@ -186,8 +186,8 @@ def _attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, Exception |
     """Its result, or what it raised. The original can then run outside the handler, and raise without that context."""
     try:
         return function(*args), None
-    except (Declined, Audited) as signal:
-        return None, signal.with_traceback(None)
+    except (Declined, Audited, Refusal) as ours:
+        return None, ours.with_traceback(None)
     except Exception as error:
         if is_from_signal_handler(error):
             raise

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from tuner._runtime.backends import openvino
 from tuner._runtime.backends.interface import Refusal, RuntimeReport
-from tuner._runtime.backends.support.forks import Native
+from tuner._runtime.backends.support.openvino_model import Model
 from tuner._runtime.fast_path.decoding.convert import ACROSS, FACTS, MODEL
 from tuner._runtime.fast_path.decoding.step import Results, Step
 from tuner._runtime.fast_path.decoding.stock import is_in_generate
@@ -38,7 +38,7 @@ class Runtime:
     def __init__(self, folder: Path, dtype: str) -> None:
         precision = {"KV_CACHE_PRECISION": "bf16" if dtype == "bf16" else "f32"}
         files = [folder / name for name in (MODEL, ACROSS) if (folder / name).exists()]
-        self._compiled = [openvino.compiled(file, dtype, precision) for file in files]
+        self._compiled = [Model(file, dtype, precision) for file in files]
         self.longest: int = json.loads((folder / FACTS).read_text())["longest"]
         # Those that no call is using, from the longest unused on.
         self._texts: list[Text] = []
@@ -53,7 +53,7 @@ class Runtime:
             if text is None and len(self._texts) >= _MOST_TEXTS:
                 text = self._texts[0]
             self._texts = [each for each in self._texts if each is not text and each not in ended]
-        text = text or Text(*map(openvino.request_of, self._compiled))
+        text = text or Text(self._compiled)
         try:
             yield text
         finally:
@@ -61,7 +61,7 @@ class Runtime:
                 self._texts.append(text)
 
     def report(self) -> RuntimeReport:
-        return openvino.report(self._compiled[0], by_weights=True)
+        return self._compiled[0].report(by_weights=True)
 
 
 class _Handed:
@@ -88,9 +88,10 @@ class _Handed:
 class Text:
     """The requests for one text. A step is `load`, `run` and, if its results are to be used, `hand_over`."""
 
-    def __init__(self, request: Native, across_request: Native | None = None) -> None:
-        self._natives = request, across_request
-        self._request, self._across_request = request.value, across_request and across_request.value
+    def __init__(self, models: Sequence[Model]) -> None:
+        """The model of a step and, after it, any that works on the encoder's outputs."""
+        self._models, self._requests = models, [each.request() for each in models]
+        self._request = self._requests[0].value
         self._states = sorted(self._request.query_state(), key=lambda state: int(state.name))
         self._past, self._across = _Handed(), _Handed()
         self._cache: Tensor | None = None
@@ -126,15 +127,15 @@ class Text:
     def run(self, step: Step) -> Results:
         arrays = [_array(each) for each in step.tensors.values()]
         if not self._states:
-            return Results(_infer(self._request, arrays)[0], None, [])
+            return Results(_infer(self._models[0], self._request, arrays)[0], None, [])
         beams = torch.arange(step.sizes["rows"], dtype=torch.int32).numpy()
-        if self._across_request and not self.across:
-            self.across = _infer(self._across_request, [*arrays, beams])
+        if len(self._models) > 1 and not self.across:
+            self.across = _infer(self._models[1], self._requests[1].value, [*arrays, beams])
         if self._arrays is None:
             self._arrays = list(map(_array, self.across))
             _give(self._request, self._arrays, len(arrays))
         _give(self._request, [beams], len(arrays) + len(self.across))
-        output, added = _infer(self._request, arrays)
+        output, added = _infer(self._models[0], self._request, arrays)
         return Results(output, added, self.across)
 
     def hand_over(self, step: Step, added: Tensor, dtype: torch.dtype) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
@@ -176,8 +177,8 @@ def _give(request: Any, arrays: Sequence[Any], first: int) -> None:
         request.set_input_tensor(index, tensor(array, shared_memory=True))
 
 
-def _infer(request: Any, arrays: Sequence[Any]) -> list[Tensor]:
+def _infer(model: Model, request: Any, arrays: Sequence[Any]) -> list[Tensor]:
     _give(request, arrays, 0)
-    request.infer(share_outputs=True)
+    model.infer(request)
     # The request writes its next outputs to the same memory.
     return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
