@@ -22,7 +22,7 @@ from tuner._measure.scenarios import scenario_of
 from tuner._space.plan import LaunchPlan
 
 commands, fields, together = json.loads(sys.argv[1])
-scenario = scenario_of(Job("wall", "", os.getcwd(), command=("sh",), **fields))
+scenario = scenario_of(Job(fields.pop("mode", "wall"), "", os.getcwd(), command=("sh",), **fields))
 host, protection, running = Host("here", detect(), Software("")), scenario.protection, []
 
 def finish(launch):

@@ -56,7 +56,8 @@ class LocalMeasurer:
 
     @property
     def group_size(self) -> int:
-        if not (self._loop.can_group and self._may_group and self._memory_an_instance):
+        may_group = self._may_group and not self._protection.uses_real_files
+        if not (self._loop.can_group and may_group and self._memory_an_instance):
             return 1
         return max(1, int(min(_GROUP_SIZE, self._memory_room / (_HEADROOM * self._memory_an_instance) - 1)))
 
@@ -72,10 +73,13 @@ class LocalMeasurer:
         return [finished(outcome, len(requests)) if outcome else self.measure(request) for request, outcome in outcomes]
 
     def measure(self, request: Request) -> Measurement:
-        finished = self._watch()
+        finished, used_real_files = self._watch(), self._protection.uses_real_files
         try:
             measurement = self._measured(request)
         except Failed as failed:
+            # It was stopped at its first real file, which it may make now that the runs go one at a time.
+            if self._protection.uses_real_files != used_real_files:
+                return self.measure(request)
             plan = request.reference if failed.failure.in_reference else request.plan
             is_baseline = plan == (request.baseline or request.reference)
             self._protection.explain(failed, is_baseline=is_baseline)

@@ -90,7 +90,7 @@ class Scenario(ABC):
 
     @property
     def runs_copies_at_once(self) -> bool:
-        """Without a private view, two copies would write to the same files."""
+        """Among the real files, two copies would write to the same ones."""
         return self.interleaves and not self.protection.uses_real_files
 
     @property

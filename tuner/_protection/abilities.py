@@ -1,5 +1,6 @@
 """Tries, in a process of its own, which protections this system allows."""
 
+import contextlib
 import errno
 import os
 import signal
@@ -9,7 +10,9 @@ import tempfile
 from collections.abc import Callable
 
 from tuner._protection import mounts, seccomp
-from tuner._protection.messages import Abilities
+from tuner._protection.messages import Abilities, Privacy
+from tuner._protection.view import View
+from tuner._protection.watcher import Watcher
 
 _SWITCHES = {
     ("kernel/apparmor_restrict_unprivileged_userns", "1"): (
@@ -34,8 +37,36 @@ def main() -> None:
         view_error = _error_of(lambda: _try_view(scratch))
     no_view, way_to_view = why_no_view(view_error, "/proc") if view_error else (None, "")
     hold_error = _error_of(_try_holding)
-    no_holding = f"it does not let tune watch a program's system calls: {os.strerror(hold_error)}"
-    sys.stdout.buffer.write(Abilities(no_view, way_to_view, no_holding if hold_error else None).encode())
+    no_holding, way_to_holding = _why_no_holding(hold_error) if hold_error else (None, "")
+    uncovered = {} if view_error else _uncovered()
+    sys.stdout.buffer.write(Abilities(no_view, way_to_view, no_holding, way_to_holding, uncovered).encode())
+
+
+def _why_no_holding(error: int) -> tuple[str, str]:
+    """The cause, and how to lift it."""
+    if error == errno.EBUSY:
+        return (
+            "something else already has a seccomp listener on tune's system calls, and Linux allows only one",
+            "WSL2 does so under mirrored networking, which networkingMode=nat in .wslconfig turns off. "
+            "So do some sandboxes and container runtimes",
+        )
+    cause = f"it does not let tune watch a program's system calls: {os.strerror(error)}"
+    return cause, "That needs Linux 5.9 or later on x86-64 or 64-bit Arm"
+
+
+def _uncovered() -> dict[str, str]:
+    """Only building a view shows which folders refuse an overlay. If that fails, the first launch says why."""
+    uncovered: dict[str, str] = {}
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        scratch = os.path.realpath(tempfile.mkdtemp("", "tune-"))
+        # Never as a tree, since real files are mounted below it.
+        cleanup.callback(os.rmdir, scratch)
+        privacy = Privacy([], [], f"{scratch}/kept", "nothing", has_view=True, can_hold_calls=False, most_at_once=1)
+        view = View(privacy, Watcher(print), reaches_sockets=False)
+        cleanup.callback(view.close)
+        uncovered = view.uncovered
+        view.build()
+    return uncovered
 
 
 def why_no_view(error: int, proc: str) -> tuple[str, str]:

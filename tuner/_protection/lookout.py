@@ -5,11 +5,12 @@ import errno
 import os
 import re
 import stat
+from collections.abc import Collection
 
 from tuner._protection import kept
 from tuner._protection.file_calls import EVERY_CHANGE, FileCall, file_call
 from tuner._protection.made import Made
-from tuner._protection.messages import Left, Privacy
+from tuner._protection.messages import Left, MustBeAlone, Privacy
 from tuner._protection.seccomp import LET_THROUGH, Held
 from tuner._protection.watcher import Watcher
 
@@ -22,15 +23,16 @@ _MOST_LISTED = 100
 class Lookout:
     calls = EVERY_CHANGE
 
-    def __init__(self, privacy: Privacy, watcher: Watcher) -> None:
-        self._privacy, self._watcher = privacy, watcher
+    def __init__(self, privacy: Privacy, watcher: Watcher, folders: Collection[str] = ("/",)) -> None:
+        """It looks after the files in `folders`."""
+        self._privacy, self._watcher, self._folders = privacy, watcher, folders
         self._made, self._originals = Made(), kept.Originals(privacy.kept)
 
     def build(self) -> None:
         self._watcher.judges.append(self)
         self._watcher.watch(self._made.events, self._made.read_events)
         for path in kept.files_in(self._privacy.kept):
-            if not os.path.lexists(path):
+            if not self._is_free(path) and not os.path.lexists(path):
                 self._restore(path)
 
     def close(self) -> None:
@@ -49,8 +51,12 @@ class Lookout:
             if self._is_anothers(path, call):
                 self._watcher.refuse_file(path)
                 return errno.EACCES
-        if not self._is_shared(call.paths[-1]):
-            self._note(call)
+        if self._is_free(call.paths[-1]):
+            return LET_THROUGH
+        if self._privacy.most_at_once > 1 and _makes_a_file(call):
+            self._watcher.report(MustBeAlone(call.paths[-1]))
+            return errno.EACCES
+        self._note(call)
         return LET_THROUGH
 
     def _restore(self, path: str) -> None:
@@ -65,11 +71,14 @@ class Lookout:
             self._made.expect_write(path)
         self._made.read_events()
 
-    def _is_shared(self, path: str) -> bool:
-        return path.startswith(_NOT_FILES) or any(kept.is_within(path, each) for each in self._privacy.shared)
+    def _is_free(self, path: str) -> bool:
+        """Whether a trial may do there as it likes."""
+        if path.startswith(_NOT_FILES) or any(kept.is_within(path, each) for each in self._privacy.shared):
+            return True
+        return not any(kept.is_within(path, each) for each in self._folders)
 
     def _is_anothers(self, path: str, call: FileCall) -> bool:
-        if self._is_shared(path) or self._made.has(path) or (kept.is_cache(path) and _BOOKKEEPING.search(path)):
+        if self._is_free(path) or self._made.has(path) or (kept.is_cache(path) and _BOOKKEEPING.search(path)):
             return False
         with contextlib.suppress(OSError):
             mode = os.lstat(path).st_mode
@@ -82,7 +91,7 @@ class Lookout:
         is_new = not os.path.lexists(path)
         if call.effect == "move" and made.has(source) and (is_new or made.has(path)):
             made.expect_move(source, path)
-        elif is_new and (call.effect in ("make", "link") or call.flags & os.O_CREAT):
+        elif _makes_a_file(call):
             made.expect_new(path)
         if not made.has(path):
             return
@@ -93,6 +102,11 @@ class Lookout:
                 made.expect_replacement(path)
                 kept.separate(path, is_emptied=bool(call.flags & os.O_TRUNC))
             made.expect_write(path)
+
+
+def _makes_a_file(call: FileCall) -> bool:
+    may_make = call.effect in ("make", "link") or bool(call.flags & os.O_CREAT)
+    return may_make and not os.path.lexists(call.paths[-1])
 
 
 def _makes_only(call: FileCall) -> bool:

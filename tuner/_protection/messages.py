@@ -14,12 +14,12 @@ class Privacy(Message):
     written: list[str]
     # Where they really may.
     shared: list[str]
-    # See `protection/kept.py`; and what this launch adds to it. A view is built beside that folder.
+    # See `kept.py`; and what this launch adds to it. A view is built beside that folder.
     kept: str
     keeps: Keeps
     has_view: bool
     can_hold_calls: bool
-    # How many launches may need room for their own copy of a file at one time.
+    # How many launches may be alive at one time. Each needs room for its copies, and only a lone one makes real files.
     most_at_once: int
 
 
@@ -37,6 +37,9 @@ class Abilities(Message):
     no_view: str | None
     way_to_view: str
     no_holding: str | None
+    way_to_holding: str
+    # The folders that a view cannot cover, each with a name for its mount.
+    uncovered: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class Refused(Message):
     what: str
     is_file: bool
     is_retried: bool = False
+
+
+@dataclass(frozen=True)
+class MustBeAlone(Message):
+    """An instance was kept from making a real file, since another launch may be alive and would meet it."""
+
+    path: str
 
 
 @dataclass(frozen=True)

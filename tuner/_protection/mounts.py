@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tuner._protection.kept import is_within
@@ -48,9 +49,13 @@ def bind(source: str, target: str) -> None:
     _mount(source, target, None, _BIND | _REC)
 
 
-def bind_read_only(source: str, target: str) -> None:
-    """`source` must have no mount below it."""
+def bind_alone(source: str, target: str) -> None:
+    """`source` must have no mount below it, other than those that this process has made."""
     _mount(source, target, None, _BIND)
+
+
+def bind_read_only(source: str, target: str) -> None:
+    bind_alone(source, target)
     try:
         locked = sum(flag for seen, flag in _LOCKED.items() if os.statvfs(target).f_flag & seen)
         _mount("none", target, None, _REMOUNT | _BIND | _RDONLY | locked)
@@ -80,15 +85,33 @@ def detach(target: str) -> None:
     _checked(_libc.umount2(os.fsencode(target), _DETACH), target)
 
 
+def mount_point_of(path: str, table: dict[str, Mount]) -> str:
+    """Empty within a chroot whose table lacks the root."""
+    return max((each for each in table if is_within(path, each)), key=len, default="")
+
+
 def mount_of(path: str, table: dict[str, Mount]) -> Mount:
-    """Within a chroot, the table may lack the root."""
-    return table.get(max((each for each in table if is_within(path, each)), key=len, default=""), Mount("", False))
+    return table.get(mount_point_of(path, table), Mount("", False))
 
 
 def mounted() -> dict[str, Mount]:
-    found = {}
+    """Without the mounts that a later one hides, whose type would be taken for that of the files at their path."""
+    found, places = {}, {}
     with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
         for fields in map(str.split, lines):
             path = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), fields[4])
-            found[path] = Mount(fields[fields.index("-", 6) + 1], "ro" in fields[5].split(","))
-    return found
+            places[fields[0]] = fields[1], path
+            found[fields[0]] = Mount(fields[fields.index("-", 6) + 1], "ro" in fields[5].split(","))
+    taken = set(places.values())
+
+    def is_hidden(number: str) -> bool:
+        parent, path = places[number]
+        is_below_a_sibling = any((parent, folder) in taken for folder in _folders_above(path))
+        return is_below_a_sibling or (parent != number and parent in places and is_hidden(parent))
+
+    return {places[number][1]: mount for number, mount in found.items() if not is_hidden(number)}
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while (path := os.path.dirname(path)).strip("/"):
+        yield path

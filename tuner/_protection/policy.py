@@ -7,14 +7,14 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tuner._core.errors import InputError
 from tuner._core.failures import Cause, Failed, quoted_end
 from tuner._core.warnings import StudyWarning
 from tuner._protection import kept, wording
-from tuner._protection.messages import Abilities, Copied, Left, NoRoom, Privacy, Refused, Rules
+from tuner._protection.messages import Abilities, Copied, Left, MustBeAlone, NoRoom, Privacy, Refused, Rules
 from tuner._protection.scratch import Scratch
 from tuner._protection.waiting import awaited_pipe, is_named_pipe
 from tuner._runtime.base.folders import cache_folder, chosen_inductor_folder
@@ -30,6 +30,8 @@ _EXPLAINED = (Cause.CRASH, Cause.NO_STEPS, Cause.TIMEOUT, Cause.REFUSED, Cause.M
 # In offline mode the hub's client tries no connection, and says so in one of these ways.
 _HUB_IS_OFFLINE = re.compile("OfflineModeIsEnabled|LocalEntryNotFoundError|#offline-mode")
 _CANNOT_RENAME = re.compile("Invalid cross-device link|Device or resource busy: .* -> ")
+_OTHER_GROUP = "Value too large for defined data type"
+_READ_ONLY = "Read-only file system"
 _OUTPUT_LINES = 12
 
 
@@ -54,7 +56,7 @@ class Protection:
         # What was refused since the last measurement, and what the program has been seen to do without.
         self._refused: dict[Refused, None] = {}
         self._survived: set[Refused] = set()
-        self._is_retrying = False
+        self._is_retrying = self._must_be_alone = False
         self._warnings: dict[StudyWarning, None] = {}
 
     @property
@@ -64,11 +66,15 @@ class Protection:
     @property
     def uses_real_files(self) -> bool:
         """Whether runs make their new files among the real ones, where two at once would meet."""
-        return self.keeps_files and abilities().no_view is not None
+        return self.keeps_files and (not self._uses_view or self._must_be_alone or self._works_uncovered)
 
     @property
     def _uses_view(self) -> bool:
-        return self.keeps_files and not self.uses_real_files
+        return self.keeps_files and abilities().no_view is None
+
+    @functools.cached_property
+    def _works_uncovered(self) -> bool:
+        return any(kept.is_within(os.path.realpath(self._folder), each) for each in abilities().uncovered)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -97,8 +103,11 @@ class Protection:
         """Drops the kept files that were written from `since` on, caches apart. True if there were any."""
         return self.keeps_files and kept.prune(self._kept_folder(), since)
 
-    def note(self, event: Message) -> str | None:
+    def note(self, event: Message) -> tuple[Cause, str] | None:
         """Takes a supervisor's event. Returns why the launch cannot go on, if it cannot."""
+        if isinstance(event, MustBeAlone):
+            self._must_be_alone = True
+            return Cause.CRASH, f"it makes {event.path}, which only one run at a time can"
         if isinstance(event, Refused) and (refusal := replace(event, is_retried=False)) not in self._survived:
             self._refused[refusal] = None
             self._is_retrying |= event.is_retried
@@ -106,7 +115,7 @@ class Protection:
             self._warnings[wording.left(event)] = None
         elif isinstance(event, Copied):
             self._warnings[wording.copied(event)] = None
-        return wording.no_room(event) if isinstance(event, NoRoom) else None
+        return (Cause.INPUT, wording.no_room(event)) if isinstance(event, NoRoom) else None
 
     def why_idle(self, processes: Collection[int]) -> tuple[Cause, str] | None:
         """The failure of an idle launch, if it waits for something that it is kept from."""
@@ -129,8 +138,7 @@ class Protection:
         if self.blocks_network and _HUB_IS_OFFLINE.search(failed.log):
             refusals.insert(0, Refused(os.environ.get("HF_ENDPOINT", "huggingface.co"), is_file=False))
         causes = [wording.why_it_failed(refusals, abilities())] if refusals else []
-        if self._uses_view and _CANNOT_RENAME.search(failure.detail):
-            causes.append(wording.CANNOT_RENAME)
+        causes += _limits_of_the_view(failure.detail, failed.log) if self._uses_view else ()
         if not causes or failure.cause not in _EXPLAINED:
             return
         lines = [f"{failure.detail.rstrip('.')}.", ".\n".join(causes)]
@@ -175,8 +183,19 @@ class Protection:
             keeps=keeps,
             has_view=self._uses_view,
             can_hold_calls=abilities().no_holding is None,
-            most_at_once=self._most_at_once,
+            most_at_once=1 if self.uses_real_files else self._most_at_once,
         )
+
+
+def _limits_of_the_view(detail: str, log: str) -> Iterator[str]:
+    """Those that a failed program's last words point to."""
+    last_words = "\n".join([*log.splitlines()[-_OUTPUT_LINES:], detail])
+    if _CANNOT_RENAME.search(detail):
+        yield wording.CANNOT_RENAME
+    if _OTHER_GROUP in last_words:
+        yield wording.OTHER_GROUP
+    if _READ_ONLY in last_words and abilities().uncovered and abilities().no_holding:
+        yield wording.read_only(abilities())
 
 
 def _named_paths(folder: str, words: Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """A private view of all files: it looks like the real ones, and whatever is changed in it is thrown away.
 
 An overlay cannot span mounts. So each folder that has a mount below it is rebuilt by hand, and each of its other
-subfolders gets an overlay of its own.
+subfolders gets an overlay of its own. A folder that can have none is shown as it is, under a `Lookout`.
 """
 
 import contextlib
@@ -11,9 +11,11 @@ import os
 import shutil
 import stat
 import tempfile
+from dataclasses import replace
 
-from tuner._protection import kept, mounts
+from tuner._protection import filesystems, kept, mounts
 from tuner._protection.copies import Copies
+from tuner._protection.lookout import Lookout
 from tuner._protection.messages import Privacy
 from tuner._protection.sockets import unix_sockets
 from tuner._protection.watcher import Watcher
@@ -39,6 +41,9 @@ class View:
         # For each real folder, the one that holds what has been written in its place.
         self._uppers: dict[str, str] = {}
         self._layers = 0
+        # The folders that have no overlay, each with a name for its mount.
+        self.uncovered: dict[str, str] = {}
+        self._lookout: Lookout | None = None
 
     def build(self) -> None:
         """Builds the view and enters it, so that paths mean to this process what they mean to the instances."""
@@ -53,20 +58,21 @@ class View:
             self._cover(_SHARED_MEMORY, (self._memory,))
         for folder in sorted(set(map(os.path.realpath, self._privacy.written))) if self._in_user_namespace else ():
             if os.path.isdir(folder) and not self._has_mounts_below(folder) and self._lies_below_others(folder):
-                self._cover(folder)
+                self._overlay(folder, (self._disk, self._memory))
         self._restore_kept("/", self._uppers["/"])
         for path in (*self._privacy.shared, *(_listening_sockets() if self._reaches_sockets else ())):
             with contextlib.suppress(OSError):
                 mounts.bind(path, self._root + os.path.realpath(path))
         if self._privacy.can_hold_calls:
-            originals = kept.Originals(self._privacy.kept)
-            self._watcher.judges.append(Copies(self._privacy, originals, self._real_root, self._watcher))
+            self._add_judges()
         os.chroot(self._root)
         os.chdir("/")
 
     def close(self) -> None:
         os.fchdir(self._real_root)
         os.chroot(".")
+        if self._lookout:
+            self._lookout.close()
         for folder, upper in self._uppers.items() if self._privacy.keeps != "nothing" else ():
             for path in kept.files_in(upper):
                 real = folder.rstrip("/") + path
@@ -81,11 +87,22 @@ class View:
         with contextlib.suppress(OSError):
             os.rmdir(self._scratch)
 
+    def _add_judges(self) -> None:
+        never_copied = replace(self._privacy, shared=[*self._privacy.shared, *self.uncovered])
+        originals = kept.Originals(self._privacy.kept)
+        self._watcher.judges.append(Copies(never_copied, originals, self._real_root, self._watcher))
+        # It comes last, since the last judge of a call says when that is held, and it needs more of them.
+        if self.uncovered:
+            self._lookout = Lookout(self._privacy, self._watcher, self.uncovered)
+            self._lookout.build()
+
     def _has_mounts_below(self, folder: str) -> bool:
         return any(path != folder and kept.is_within(path, folder) for path in self._mounts)
 
     def _lies_below_others(self, folder: str) -> bool:
         """In a user namespace, an overlay cannot write below a folder of another user's or another group's."""
+        if any(kept.is_within(folder, each) for each in self.uncovered):
+            return False
         while folder not in self._uppers:
             seen = os.stat(folder)
             if (seen.st_uid, seen.st_gid) != (os.geteuid(), os.getegid()):
@@ -130,7 +147,7 @@ class View:
         elif mount.is_read_only:
             mounts.bind_read_only(path, target)
         else:
-            self._cover(path)
+            self._cover(path, (self._disk, self._memory))
         return None
 
     def _show_file(self, path: str, seen: os.stat_result) -> None:
@@ -143,9 +160,24 @@ class View:
             open(target, "x").close()
             (mounts.bind_read_only if is_regular else mounts.bind)(path, target)
 
-    def _cover(self, folder: str, places: tuple[str, ...] = ()) -> None:
-        """The changes go to disk, or to memory where that disk cannot hold an overlay's upper layer."""
-        for place in places or (self._disk, self._memory):
+    def _cover(self, folder: str, places: tuple[str, ...]) -> None:
+        if self._overlay(folder, places):
+            return
+        filesystem = self._filesystem_of(folder)
+        is_the_users = os.access(folder, os.X_OK) and not filesystems.is_the_systems(folder, filesystem)
+        is_watched = is_the_users and self._privacy.can_hold_calls
+        (mounts.bind_alone if is_watched else mounts.bind_read_only)(folder, self._root + folder)
+        if is_the_users:
+            self.uncovered[folder] = f"{mounts.mount_point_of(folder, self._mounts) or '/'} ({filesystem or 'unknown'})"
+
+    def _filesystem_of(self, path: str) -> str:
+        return "tmpfs" if path == self._memory else mounts.mount_of(path, self._mounts).filesystem
+
+    def _overlay(self, folder: str, places: tuple[str, ...]) -> bool:
+        """The changes go to the first of `places` that can hold an upper layer. False if there is no overlay."""
+        if self._filesystem_of(folder) not in filesystems.LOWER:
+            return False
+        for place in (each for each in places if self._filesystem_of(each) in filesystems.UPPER):
             self._layers += 1
             upper, work = (f"{place}/{self._layers}-{name}" for name in ("upper", "work"))
             os.mkdir(work)
@@ -159,11 +191,11 @@ class View:
                     raise
             else:
                 self._uppers[folder] = upper
-                return
-        mounts.bind_read_only(folder, self._root + folder)
+                return True
+        return False
 
     def _restore_kept(self, folder: str, upper: str) -> None:
-        others = [each for each in self._uppers if each != "/"] if folder == "/" else []
+        others = [each for each in (*self._uppers, *self.uncovered) if each != "/"] if folder == "/" else []
         for path in self._kept:
             is_here = kept.is_within(path, folder) and not any(kept.is_within(path, each) for each in others)
             if is_here and not os.path.lexists(path):

@@ -12,6 +12,15 @@ CANNOT_RENAME = (
     "In the private view of your files, a file cannot be renamed into another top-level folder, and without root "
     "neither can a folder that existed before.\nUse shutil.move there, or pass --in-place to let it change your files"
 )
+OTHER_GROUP = (
+    "In the private view of your files, nothing can be written below a folder of another user's, or of a group other "
+    "than your first.\nName the folder that it writes to in the command, as in ./out, or start tune under that group "
+    "with newgrp, or pass --in-place to let it change your files"
+)
+_ONLY_NEW_FILES = (
+    "it may not change a file that exists, and the files that it makes are removed unless something else has touched "
+    "them"
+)
 _MOST_NAMED = 5
 _READ_ONLY = "If it only reads the file, open it for reading, as with np.memmap(..., mode='r')"
 _WAYS_TO_REACH = (
@@ -31,11 +40,22 @@ def files_protected(abilities: Abilities | None) -> str:
     """Without `abilities`, the trials run on other hosts."""
     if abilities is None:
         return "What it writes to files is thrown away, on each worker as its system allows."
-    if abilities.no_view is None:
+    if abilities.no_view:
+        return f"There is no private view of your files here, since {abilities.no_view}. So {_ONLY_NEW_FILES}."
+    if not abilities.uncovered:
         return "It runs in a private view of your files, so what it writes is thrown away."
+    there = "it can only read" if abilities.no_holding else _ONLY_NEW_FILES
+    return f"{_not_covered(abilities)}, so there {there}. Elsewhere, what it writes is thrown away."
+
+
+def _not_covered(abilities: Abilities) -> str:
+    return f"A private view of your files cannot cover {_listed(sorted(set(abilities.uncovered.values())))}"
+
+
+def read_only(abilities: Abilities) -> str:
     return (
-        f"There is no private view of your files here, since {abilities.no_view}. So it may not change a file that "
-        "exists, and the files that it makes are removed unless something else has touched them."
+        f"{_not_covered(abilities)}, and this system has no other way to protect them, since {abilities.no_holding}.\n"
+        f"{abilities.way_to_holding}. Otherwise work in another folder, or pass --in-place to let it change your files"
     )
 
 
@@ -44,9 +64,11 @@ def cannot_protect(abilities: Abilities, *, files: bool, network: bool) -> str:
     if network:
         lines.append(
             f"this system cannot keep a trial from reaching other programs, since {abilities.no_holding}.\n"
-            "That needs Linux 5.9 or later on x86-64 or 64-bit Arm. Pass --allow-network to go on without it."
+            f"{abilities.way_to_holding}. Pass --allow-network to go on without it."
         )
-    if files:
+    if files and not abilities.no_view:
+        lines.append(f"this system cannot let a trial write here.\n{read_only(abilities)}.")
+    elif files:
         lines.append(
             f"this system cannot keep a trial from changing your files, since {abilities.no_view}.\n"
             f"{abilities.way_to_view}. Or pass --in-place to let it change them."
@@ -62,9 +84,14 @@ def why_it_failed(refusals: Sequence[Refused], abilities: Abilities) -> str:
             f"{_WAYS_TO_REACH}"
         )
     if paths := [each.what for each in refusals if each.is_file]:
+        why = (
+            f"There is no private view of the files here, since {abilities.no_view}.\n{abilities.way_to_view}. "
+            "Otherwise have"
+            if abilities.no_view
+            else "The private view cannot cover that file system.\nHave"
+        )
         lines.append(
-            f"It was stopped before it could change {_listed(paths)}. There is no private view of the files here, "
-            f"since {abilities.no_view}.\n{abilities.way_to_view}. Otherwise have the program write to a new folder, "
+            f"It was stopped before it could change {_listed(paths)}. {why} the program write to a new folder, "
             "or pass --in-place to let it change your files"
         )
     return ".\n".join(lines)

@@ -223,7 +223,7 @@ class Launch:
             if isinstance(event, Unprotected):
                 raise self.failed(Cause.INPUT, event.detail)
             if problem := self._protection.note(event):
-                raise self.failed(Cause.INPUT, problem)
+                raise self.failed(*problem)
             self.memory_bound &= not isinstance(event, MemoryUnbound)
             if isinstance(event, Exit):
                 self.exits[event.instance] = event

@@ -46,7 +46,7 @@ _FOLLOWED_SECONDS = 25.0
 _SETTLING_SHARE = 0.25
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
-    "This system allows no private view of the files, so trials ran one at a time, which is noisier.",
+    "No private view covers the program's files here, so trials ran one at a time, which is noisier.",
 )
 
 
