@@ -27,6 +27,7 @@ _USUAL_PORT = 8000
 # A trial sees only the first steps, and a whole job may need more.
 _MEMORY_HEADROOM = 1.5
 _LEAST_MEGABYTES = 256
+UNKNOWN_MEMORY = "# The memory that it needs is unknown, since it could not be read. Add your own request."
 BATCH = "TUNE_BATCH_SIZE"
 
 
@@ -114,9 +115,10 @@ def through_launcher(result: Result, launcher: str) -> list[str]:
     return fill(command_of(result), plan.placeholders)
 
 
-def memory_request(result: Result) -> int:
-    """In MB."""
-    return max(_LEAST_MEGABYTES, int(result.sample.memory * _MEMORY_HEADROOM) >> 20)
+def memory_request(result: Result) -> int | None:
+    """In MB. None where the memory is unknown."""
+    memory = result.sample.memory
+    return max(_LEAST_MEGABYTES, int(memory * _MEMORY_HEADROOM) >> 20) if memory else None
 
 
 def requirements(result: Result) -> list[str]:

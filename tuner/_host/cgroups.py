@@ -7,6 +7,9 @@ from pathlib import Path, PurePosixPath
 from tuner._host.sysfs import parse_list, read, read_int
 
 _UNLIMITED = 1 << 60
+# Lines of memory.stat that the kernel reclaims before it kills anything. Those of v1 include the cgroups below.
+_RECLAIMABLE_V1 = ("total_active_file", "total_inactive_file")
+_RECLAIMABLE_V2 = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 class Cgroups:
@@ -32,9 +35,11 @@ class Cgroups:
         return min(quotas, default=None)
 
     def memory_limit(self) -> int | None:
-        names = ("memory.max", "memory.limit_in_bytes")
-        limits = (read_int(folder / name) for folder in self._folders("memory") for name in names)
-        return min((limit for limit in limits if limit and limit < _UNLIMITED), default=None)
+        return min((limit for _, limit in self._memory_limits()), default=None)
+
+    def free_memory(self) -> int | None:
+        """The least that any limit leaves, beside all that is in its cgroup now."""
+        return min((max(0, limit - _memory_in_use(folder)) for folder, limit in self._memory_limits()), default=None)
 
     def cpuset(self, kind: str) -> set[int] | None:
         """The allowed "cpus" or "mems"."""
@@ -47,6 +52,12 @@ class Cgroups:
     def throttled_periods(self) -> int:
         counts = (re.search(r"nr_throttled (\d+)", read(folder / "cpu.stat")) for folder in self._folders("cpu"))
         return sum(int(count[1]) for count in counts if count)
+
+    def _memory_limits(self) -> Iterator[tuple[Path, int]]:
+        for folder in self._folders("memory"):
+            limit = read_int(folder / "memory.max") or read_int(folder / "memory.limit_in_bytes")
+            if limit and limit < _UNLIMITED:
+                yield folder, limit
 
     def _folders(self, controller: str) -> Iterator[Path]:
         """This process's cgroup and its ancestors, innermost first. A hybrid host has both versions."""
@@ -65,3 +76,14 @@ class Cgroups:
         else:
             for found in re.finditer(r"^\S+ (\S+) (cgroup2?) (\S+)", read(self._root / "proc/mounts"), re.MULTILINE):
                 yield found[2], found[3], "/", found[1]
+
+
+def _memory_in_use(folder: Path) -> int:
+    """Without what can be reclaimed."""
+    used, reclaimable = read_int(folder / "memory.current"), list(_RECLAIMABLE_V2)
+    if used is None:
+        # v1 does not say how much of the kernel's own memory is cache, but nearly all of it is.
+        whole, kernels = (read_int(folder / f"memory.{name}usage_in_bytes") or 0 for name in ("", "kmem."))
+        used, reclaimable = whole - kernels, list(_RECLAIMABLE_V1)
+    sizes = dict(re.findall(r"(\w+) (\d+)", read(folder / "memory.stat")))
+    return max(0, used - sum(int(sizes.get(name, 0)) for name in reclaimable))

@@ -1,28 +1,19 @@
-"""How much memory processes hold, and how much there is."""
+"""How much memory is free for trials."""
 
-from collections.abc import Iterable
+import math
 from pathlib import Path
 
+from tuner._host.cgroups import Cgroups
 from tuner._host.machine import Hardware
 from tuner._host.sysfs import read_kilobytes
 
 
-def peak_memory(pids: Iterable[int]) -> int:
-    """The sum of the processes' peaks, with mapped files such as torch's libraries counted once."""
-    private, mapped = 0, 0
-    for pid in pids:
-        try:
-            status = Path(f"/proc/{pid}/status").read_bytes()
-        except OSError:
-            continue
-        peak, files = (
-            int(status.partition(name)[2][:24].partition(b"kB")[0] or 0) for name in (b"VmHWM:", b"RssFile:")
-        )
-        private, mapped = private + peak - files, max(mapped, files)
-    return (private + mapped) * 1024
+def free_memory(cgroups: Cgroups) -> float:
+    """What can still be taken before the kernel kills something, on the host or in this process's cgroups."""
+    amounts = (read_kilobytes(Path("/proc/meminfo"), "MemAvailable"), cgroups.free_memory())
+    return min((amount for amount in amounts if amount is not None), default=math.inf)
 
 
 def memory_for_trials(hardware: Hardware) -> float:
-    """Somewhat below what is there, so that we stop a trial before the kernel has to."""
-    limits = (hardware.memory, read_kilobytes(Path("/proc/meminfo"), "MemAvailable"))
-    return 0.95 * min((limit for limit in limits if limit), default=float("inf"))
+    """Somewhat below what is free, so that we stop a trial before the kernel has to."""
+    return 0.95 * min(hardware.memory or math.inf, free_memory(Cgroups()))

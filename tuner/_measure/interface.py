@@ -1,7 +1,7 @@
 """All that the search knows of measuring."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Protocol, runtime_checkable
@@ -165,7 +165,8 @@ class Sample:
     throughput: float | None = None
     p50: float | None = None
     p99: float | None = None
-    memory: int = 0
+    # The most bytes that its processes used together. None where that could not be read.
+    memory: int | None = None
     batch: int | None = None
     training: bool = False
     applied: dict[str, str] = field(default_factory=dict)
@@ -191,6 +192,14 @@ class Sample:
     # In generation: the median time to the first token, and whether greedy text is the baseline's.
     first_token: float | None = None
     same_text: bool | None = None
+
+    def __post_init__(self) -> None:
+        # Earlier releases stored 0 for memory that they could not read.
+        object.__setattr__(self, "memory", self.memory or None)
+
+
+def most_memory(samples: Iterable[Sample]) -> int | None:
+    return max((sample.memory for sample in samples if sample.memory), default=None)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class LocalMeasurer:
         self._protection.check()
         work = self._work = scenario.work(host, self._memory_room)
         self._loop, self._screens = Loop(work, self._memory_room), Loop(ScreenWork(job, work.held), self._memory_room)
-        self._memory_a_fork = 0
+        self._memory_a_fork: int | None = None
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -64,7 +64,9 @@ class LocalMeasurer:
     @property
     def screened_at_once(self) -> int:
         """Beside them are the watched process and the fork that is their reference."""
-        fitting = self._memory_room / (_FORK_HEADROOM * max(1, self._memory_a_fork)) - 2
+        if self._memory_a_fork is None:
+            return 1
+        fitting = self._memory_room / (_FORK_HEADROOM * self._memory_a_fork) - 2
         return max(1, int(min(_GROUP_SIZE, self._host.hardware.budget, fitting)))
 
     def screen(self, requests: Sequence[Request]) -> list[Measurement]:
@@ -111,7 +113,7 @@ class LocalMeasurer:
         if request.purpose is Purpose.WATCH:
             watch = self._work.watch(request)
             held = self._work.held(request) if request.screens else None
-            self._memory_a_fork = held.memory if held else 0
+            self._memory_a_fork = held.memory if held else None
             return Measurement(watch=replace(watch, has_sample=held is not None))
         measurement = self._loop.measure(request)
         self._compiled.add(request.plan.compilation)
@@ -131,7 +133,7 @@ class LocalMeasurer:
                 failure = replace(outcome.failure, detail=without_secrets(outcome.failure.detail, self._secrets))
                 log, warnings = without_secrets(outcome.log, self._secrets), self._protection.take_warnings()
                 return Measurement(failure=failure, log=log, host=self._host.name, warnings=warnings)
-            if reference := outcome.reference:
+            if (reference := outcome.reference) and reference.memory:
                 each = reference.memory / max(1, len(reference.instance_cpus))
                 self._memory_an_instance = max(self._memory_an_instance, each)
             if self._throttled_periods() > throttled:

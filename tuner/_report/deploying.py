@@ -34,7 +34,10 @@ def costs(result: Result) -> list[list[str]]:
     if before.p99 and after.p99:
         what = "a request, each at its own rate" if after.curve else "a step"
         rows[0][1:] = [f"{_change(before.p99 * 1000, after.p99 * 1000, 'ms')} (p99 of {what})", "measured"]
-    rows.append(["Memory", f"{_change(before.memory >> 20, after.memory >> 20, 'MB at the peak')}", "measured"])
+    if before.memory and after.memory:
+        rows.append(["Memory", _change(before.memory >> 20, after.memory >> 20, "MB at the peak"), "measured"])
+    else:
+        rows.append(["Memory", "unknown, since it could not be read", "not measured"])
     if after.error is not None:
         what = (
             "replies"

@@ -77,7 +77,8 @@ def figures(sample: Sample, objective: Objective) -> dict[str, str]:
         rows["ms to the first token"] = number(sample.first_token * 1000)
     if sample.batch:
         rows["global batch" if sample.training else "batch per instance"] = str(sample.batch)
-    return rows | {"instances": str(len(sample.instance_cpus)), "peak memory, MB": number(sample.memory >> 20)}
+    memory = number(sample.memory >> 20) if sample.memory else "unknown"
+    return rows | {"instances": str(len(sample.instance_cpus)), "peak memory, MB": memory}
 
 
 def comparison(result: Result) -> tuple[list[str], Rows]:

@@ -15,7 +15,7 @@ def columns(trial: Trial, objective: Objective) -> dict[str, Any]:
         "raw_time": objective.in_unit(sample.cost),
         "throughput": sample.throughput,
         "p99_ms": sample.p99 and sample.p99 * 1000,
-        "memory_mb": sample.memory / 2**20,
+        "memory_mb": sample.memory and sample.memory / 2**20,
     }
     rounded = {name: float(f"{value:.4g}") for name, value in figures.items() if value is not None}
     return rounded | {"within_limits": trial.within_limits, "applied": sample.applied}

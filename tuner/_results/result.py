@@ -59,7 +59,9 @@ class Limits:
     first_token: float | None = None
 
     def broken_by(self, sample: Sample) -> str | None:
-        if self.memory is not None and sample.memory > self.memory:
+        if self.memory is not None and sample.memory is None:
+            return f"memory that could not be measured here, against a limit of {self.memory >> 20} MB"
+        if self.memory is not None and sample.memory is not None and sample.memory > self.memory:
             return f"{sample.memory >> 20} MB of memory, over the limit of {self.memory >> 20} MB"
         if self.p99 is not None and sample.p99 is not None and sample.p99 > self.p99:
             return f"a p99 of {sample.p99 * 1000:.4g} ms, over the limit of {self.p99 * 1000:.4g} ms"

@@ -194,14 +194,15 @@ class Experiment:
     def _noted(self, request: Request, measurement: Measurement) -> Measurement:
         self._take_warnings(measurement)
         self.crowding = [seconds + measurement.crowding for seconds in self.crowding]
-        settings, failure = request.plan.settings, measurement.failure
+        settings, failure, sample = request.plan.settings, measurement.failure, measurement.sample
         if request.purpose is Purpose.TRIAL:
             return measurement
         if failure:
             who = "the baseline" if failure.in_reference else "they"
             self.setbacks[key_of(settings)] = Setback(f"{who} failed: {failure.detail}", failure.is_passing)
             self.crashes += [] if failure.is_passing else [(settings, failure)]
-        elif measurement.sample and (broken := self.limits.broken_by(measurement.sample)):
+        # A replay of the model's calls has no memory of its own to hold to a limit.
+        elif request.purpose is not Purpose.SCREEN and sample and (broken := self.limits.broken_by(sample)):
             self.setbacks[key_of(settings)] = Setback(f"they had {broken}")
         return measurement
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from tuner._core.warnings import WarningKind
-from tuner._measure.interface import Purpose, Sample
+from tuner._measure.interface import Purpose, Sample, most_memory
 from tuner._results.result import Result, Trial
 from tuner._space.plan import LaunchPlan
 from tuner._study.confirm import NotConfirmed
@@ -26,7 +26,7 @@ def held(experiment: Experiment, plan: LaunchPlan, sample: Sample) -> Sample:
             f"it failed in a long run: {measurement.failure and measurement.failure.detail}", measurement
         )
     cost = 1 / own.throughput if own.throughput else sample.cost
-    return replace(own, cost=cost, memory=max(own.memory, sample.memory))
+    return replace(own, cost=cost, memory=most_memory([own, sample]))
 
 
 def about_a_server(experiment: Experiment, result: Result, trials: list[Trial]) -> Result:

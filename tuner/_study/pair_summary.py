@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 
 from tuner._core.statistics import surprises
-from tuner._measure.interface import Measurement, Sample
+from tuner._measure.interface import Measurement, Sample, most_memory
 from tuner._results.result import ONE_LOOK, Confirmed, Interval
 from tuner._space.plan import LaunchPlan
 
@@ -74,6 +74,6 @@ def _typical(samples: list[Sample], everything: list[Sample]) -> Sample:
         p50=mean([sample.p50 for sample in samples]),
         p99=mean([sample.p99 for sample in samples]),
         counting=counting,
-        memory=max(sample.memory for sample in everything),
+        memory=most_memory(everything),
         warnings=tuple(dict.fromkeys(warning for sample in everything for warning in sample.warnings)),
     )

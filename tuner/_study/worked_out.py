@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner._core.statistics import SURPRISE
-from tuner._measure.interface import Measurement, Purpose, Sample
+from tuner._measure.interface import Measurement, Purpose, Sample, most_memory
 from tuner._results.result import Confirmed, Interval
 from tuner._space.plan import LaunchPlan
 from tuner._study.confirm import NotConfirmed
@@ -92,7 +92,7 @@ def _middle(gains: Sequence[float]) -> tuple[float, float]:
 def _with_the_limits_of(pair: Measurement, sample: Sample) -> Sample:
     """Only a whole run has seen the job's end."""
     assert pair.sample
-    memory = max(sample.memory, pair.sample.memory)
+    memory = most_memory([sample, pair.sample])
     return replace(sample, memory=memory, same_text=sample.same_text and pair.sample.same_text)
 
 

@@ -4,7 +4,14 @@ from typing import Any
 
 import yaml
 
-from tuner._deploy.deployment import command_of, deployment_of, memory_request, port_of, through_launcher
+from tuner._deploy.deployment import (
+    UNKNOWN_MEMORY,
+    command_of,
+    deployment_of,
+    memory_request,
+    port_of,
+    through_launcher,
+)
 from tuner._deploy.formats.docker import LAUNCHER
 from tuner._deploy.secret_variables import variables_in, written
 from tuner._results.result import Result
@@ -23,7 +30,8 @@ def _container(result: Result) -> dict[str, Any]:
     used = {cpu for where in place(result.plan.layout, hardware) for cpu in where.cpus}
     # Kubernetes counts hardware threads, so a core costs all of its own.
     cpus = min(hardware.budget, sum(len(core.cpus) for core in hardware.cores if used & set(core.cpus)))
-    amounts = {"cpu": str(cpus), "memory": f"{memory_request(result)}Mi"}
+    memory = memory_request(result)
+    amounts = {"cpu": str(cpus), **({"memory": f"{memory}Mi"} if memory else {})}
     command = through_launcher(result, LAUNCHER)
     # The launcher finds the preloaded libraries in the image, or stops.
     env: list[Any] = [{"name": name, "value": _text(value)} for name, value in deployment_of(result).plan.env.items()]
@@ -49,6 +57,8 @@ def write(result: Result) -> str:
         "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
         *["# The image needs the launcher: tune export --format docker"] * (LAUNCHER in container["command"]),
     ]
+    if memory_request(result) is None:
+        comments.append(UNKNOWN_MEMORY)
     if secrets := variables_in(command_of(result)):
         literals = " ".join(f"--from-literal={name}=..." for name in secrets)
         comments.append(f"# The command takes its secrets from: kubectl create secret generic {_SECRET} {literals}")

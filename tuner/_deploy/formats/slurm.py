@@ -1,6 +1,6 @@
 """A batch script in which Slurm starts and binds the instances."""
 
-from tuner._deploy.deployment import deployment_of, memory_request
+from tuner._deploy.deployment import UNKNOWN_MEMORY, deployment_of, memory_request
 from tuner._deploy.formats.preamble import preamble
 from tuner._results.result import Result
 from tuner._space.layout import place
@@ -30,7 +30,8 @@ def write(result: Result) -> str:
         f"--cpus-per-task={cpus}",
         *["--threads-per-core=1"] * (layout.pinned and not layout.smt),
     ]
-    options = ["--nodes=1", *shape, f"--mem={memory_request(result)}M"]
+    memory = memory_request(result)
+    options = ["--nodes=1", *shape, *([f"--mem={memory}M"] if memory else [])]
     if layout.instances_per_socket:
         options.append(f"--ntasks-per-socket={layout.instances_per_socket}")
     # srun otherwise repeats sbatch's --export, and so may drop every variable that is set here.
@@ -44,6 +45,7 @@ def write(result: Result) -> str:
         *(f"#SBATCH {option}" for option in options),
         "# Usage: sbatch THIS_FILE COMMAND...",
         *deployment.comments(),
+        *([] if memory else [UNKNOWN_MEMORY]),
         "# With Open MPI, the last line would be:",
         f"# exec {mpirun} {_as_instance('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE', ranks=ranks)}",
         preamble(deployment) + _MEETING * ranks,

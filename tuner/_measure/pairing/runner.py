@@ -40,8 +40,8 @@ class Runner(ABC):
         """By its own turns alone."""
 
     @property
-    def memory(self) -> int:
-        return 0
+    def memory(self) -> int | None:
+        return None
 
     def allow_memory(self, room: float) -> None:
         """Has it fail before it takes more than this."""

@@ -21,7 +21,7 @@ def bring_up(trials: Sequence[Side], reference: Side | None, memory_room: float)
         if trials and all(trial.failed for trial in trials):
             return
         if reference and side is not reference:
-            side.runner.allow_memory((memory_room - reference.runner.memory) / len(trials))
+            side.runner.allow_memory((memory_room - (reference.runner.memory or 0)) / len(trials))
         if not side.failed:
             with side.blamed():
                 side.runner.warm()

@@ -17,8 +17,9 @@ from typing import ClassVar
 from tuner._core.failures import Cause, Failed
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._host.memory import peak_memory
+from tuner._host.memory_use import MemoryUse
 from tuner._measure import int8_models
+from tuner._measure.process.memory_guard import MemoryGuard
 from tuner._measure.process.output import Output
 from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
 from tuner._measure.scenario import Scenario
@@ -36,7 +37,7 @@ _log = logging.getLogger(__name__)
 _PIPE_BYTES = 1 << 20
 # Seconds until a launch is first looked at: by then it has loaded its libraries.
 _FIRST_LOOK = 0.1
-# The most seconds between two looks, within which memory could run out unseen.
+# The most seconds between two looks, unless looking takes long.
 _SLOWEST_LOOK = 2.0
 # Looking may take this share of a CPU from the trial.
 _LOOKING_SHARE = 1 / 300
@@ -52,6 +53,7 @@ class Launch:
     """The instances of a plan, under a supervisor that ends them when this is closed."""
 
     _open: ClassVar["weakref.WeakSet[Launch]"] = weakref.WeakSet()
+    _guard: ClassVar[MemoryGuard] = MemoryGuard()
 
     def __init__(
         self,
@@ -70,13 +72,14 @@ class Launch:
         self.instances = instances_of(plan, host.hardware, host.software.libraries)
         self.outputs = [Output(job.metric) for _ in self.instances]
         self.exits: dict[int, Exit] = {}
-        self.memory, self.memory_room, self.memory_bound = 0, float("inf"), True
+        self.memory_room, self.memory_bound = float("inf"), True
         self.host_cpus = host.hardware.cpus
         self.started_at = time.monotonic()
         self.processes: dict[int, int] = {}
         self.on_look: Callable[[], None] = lambda: None
         self._slowest_look = _WATCHFUL_LOOK if job.watches_memory else _SLOWEST_LOOK
         self._looking_share = _WATCHFUL_SHARE if job.watches_memory else _LOOKING_SHARE
+        self._memory_use = MemoryUse(self._looking_share)
         self._look_at = self.started_at + _FIRST_LOOK
         self._selector = selectors.DefaultSelector()
         self._events = b""
@@ -105,6 +108,7 @@ class Launch:
         self._supervisor.stdin.flush()
         self.watch(self._supervisor.stdout.fileno(), self._read_events)
         self._open.add(self)
+        self._guard.add(self._supervisor)
 
     @classmethod
     def abort_all(cls) -> None:
@@ -115,6 +119,11 @@ class Launch:
     @property
     def is_open(self) -> bool:
         return self._supervisor.returncode is None
+
+    @property
+    def memory(self) -> int | None:
+        """The most that its processes have used together, if that could be read."""
+        return self._memory_use.peak
 
     def watch(self, descriptor: int, on_readable: Callable[[int], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
@@ -129,7 +138,7 @@ class Launch:
             if now >= deadline():
                 return False
             if look and now >= self._look_at:
-                self.look()
+                self.look(may_take_long=False)
             for key, _ in self._selector.select(min(deadline(), self._look_at if look else now + 60) - now):
                 key.data(key.fd)
         return True
@@ -143,17 +152,18 @@ class Launch:
     def find_processes(self) -> None:
         self.processes = descendants(self._supervisor.pid)
 
-    def look(self) -> None:
+    def look(self, *, may_take_long: bool = True) -> None:
         """Find the launch's processes and their memory. It reads all of /proc, so it is done seldom."""
-        now = time.monotonic()
+        use = self._memory_use
+        now, walked = time.monotonic(), use.seconds_walked
         self.find_processes()
-        self.memory = max(self.memory, peak_memory(self.processes))
+        use.look(self.processes, may_take_long=may_take_long)
         self.on_look()
-        self._look_at = now + max(
-            min(self._slowest_look, (now - self.started_at) / 2), (time.monotonic() - now) / self._looking_share
-        )
-        if self.memory > self.memory_room:
-            raise self.failed(Cause.MEMORY, f"it took {self.memory >> 20} MB, more than is free here")
+        # Walks are paced on their own, so that a long one hides no burst afterwards.
+        seconds = time.monotonic() - now - (use.seconds_walked - walked)
+        self._look_at = now + max(min(self._slowest_look, (now - self.started_at) / 2), seconds / self._looking_share)
+        if use.held is not None and use.held > self.memory_room:
+            raise self.failed(Cause.MEMORY, f"it took {use.held >> 20} MB, more than is free here")
         is_idle = self._protection.is_active and self._idleness.is_idle(self.processes)
         if is_idle and (problem := self._protection.why_idle(self.processes)):
             raise self.failed(*problem)
@@ -172,6 +182,7 @@ class Launch:
         assert self._supervisor.stdin and self._supervisor.stdout
         if self._supervisor.stdout.closed:
             return
+        self._guard.remove(self._supervisor)
         with contextlib.suppress(BrokenPipeError):
             self._supervisor.stdin.close()
         for line in (self._events + self._supervisor.stdout.read()).split(b"\n")[:-1]:
@@ -194,6 +205,8 @@ class Launch:
 
     def failed(self, cause: Cause, detail: str) -> Failed:
         self.close()
+        if self._supervisor in self._guard.stopped:
+            cause, detail = Cause.MEMORY, "it was stopped, since the memory that is free here was running out"
         return Failed(cause, detail, self.log())
 
     def _open_pipe(self, output: Output) -> int:
@@ -227,6 +240,7 @@ class Launch:
             self.memory_bound &= not isinstance(event, MemoryUnbound)
             if isinstance(event, Exit):
                 self.exits[event.instance] = event
+                self._memory_use.note_ends([end.peak_memory for end in self.exits.values()])
                 if event.code:
                     self.close()
                     raise self.failed(*_diagnosis(event.code, self.outputs[event.instance].text()))

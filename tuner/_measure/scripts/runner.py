@@ -52,7 +52,7 @@ class ProgramRunner(Runner):
         return times.seconds / times.samples
 
     @property
-    def memory(self) -> int:
+    def memory(self) -> int | None:
         return self.run.launch.memory
 
     def allow_memory(self, room: float) -> None:

@@ -54,7 +54,7 @@ def sample_of(
         throughput=times.samples / times.seconds,
         p50=times.percentile(50) or None,
         p99=times.percentile(99) or None,
-        memory=max(launch.memory, sum(end.peak_memory for end in launch.exits.values())),
+        memory=launch.memory,
         batch=(sum(batches) if run.trains else batches[0]) if look.knows_samples else None,
         training=run.trains,
         applied=proof.summary(),

@@ -66,7 +66,7 @@ class StepRunner(Runner):
         self.was_sliced = self._owes_reply = False
         self.proof: Proof | None = None
         self.warnings: tuple[StudyWarning, ...] = ()
-        self.peak_memory = 0
+        self.peak_memory: int | None = None
         self._switches: list[dict[int, float]] = []
 
     @property
@@ -74,7 +74,7 @@ class StepRunner(Runner):
         return self._scenario.objective.cost(self.turns.times())
 
     @property
-    def memory(self) -> int:
+    def memory(self) -> int | None:
         return self.run.launch.memory
 
     @property

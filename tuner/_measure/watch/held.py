@@ -6,7 +6,7 @@ import signal
 import time
 from signal import Signals
 
-from tuner._host.memory import peak_memory
+from tuner._host.memory_use import status_of
 from tuner._measure.steps.run import ForkState, Process, Run
 from tuner._worker.protocol import Fork, Go
 
@@ -20,7 +20,8 @@ class HeldRun:
         run.deadline = float("inf")
         run.launch.look()
         run.pause()
-        self.memory = peak_memory([source.held.pid] if source.held else [])
+        status = status_of(source.held.pid) if source.held else None
+        self.memory = status.peak if status else None
 
     @classmethod
     def of(cls, run: Run) -> "HeldRun | None":

@@ -80,7 +80,7 @@ class CommandWork(Work[CommandRunner]):
             seconds = time.monotonic() - launch.started_at
             if give_up == deadline:
                 raise launch.failed(Cause.TIMEOUT, f"it was not done after {seconds:.0f} s")
-            return Measurement(Sample(seconds / replicas), pruned=True, log=launch.log())
+            return Measurement(Sample(seconds / replicas, memory=launch.memory), pruned=True, log=launch.log())
         seconds = max(end.seconds for end in launch.exits.values())
         try:
             applied = outside.checked()
@@ -94,7 +94,7 @@ class CommandWork(Work[CommandRunner]):
             self._seconds, self._lines = seconds, launch.outputs[0].lines
         sample = Sample(
             cost,
-            memory=max(launch.memory, sum(end.peak_memory for end in launch.exits.values())),
+            memory=launch.memory,
             applied=applied,
             instance_cpus=[list(instance.cpus) for instance in launch.instances],
             timeline=[[(launch.started_at, launch.started_at + launch.exits[n].seconds)] for n in range(count)],
