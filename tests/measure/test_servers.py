@@ -55,9 +55,7 @@ def test_a_study_holds_a_rate_and_stores_no_header():
     assert "header Authorization" in tune("verify", result["env_file"], code=2).stderr
     manifest = yaml.safe_load(tune("export", "--format", "k8s").stdout)
     kubernetes_validate.validate(manifest, "1.33", strict=True)
-    assert (
-        manifest["kind"] == "Deployment" and "8000" in manifest["spec"]["template"]["spec"]["containers"][0]["command"]
-    )
+    assert manifest["kind"] == "Deployment" and "8000" in manifest["spec"]["template"]["spec"]["containers"][0]["args"]
 
 
 def test_a_limit_that_nothing_meets_is_said_with_the_best_latency():

@@ -41,7 +41,7 @@ def _container(result: Result) -> dict[str, Any]:
     return {
         "name": "main",
         "image": "your-image",
-        "command": written(command, _text, "$({})"),
+        "args": written(command, _text, "$({})"),
         "env": env,
         "resources": {"requests": amounts, "limits": dict(amounts)},
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
@@ -55,7 +55,9 @@ def write(result: Result) -> str:
     comments = [
         *deployment_of(result).comments(),
         "# Equal requests and limits give exclusive cores under the kubelet's static CPU policy.",
-        *["# The image needs the launcher: tune export --format docker"] * (LAUNCHER in container["command"]),
+        *["# The image needs the launcher: tune export --format docker"] * (LAUNCHER in container["args"]),
+        "# The image's ENTRYPOINT, if it has one, must run its arguments, as tini and most scripts do.",
+        "# If it is the program itself, rename args to command, which replaces it.",
     ]
     if memory_request(result) is None:
         comments.append(UNKNOWN_MEMORY)
