@@ -42,7 +42,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.run: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[ipex,openvino]'
+	$(BIN)/pip install --quiet --editable '.[ipex]'
+# OpenVINO has no wheel for some systems, such as Arm with glibc 2.34. [ipex] is repeated to keep torch at its version.
+	$(BIN)/pip install --quiet --only-binary openvino --editable '.[ipex,openvino]' \
+		|| echo 'OpenVINO could not be installed here, so tune runs without that backend.'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python
