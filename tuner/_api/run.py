@@ -118,8 +118,8 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment, typ
 
     job, space, host, notice = setup.job, setup.space, setup.host, experiment.observer.notice
     database = Database(options.storage, create=True, notify=notice)
-    with database.only_controller_of(setup.name):
-        store = Store.open(database, setup.name)
+    store = Store.open(database, setup.name)
+    with database.only_controller_of(setup.name, study_folder(store.filed_as)):
         store.attach_log = dashboard.attach_log
         begun = store.identity()
         if begun and store.trials():

@@ -27,7 +27,7 @@ def command(study: str | None, storage: str, format_name: str, output: Path | No
     text = FORMATS[format_name](result)
     if result.plan.hooked and format_name in ("env", "json"):
         # One that an earlier version wrote is renewed.
-        write_archive(result.study)
+        write_archive(result.filed_as)
     write_int8_models(result)
     for warning in deployment_of(result).warnings() if format_name == "env" else ():
         notice(f"warning: {warning}")

@@ -16,7 +16,7 @@ from tuner._storage.files import study_folder, write_atomically
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="FILE.html or FILE.csv. Default: studies/NAME/report.html.",
+    help="FILE.html or FILE.csv. Default: report.html in the study's folder.",
 )
 def command(study: str | None, storage: str, output: Path | None) -> None:
     """Write a study as one HTML page that opens offline, or as CSV with a row for each trial."""
@@ -27,7 +27,7 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
     if output and output.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"{output} must end in .html or .csv.")
     store = Store.existing(Database(storage, create=False), study)
-    output = output or study_folder(store.name) / "report.html"
+    output = output or study_folder(store.filed_as) / "report.html"
     if output.suffix.lower() == ".csv":
         from tuner._report.spreadsheet import render_csv
 

@@ -73,7 +73,7 @@ def deployment_of(result: Result) -> Deployment:
     if int8_models := int8_path(result):
         env[INT8_MODELS] = str(int8_models)
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
-    hook = str(archive_path(result.study)) if result.plan.hooked else None
+    hook = str(archive_path(result.filed_as)) if result.plan.hooked else None
     layout = result.plan.layout
     if layout.instances_per_socket:
         layout = replace(layout, instances=len(place(layout, host.hardware)))

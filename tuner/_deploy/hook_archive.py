@@ -11,8 +11,8 @@ _SITE = Path(SITE_FOLDER)
 _RUNTIME = _SITE.parent
 
 
-def archive_path(study: str) -> Path:
-    return study_folder(study).absolute() / "hook.zip"
+def archive_path(filed_as: str) -> Path:
+    return study_folder(filed_as).absolute() / "hook.zip"
 
 
 def archive() -> bytes:
@@ -29,7 +29,7 @@ def archive() -> bytes:
     return content.getvalue()
 
 
-def write_archive(study: str) -> None:
-    path, content = archive_path(study), archive()
+def write_archive(filed_as: str) -> None:
+    path, content = archive_path(filed_as), archive()
     if not path.exists() or path.read_bytes() != content:
         write_atomically(path, content)

@@ -13,9 +13,9 @@ _ENV_FILE = "best.env"
 
 def write_files(result: Result) -> Path:
     """Returns the env file."""
-    folder = study_folder(result.study)
+    folder = study_folder(result.filed_as)
     if result.plan.hooked:
-        write_archive(result.study)
+        write_archive(result.filed_as)
     write_int8_models(result)
     write_atomically(folder / _ENV_FILE, FORMATS["env"](result))
     write_atomically(folder / "launch.sh", FORMATS["sh"](result), executable=True)
@@ -23,8 +23,8 @@ def write_files(result: Result) -> Path:
 
 
 def env_file_of(result: Result) -> Path:
-    """The study's own, wherever it was run from. A study that was renamed, or run on another machine, gets one here."""
-    here = study_folder(result.study) / _ENV_FILE
+    """The study's own, wherever it was run from. A study that was run on another machine gets one here."""
+    here = study_folder(result.filed_as) / _ENV_FILE
     there = Path(result.job.folder, here)
     if there.is_file():
         return here if here.is_file() and here.samefile(there) else there

@@ -91,8 +91,8 @@ def note(result: Result, trials: Sequence[Trial]) -> str:
     if result.winner:
         if line := line_to_add(result):
             parts += ["Add this line to your program, after `import tuner`:", _verbatim(line)]
-        # The dashboard may be served from anywhere, and the study be renamed.
-        env_file = Path(result.job.folder) / study_folder(result.study) / "best.env"
+        # The dashboard may be served from anywhere.
+        env_file = Path(result.job.folder) / study_folder(result.filed_as) / "best.env"
         parts.append(_verbatim(deploy_command(result, env_file)))
         parts.append(_verbatim(_aligned(costs(result))))
     if backends := wording.backend_rows(result):

@@ -212,6 +212,11 @@ class Result:
     untried: str = ""
     # The arguments that `tune` was last given for this study, with their secrets masked.
     typed: tuple[str, ...] = ()
+    # The name that its folder is made from: the study's own, unless it has been renamed or that folder was another's.
+    filed_as: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "filed_as", self.filed_as or self.study)
 
     @property
     def scenario(self) -> Scenario:

@@ -62,8 +62,8 @@ class Database:
                 raise TuneError(f"{self.shown} cannot be opened: {self._cause(error)}\n{self._advice(error)}") from None
 
     @contextlib.contextmanager
-    def only_controller_of(self, study: str) -> Iterator[None]:
-        with contextlib.closing(StudyLock(self.storage.engine, study)) as lock:
+    def only_controller_of(self, study: str, folder: Path) -> Iterator[None]:
+        with contextlib.closing(StudyLock(self.storage.engine, study, folder)) as lock:
             lock.acquire()
             self._lock = lock
             try:

@@ -1,5 +1,6 @@
 """One study in Optuna's storage, with its files."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ from tuner._space.values import Settings
 from tuner._storage.database import Database
 from tuner._storage.earlier_secrets import EarlierSecrets
 from tuner._storage.files import ARTIFACTS, keep_to_owner, refuse_database_as_name, study_folder, write_atomically
+from tuner._storage.filing import FILED_AS, claim_of, filed_names
 from tuner._storage.identity import MASKED_VALUES
 from tuner._storage.migrations import FORMAT, records_of, upgraded
 
@@ -52,14 +54,24 @@ class Store:
         name: str,
         folder: Path | None,
         call: Callable[[Callable[[], Any]], Any] = lambda operation: operation(),
+        filed_as: str | None = None,
     ) -> None:
-        self.name, self.folder, self.call = name, folder, call
+        self.name, self.folder, self.call, self.filed_as = name, folder, call, filed_as or name
         self._storage = storage
         self.attach_log: Callable[[optuna.Trial, Path], None] | None = None
 
     @classmethod
     def open(cls, database: Database, name: str) -> "Store":
-        return cls(database.storage, name, study_folder(name), database.call)
+        studies = _our_studies(database)
+        filed_as = filed_names(studies | {name: studies.get(name, {})})[name]
+        return cls(database.storage, name, study_folder(filed_as), database.call, filed_as)
+
+    @classmethod
+    def in_folder(cls, database: Database, folder: Path) -> "Store | None":
+        """The study whose files are in a folder of that name, whatever the study is called now."""
+        filed = filed_names(_our_studies(database))
+        names = [name for name, filed_as in filed.items() if study_folder(filed_as).name == folder.name]
+        return cls.existing(database, names[0]) if names else None
 
     @classmethod
     def existing(cls, database: Database, name: str | None) -> "Store":
@@ -141,6 +153,7 @@ class Store:
             keep_to_owner(self.folder / "logs")
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self.call(lambda: self.study.set_metric_names([self._objective.unit]))
+        self._set(FILED_AS, self.filed_as)
         self._set("tune:identity", identity)
         self._set("tune:job", _JOB.dump_python(job.for_storing(), mode="json"))
         self._set("tune:named", list(named))
@@ -227,8 +240,8 @@ class Store:
             self.call(partial(self.study.tell, trial.number, value, _STATES[trial.state], skip_if_finished=True))
 
     def log_of(self, number: int) -> tuple[Path, str]:
-        """Its path and its text: where the study was run, under the name that it had then, or else here."""
-        names = self.name, (self._records().get("tune:result") or {}).get("study", self.name)
+        """Its path and its text: where the study was run, or else here. A copy of a study has its original's logs."""
+        names = self.filed_as, claim_of(self._records()) or self.filed_as
         here = [study_folder(name) / "logs" / f"{number}.log" for name in names]
         there = [self.job().folder / path for path in here]
         path = next((path for path in (*there, *here) if path.exists()), there[0])
@@ -269,9 +282,8 @@ class Store:
         if stored is None:
             return None
         # After a Rename, the earlier command line would begin a new study.
-        return replace(
-            self._read(_RESULT, stored), study=self.name, typed=typed if stored["study"] == self.name else ()
-        )
+        typed = typed if stored["study"] == self.name else ()
+        return replace(self._read(_RESULT, stored), study=self.name, filed_as=self.filed_as, typed=typed)
 
     def save_typed(self, typed: Sequence[str]) -> None:
         self._set("tune:typed", list(typed))
@@ -305,8 +317,9 @@ class Store:
         artifacts = self.call(
             lambda: [meta for each in owners for meta in get_all_artifact_meta(each, storage=storage)]
         )
-        for root in (Path(), Path(self.job().folder)):
-            folder = root / study_folder(self.name)
+        # An earlier release wrote a renamed study's files again, under its new name.
+        for root, name in itertools.product((Path(), Path(self.job().folder)), {self.filed_as, self.name}):
+            folder = root / study_folder(name)
             files = [*folder.glob("logs/*.log"), *(folder / name for name in ("best.env", "launch.sh", "report.html"))]
             self._secrets.remove_from_files([*files, *(root / ARTIFACTS / each.artifact_id for each in artifacts)])
         self.call(lambda: self._secrets.remove_from_note(self.study))

@@ -11,7 +11,6 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tuner._core.errors import TuneError
 from tuner._core.locks import try_lock
-from tuner._storage.files import study_folder
 
 # PostgreSQL's advisory locks have two numbers. The first keeps ours apart from other programs'.
 _OUR_LOCKS = int.from_bytes(b"tune")
@@ -20,16 +19,15 @@ _OUR_LOCKS = int.from_bytes(b"tune")
 class StudyLock:
     """It holds the study's folder, and the study in its storage, which another folder or host may reach too."""
 
-    def __init__(self, engine: Engine, name: str) -> None:
-        self._engine, self._name = engine, name
+    def __init__(self, engine: Engine, name: str, folder: Path) -> None:
+        self._engine, self._name, self._folder = engine, name, folder
         self._number = zlib.crc32(os.fsencode(name)) >> 1
         self._files = contextlib.ExitStack()
         self._connection: Connection | None = None
 
     def acquire(self) -> None:
-        folder = study_folder(self._name)
-        folder.mkdir(parents=True, exist_ok=True)
-        in_folder = self._open(folder / ".lock")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        in_folder = self._open(self._folder / ".lock")
         # Some network file systems have no locks.
         with contextlib.suppress(OSError):
             try:

@@ -71,6 +71,7 @@ def run_study(
     result = Result(store.name, experiment.job, host, experiment.limits, baseline, baseline, trials[0].sample, counts)
     result = replace(
         result,
+        filed_as=store.filed_as,
         backends=backend_table(space, trials, ledger.pairs(Purpose.SCREEN)),
         crashed=stored.crashed if stored else (),
         diagnosis=ledger.watch.diagnosis if ledger.watch else None,

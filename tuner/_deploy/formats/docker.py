@@ -44,7 +44,7 @@ def write(result: Result) -> str:
         lines += [*_AS_ROOT, *installs, *_AS_BEFORE]
     if plan.changes_model and not plan.hooked:
         lines.append(f"# Your program calls tuner.apply, so install {DISTRIBUTION} in the image too.")
-    folder = study_folder(result.study)
+    folder = study_folder(result.filed_as)
     lines += [
         "# The launcher sets the variables and starts the instances" + ", and holds the hook." * plan.hooked,
         f"COPY {json.dumps([str(folder / 'launch.sh'), LAUNCHER])}",

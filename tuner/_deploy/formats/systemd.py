@@ -29,7 +29,7 @@ def _absolute(program: str, result: Result) -> str:
 
 
 def write(result: Result) -> str:
-    deployment, launcher = deployment_of(result), str(study_folder(result.study).absolute() / "launch.sh")
+    deployment, launcher = deployment_of(result), str(study_folder(result.filed_as).absolute() / "launch.sh")
     command = through_launcher(result, launcher)
     at = 2 if launcher in command else 0
     command[at] = _absolute(command[at], result) if result.job.command else result.job.python
