@@ -5,7 +5,7 @@ STOCK := .venv-stock
 USUAL := not slow and not qemu
 PARALLEL := --numprocesses $(shell env -u OMP_NUM_THREADS nproc) --maxprocesses 8 --dist worksteal
 
-.PHONY: run install-tests test test-quick test-slow test-numa lint
+.PHONY: run install-tests test test-all test-quick test-slow test-numa lint
 
 run: .venv/.run
 	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 2 --timeout 3m50s
@@ -13,13 +13,17 @@ run: .venv/.run
 
 install-tests: .venv/.test $(STOCK)/.ready
 
-test: export TUNE_TEST_STOCK_PYTHON = $(abspath $(STOCK))/bin/python
-test: install-tests
+test: .venv/.test
 # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile the package again.
 	$(BIN)/python -m compileall -q tuner
-	$(BIN)/pytest $(PARALLEL) -m '$(USUAL) and not two_cpus'
+	$(BIN)/pytest $(PARALLEL) -m '$(USUAL) and not thorough and not two_cpus'
+	$(BIN)/pytest -m '$(USUAL) and not thorough and two_cpus'
+
+test-all: export TUNE_TEST_STOCK_PYTHON = $(abspath $(STOCK))/bin/python
+test-all: test install-tests
+	$(BIN)/pytest $(PARALLEL) -m '$(USUAL) and thorough and not two_cpus'
 	$(STOCK)/bin/python -m pytest $(PARALLEL) -m '$(USUAL) and not two_cpus' tests/worker
-	$(BIN)/pytest -m '$(USUAL) and two_cpus'
+	$(BIN)/pytest -m '$(USUAL) and thorough and two_cpus'
 	$(STOCK)/bin/python -m pytest -m '$(USUAL) and two_cpus' tests/worker
 
 test-quick: .venv/.test

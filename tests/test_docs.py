@@ -61,6 +61,7 @@ def examples():
     return {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "pages", [("programs", "deploy"), pytest.param(("servers",), marks=pytest.mark.slow)], ids="-".join
 )
@@ -75,6 +76,7 @@ def test_the_walk_throughs_run(examples, pages):
             subprocess.run(words, env=environment(examples), check=True, capture_output=True)
 
 
+@pytest.mark.thorough
 def test_the_walk_through_from_python_runs(examples):
     study, use, *_ = blocks("docs/python.md", "python")
     subprocess.run([sys.executable, "-c", re.sub(r"trials=\d+", "trials=1", study) + use], check=True)

@@ -7,6 +7,8 @@ import pytest
 
 from tests.helpers import REPOSITORY, needs, tune_json, write
 
+pytestmark = pytest.mark.thorough
+
 EXAMPLES = REPOSITORY / "examples"
 SECONDS = ["--metric", r"seconds: (\S+)"]
 

@@ -195,7 +195,7 @@ def test_a_study_keeps_no_secret_and_its_exports_take_them_from_the_platform():
     assert [path for path in private if os.stat(path).st_mode & 0o077] == []
 
     container = yaml.safe_load(exports["k8s"])["spec"]["template"]["spec"]["containers"][0]
-    assert container["command"][-2:] == ["$(API_KEY)", "postgresql://ada:$(PASSWORD)@db/jobs"]
+    assert container["args"][-2:] == ["$(API_KEY)", "postgresql://ada:$(PASSWORD)@db/jobs"]
     assert [each["valueFrom"]["secretKeyRef"]["key"] for each in container["env"]] == ["API_KEY", "PASSWORD"]
     assert "EnvironmentFile=" in exports["systemd"] and '"--api-key" "${API_KEY}"' in exports["systemd"]
     in_image = json.loads(re.search("^CMD (.*)", exports["docker"].replace("/opt/tune", "studies/keys"), re.M)[1])

@@ -16,6 +16,8 @@ from tuner._measure.scripts.look import look_at
 from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
 
+pytestmark = pytest.mark.thorough
+
 SLEEPER = """
 class Sleeper(nn.Linear):
     def forward(self, batch, seconds):

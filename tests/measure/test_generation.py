@@ -14,6 +14,8 @@ from tuner._measure.scenarios.model import with_workload
 from tuner._runtime.base.judge import WrongAnswer
 from tuner._runtime.base.tolerance import Tolerance
 
+pytestmark = pytest.mark.thorough
+
 DECODER = "transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=1, n_head=2))"
 ENCODER_DECODER = (
     "transformers.T5ForConditionalGeneration(transformers.T5Config("

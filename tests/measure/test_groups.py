@@ -25,6 +25,8 @@ from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space, with_overrides
 
+pytestmark = pytest.mark.thorough
+
 MODEL = """
 class Model(nn.Sequential):
     def forward(self, x):

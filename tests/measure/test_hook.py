@@ -30,6 +30,8 @@ from tuner._storage.as_begun import as_begun
 from tuner._study.sampling.candidates import Candidates
 from tuner._worker.facts import Answers, ModelSurvey
 
+pytestmark = pytest.mark.thorough
+
 TRAINS = """
 data = torch.utils.data.TensorDataset(torch.randn(64, 3, 8, 8), torch.randn(64, 2))
 first, second = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten()), nn.Linear(144, 2)

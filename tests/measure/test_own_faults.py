@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import stored_trials, tune_json
 from tests.measuring import measure, program
 
+pytestmark = pytest.mark.thorough
+
 STEPS = """
 model = nn.Linear(8, 8).eval()
 with torch.no_grad():

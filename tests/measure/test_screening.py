@@ -18,6 +18,8 @@ from tuner._measure.scenarios import scenario_of
 from tuner._measure.scenarios.model import with_workload
 from tuner._space.plan import LaunchPlan
 
+pytestmark = pytest.mark.thorough
+
 MODEL = """
 print(file=open("starts", "a"), flush=True)
 

@@ -28,6 +28,8 @@ from tuner._measure.servers.requests_file import read_bodies
 from tuner._measure.work_options import WorkOptions
 from tuner._space.plan import LaunchPlan
 
+pytestmark = pytest.mark.thorough
+
 URL = "http://127.0.0.1:{port}/"
 SERVER = (sys.executable, str(REPOSITORY / "tests/fixtures/queue_server.py"), "{port}")
 SECRET = ["--header", "Authorization: Bearer hunter2-secret"]

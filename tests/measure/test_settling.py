@@ -11,6 +11,8 @@ from tests.measuring import measure, program
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import with_workload
 
+pytestmark = pytest.mark.thorough
+
 MODEL = """
 import itertools, os, time, torch
 calls = itertools.count()

@@ -16,6 +16,8 @@ from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._measure.scenarios.model import with_workload
 
+pytestmark = pytest.mark.thorough
+
 LEVELS = detect().isa_levels
 HAS_BF16 = "AVX512_CORE" in LEVELS
 # On a noisy machine an open confirmation goes on for minutes, and no test here needs its verdict.

@@ -25,6 +25,8 @@ from tuner._core.errors import TuneError
 from tuner._runtime.base.linux import descendants
 from tuner._storage.files import write_atomically
 
+pytestmark = pytest.mark.thorough
+
 
 def stalls_at(run):
     return (

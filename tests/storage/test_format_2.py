@@ -15,6 +15,8 @@ from tuner._storage.database import Database
 from tuner._storage.migrations import FORMAT
 from tuner._storage.store import Store
 
+pytestmark = pytest.mark.thorough
+
 FIXTURES = REPOSITORY / "tests/fixtures/format-2/cut"
 WORK = {
     "model": ["--target", "infer", "--workload", "model.py:build"],

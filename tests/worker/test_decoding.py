@@ -360,3 +360,19 @@ def test_steps_of_one_text_are_too_few_to_judge_by_however_many_they_are(tmp_pat
     context.judges = True
     written(model, ONE)
     assert context.agreement is None and context.tolerance_in_effect == context.tolerance
+
+
+def test_threads_that_take_turns_share_one_text(monkeypatch):
+    made, make = [], runtime.Text.__init__
+    monkeypatch.setattr(runtime.Text, "__init__", lambda *given: made.append(make(*given)))
+    _, context = both(model := llama())
+    for _ in range(6):
+        with ThreadPoolExecutor(1) as own:
+            own.submit(written, model, ONE).result()
+    assert context.uses and len(made) == 1
+
+
+def test_it_needs_nothing_that_python_3_9_lacks(monkeypatch):
+    monkeypatch.delattr("sys.stdlib_module_names", raising=False)
+    plain, context = both(model := llama())
+    assert written(model, ONE).equal(written(plain, ONE)) and context.uses and not context.refusals

@@ -12,6 +12,8 @@ from tests.worker.support import fast, has_bf16
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.fast_path.audit import Audit
 
+pytestmark = pytest.mark.thorough
+
 SETTINGS = {name: {"backend": name, "channels_last": True} for name in BACKENDS}
 SETTINGS |= {"bf16": {"dtype": "bf16"}}
 # A backend that converts or compiles takes seconds for each model, and again for each change to it.

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.worker.support import Images, Text, error, fast, has_bf16, mlp, observed, text
 from tuner._runtime.backends.support import denormals
+from tuner._runtime.fast_path.model_guard import guard_model
 
 CAPTURING = ["traced", "openvino"]
 
@@ -478,3 +479,18 @@ def test_int8_on_a_backend_that_once_had_it_runs_the_original_and_says_so(backen
     want = model(x)
     fast(model, x, backend=backend, dtype="int8")
     assert model(x).equal(want) and "int8 needs the backend openvino" in capsys.readouterr().err
+
+
+def test_each_model_gets_its_own_reason_with_the_users_line(capsys):
+    def branching(self, x):
+        return self.body(x) if x.sum() > 0 else x
+
+    layer, model, x = nn.Linear(16, 4).eval(), Custom(branching).eval(), torch.ones(8, 16)
+    context = fast(layer, backend="traced")
+    guard_model(model, context)
+    with torch.enable_grad():
+        layer(x), layer(x)
+    model(x), model(x)
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith("tune: Linear leaves") and "It was called at test_guard.py:" in first
+    assert second.startswith("tune: Custom") and f"(test_guard.py:{branching.__code__.co_firstlineno + 1})" in second

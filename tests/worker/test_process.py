@@ -1,44 +1,15 @@
 """What the rest of a program notices of the hook: its threads, signal handlers, ranks, children and memory."""
 
 import glob
-import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.helpers import environment, needs_two_cpus, write
-from tests.worker.support import require
-from tuner._runtime import SITE_FOLDER
+from tests.helpers import needs_two_cpus
+from tests.worker.programs import result, start
+
+pytestmark = pytest.mark.thorough
 
 # It counts the runs of the backend, so that no test passes with the hook switched off.
-START = """
-import json, sys, torch
-from torch import nn
-
-def uses(model):
-    return model._compiled_call_impl._context.uses
-
-def network():
-    return nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 64), nn.Linear(64, 4)).eval()
-
-torch.set_grad_enabled(False)
-"""
-
-
-def start(code, *arguments, **variables):
-    require(variables.get("TUNE_BACKEND", "eager"))
-    env = environment({"TUNE_HOOK": SITE_FOLDER, "PYTHONPATH": SITE_FOLDER, **variables})
-    command = [sys.executable, write("program.py", START + code), *arguments]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def result(process):
-    printed, said = process.communicate(timeout=600)
-    assert process.returncode == 0, said
-    return json.loads(printed.splitlines()[-1]), said
-
-
 THREADS = """
 import logging, random, threading, time, warnings
 
@@ -83,10 +54,7 @@ def test_another_thread_draws_logs_and_computes_as_ever_while_a_model_is_prepare
 
 SIGNALS = """
 import random, signal
-from tuner._runtime.fast_path import audit
-
-# So small a model would otherwise leave the fast path as the slower one.
-audit._SLOWER = float("inf")
+at_any_speed()
 
 def stop(*_):
     global has_fired

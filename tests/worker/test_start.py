@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import CPUS, REPOSITORY, environment, needs_two_cpus
 from tests.worker.support import require
 
+pytestmark = pytest.mark.thorough
+
 TRAINS = """
 import contextlib, sys, torch
 from tuner._worker.deferred_compiler import deferring_compiler

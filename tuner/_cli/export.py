@@ -1,15 +1,18 @@
 """`tune export`."""
 
+import contextlib
 from pathlib import Path
 
 import click
 
 from tuner._cli import options
 from tuner._cli.console import notice
+from tuner._core.errors import TuneError
+from tuner._deploy.command_file import write_command
 from tuner._deploy.deployment import deployment_of
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
-from tuner._deploy.int8_export import write_int8_models
+from tuner._deploy.model_export import write_models
 from tuner._storage.files import write_atomically
 
 
@@ -28,7 +31,11 @@ def command(study: str | None, storage: str, format_name: str, output: Path | No
     if result.plan.hooked and format_name in ("env", "json"):
         # One that an earlier version wrote is renewed.
         write_archive(result.filed_as)
-    write_int8_models(result)
+    write_models(result)
+    if format_name == "env":
+        # Without it, tune verify only needs the command after --.
+        with contextlib.suppress(TuneError):
+            write_command(result)
     for warning in deployment_of(result).warnings() if format_name == "env" else ():
         notice(f"warning: {warning}")
     if output:

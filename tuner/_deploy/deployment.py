@@ -7,12 +7,11 @@ from urllib.parse import urlsplit
 from tuner._core.warnings import HOST_BUSY
 from tuner._deploy.envfile import Deployment
 from tuner._deploy.hook_archive import archive_path
-from tuner._deploy.int8_export import int8_path
+from tuner._deploy.model_export import model_folders
 from tuner._measure.job import Job
 from tuner._measure.servers.address import PORT
 from tuner._results.result import Result
 from tuner._runtime.base.tolerance import TOLERANCE, Tolerance, is_lossy
-from tuner._runtime.options import INT8_MODELS
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.openmp import BINDING
 from tuner._space.layout import place
@@ -36,11 +35,12 @@ def deployment_of(result: Result) -> Deployment:
     job = {
         name: value
         for name, value in asdict(result.job.for_storing()).items()
-        if name == "mode" or value != defaults[name]
+        if name == "mode" or (value != defaults[name] and name != "command")
     }
     baseline = {name: value for name, value in asdict(result.baseline).items() if value != asdict(LaunchPlan())[name]}
     record = {
         "study": result.study,
+        **({} if result.filed_as == result.study else {"filed_as": result.filed_as}),
         "verdict": result.verdict,
         **({} if result.conclusive else {"conclusive": False}),
         **({"host_busy": True} if result.host_busy else {}),
@@ -51,9 +51,9 @@ def deployment_of(result: Result) -> Deployment:
         "job": job,
         "baseline": {name: value for name, value in baseline.items() if name != "settings"},
     }
-    batch = result.sample.batch
+    batch, work = result.sample.batch, "a program of your own" if result.job.command else result.scenario.describe()
     notes: tuple[str, ...] = (
-        f"Study {result.study}: {textwrap.shorten(result.scenario.describe(), 100, placeholder=' ...')}"
+        f"Study {result.study}: {textwrap.shorten(work, 100, placeholder=' ...')}"
         + (f", batch {batch}" if batch else ""),
         _verdict(result),
         *[f"Warning: {HOST_BUSY}"] * result.host_busy,
@@ -70,8 +70,7 @@ def deployment_of(result: Result) -> Deployment:
     fast = result.winner and result.winner.sample.fast_path
     if fast and fast.tolerance != Tolerance(None, is_lossy=is_lossy(result.plan.env)).limit:
         env[TOLERANCE] = str(fast.tolerance)
-    if int8_models := int8_path(result):
-        env[INT8_MODELS] = str(int8_models)
+    env |= {variable: str(folder) for variable, folder in model_folders(result).items()}
     libraries = {kind: host.software.libraries[kind] for kind in result.plan.preload}
     hook = str(archive_path(result.filed_as)) if result.plan.hooked else None
     layout = result.plan.layout
@@ -128,8 +127,10 @@ def requirements(result: Result) -> list[str]:
         effects = [effect for effect in result.effects if needs(result, effect.name) == means]
         named = (f"{e.name}={render(e.value)}" + (f" ({e.gain:.2f}x)" if e.gain else "") for e in effects)
         lines.append(f"Needs {means}: {', '.join(named)}.")
-    if int8_path(result):
-        lines.append("The int8 folder holds the model that was judged. Keep it beside best.env or launch.sh.")
+    for folder in model_folders(result).values():
+        lines.append(
+            f"The folder {folder.name} holds the model as it was measured. Keep it beside best.env or launch.sh."
+        )
     if result.plan.hooked:
         lines.append("The hook is hook.zip, first on PYTHONPATH. tune run and launch.sh bring their own copy.")
     if result.winner and len(result.winner.sample.instance_cpus) > 1:

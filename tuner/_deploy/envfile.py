@@ -4,6 +4,7 @@ What cannot be written that way stands in `# tune.NAME: JSON` comments, which on
 """
 
 import json
+import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._deploy.env_lines import Lines, parse
 from tuner._host.libraries import kind_of
 from tuner._runtime.base.agreement import INT8_FOLDER
+from tuner._runtime.base.folders import CONVERTED_MODELS
 from tuner._runtime.base.tolerance import TOLERANCE
 from tuner._runtime.options import HOOK, INT8_MODELS, SHARE_PORT
 from tuner._space.catalog import CATALOG
@@ -24,6 +26,8 @@ from tuner._space.text import read_text
 from tuner._space.values import Parser, Value, as_number, count, render, switch
 
 FORMAT = 1
+# The folders that are looked for beside the file, if they are not where these variables say.
+MODEL_FOLDERS = {INT8_MODELS: INT8_FOLDER, CONVERTED_MODELS: "models"}
 _ARGUMENT = "TUNE_ARG_"
 _INSTANCES = "TUNE_INSTANCES_PER_SOCKET"
 _IN_ALL = "TUNE_INSTANCES_IN_ALL"
@@ -110,10 +114,12 @@ def read(path: Path) -> Deployment:
         deployment = _deployment(parse(read_text(path)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    beside, plan = path.absolute().parent / INT8_FOLDER, deployment.plan
-    if INT8_MODELS in plan.env and not Path(plan.env[INT8_MODELS]).is_dir() and beside.is_dir():
-        return replace(deployment, plan=replace(plan, env=plan.env | {INT8_MODELS: str(beside)}))
-    return deployment
+    env = dict(deployment.plan.env)
+    for variable, name in MODEL_FOLDERS.items():
+        beside = path.absolute().parent / name
+        if variable in env and not os.path.isdir(env[variable]) and os.path.isdir(beside):
+            env[variable] = str(beside)
+    return replace(deployment, plan=replace(deployment.plan, env=env))
 
 
 def _check_runtime_variables(lines: Lines) -> None:
@@ -165,7 +171,7 @@ def _deployment(lines: Lines) -> Deployment:
         env |= {"PYTHONPATH": own_path} if own_path else {}
     if TOLERANCE in env and ((allowed := as_number(env[TOLERANCE])) is None or not allowed >= 0):
         raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a number of at least 0, such as 0.05.")
-    for name in [name for name in env if name.startswith("TUNE_") and name not in (TOLERANCE, INT8_MODELS)]:
+    for name in [name for name in env if name.startswith("TUNE_") and name not in (TOLERANCE, *MODEL_FOLDERS)]:
         if name not in _PARSERS:
             known = [_INSTANCES, _IN_ALL, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]
             raise InputError(f"line {lines.numbers[name]}: {unknown('variable', name, known)}")

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from tuner._deploy.command_file import write_command
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
-from tuner._deploy.int8_export import write_int8_models
+from tuner._deploy.model_export import write_models
 from tuner._results.result import Result
 from tuner._storage.files import study_folder, write_atomically
 
@@ -16,7 +17,8 @@ def write_files(result: Result) -> Path:
     folder = study_folder(result.filed_as)
     if result.plan.hooked:
         write_archive(result.filed_as)
-    write_int8_models(result)
+    write_models(result)
+    write_command(result)
     write_atomically(folder / _ENV_FILE, FORMATS["env"](result))
     write_atomically(folder / "launch.sh", FORMATS["sh"](result), executable=True)
     return folder / _ENV_FILE

@@ -67,7 +67,8 @@ def recorded_in(deployment: Deployment, file: Path, given: WorkOptions) -> Recor
         raise InputError(
             "the file has no whole '# tune.record:' line, which names its workload.\nExport it again."
         ) from error
-    job = recorded.job if command else _with_its_command(recorded.job, str(deployment.record.get("study")), file)
+    filed_as = str(deployment.record.get("filed_as") or deployment.record.get("study"))
+    job = recorded.job if command else _with_its_command(recorded.job, filed_as, file)
     sent = set(map(str.lower, parse_headers(headers)))
     if missing := [name for name in job.headers if name.lower() not in sent]:
         raise InputError(f"the study sent the header {missing[0]}, whose value is never stored. Give it with --header.")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tuner._core.errors import DISTRIBUTION
 from tuner._deploy.deployment import command_of, deployment_of
-from tuner._deploy.int8_export import int8_path
+from tuner._deploy.model_export import model_folders
 from tuner._deploy.secret_variables import for_a_shell, variables_in
 from tuner._host.libraries import LIBRARIES
 from tuner._results.result import Result
-from tuner._runtime.base.agreement import INT8_FOLDER
 from tuner._storage.files import study_folder
 
 LAUNCHER = "/opt/tune/launch.sh"
@@ -49,8 +48,8 @@ def write(result: Result) -> str:
         "# The launcher sets the variables and starts the instances" + ", and holds the hook." * plan.hooked,
         f"COPY {json.dumps([str(folder / 'launch.sh'), LAUNCHER])}",
     ]
-    if int8_path(result):
-        lines.append(f"COPY {json.dumps([str(folder / INT8_FOLDER), str(Path(LAUNCHER).with_name(INT8_FOLDER))])}")
+    for name in (each.name for each in model_folders(result).values()):
+        lines.append(f"COPY {json.dumps([str(folder / name), str(Path(LAUNCHER).with_name(name))])}")
     lines.append("# DataLoader workers and ranks need more than Docker's 64 MB of /dev/shm: docker run --shm-size 1g")
     command = ["/bin/sh", LAUNCHER, *command_of(result)]
     if secrets := variables_in(command):

@@ -4,12 +4,11 @@ import base64
 import hashlib
 import shlex
 
-from tuner._deploy.envfile import Deployment
+from tuner._deploy.envfile import MODEL_FOLDERS, Deployment
 from tuner._deploy.hook_archive import archive
 from tuner._deploy.run import placeholder_values
 from tuner._host.libraries import LIBRARIES
-from tuner._runtime.base.agreement import INT8_FOLDER
-from tuner._runtime.options import EXPECTS_APPLY, HOOK, INT8_MODELS, LAUNCH, SHARE_PORT
+from tuner._runtime.options import EXPECTS_APPLY, HOOK, LAUNCH, SHARE_PORT
 from tuner._space.environment import OWN_PATTERN, SAFEGUARD_PATTERN, TUNABLES, TUNING_PATTERN
 
 _START = """\
@@ -128,9 +127,9 @@ def preamble(deployment: Deployment) -> str:
         inherited = f'"${{{name}:+:${name}}}"' if name in ("LD_PRELOAD", "LD_LIBRARY_PATH", "PYTHONPATH") else ""
         others = f'"${{{name}:+${name}:}}"' if name == TUNABLES else ""
         parts.append(f"export {name}={others}{shlex.quote(value)}{inherited}\n")
-    if INT8_MODELS in plan.env:
-        beside = f'"$(cd "$(dirname "$0")" && pwd)/{INT8_FOLDER}"'
-        parts.append(f'[ -d "${INT8_MODELS}" ] || export {INT8_MODELS}={beside}\n')
+    for variable, name in MODEL_FOLDERS.items():
+        if variable in plan.env:
+            parts.append(f'[ -d "${variable}" ] || export {variable}="$(cd "$(dirname "$0")" && pwd)/{name}"\n')
     if model := deployment.record.get("host", {}).get("CPU model"):
         parts.append(_SAME_CPU.format(model=shlex.quote(model)))
     if plan.hooked or plan.changes_model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from pathlib import Path
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 # Names the folder of the converted models that came with an export.
 CONVERTED_MODELS = "TUNE_CONVERTED_MODELS"
+# The file in which a converted model's folder keeps the checksum of its others.
+CHECKSUM = "checksum"
 
 
 def cache_folder() -> str:
@@ -36,3 +39,10 @@ def checksum_of(folder: Path, *, but: str) -> str:
             while block := file.read(1 << 20):
                 total = zlib.crc32(block, total)
     return f"{total:08x}"
+
+
+def is_whole(entry: Path) -> bool:
+    """A disk can lose what it had not written when the power went."""
+    with contextlib.suppress(OSError, ValueError):
+        return (entry / CHECKSUM).read_text() == checksum_of(entry, but=CHECKSUM)
+    return False

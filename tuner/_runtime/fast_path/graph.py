@@ -30,7 +30,7 @@ from tuner._runtime.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_r
 from tuner._runtime.fast_path.int8 import code_of, judged_int8
 from tuner._runtime.fast_path.program import Program, written_inputs
 from tuner._runtime.fast_path.rehearsal import Rehearsal
-from tuner._runtime.fast_path.small_inputs import small_inputs
+from tuner._runtime.fast_path.small_inputs import Small, small_inputs
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
 from tuner._runtime.fast_path.task import task_in
 from tuner._runtime.fast_path.unpadded import Unpadded
@@ -133,7 +133,7 @@ class Graph:
             raise Declined("the program takes gradients by inputs, and compiled code has no second ones")
         places = [index for index, value in enumerate(inputs) if id(value) in weights]
         with outside_inference_mode():
-            checked, rehearsal = self._rehearse(inputs, [] if live else places)
+            (example, checked), rehearsal = self._rehearse(inputs, [] if live else places)
             written = written_inputs(rehearsal)
             frozen = [] if live else [index for index in places if index not in written]
             watch = Watch([inputs[index] for index in frozen])
@@ -142,7 +142,7 @@ class Graph:
             unpadded = Unpadded(self.module, inputs, context, is_pure=is_pure)
 
             def build(calibration: Sequence[Sequence[Any]], kept: Kept | None = None) -> Program:
-                return Program(rehearsal, [checked[0], *calibration], frozen, state, context, live=live, kept=kept)
+                return Program(rehearsal, [example, *calibration], frozen, state, context, live=live, kept=kept)
 
             batches = [batch for sample in samples[1:] for batch in unpadded.batches(sample)]
             task = task_in(task, rehearsal.outputs) if is_pure and context.tolerance.asked is None else None
@@ -165,12 +165,13 @@ class Graph:
             sizes=[(index, name) for index, name in others if isinstance(inputs[index], int)],
         )
         known = Outcome(list(rehearsal.outputs), 0, math.inf) if program.is_pure and not live else None
-        for values, want in zip(checked, (known, None)):
+        for values, want in zip(reversed(checked), (known, None)):
             with contextlib.suppress(Declined):
                 self._audit(prepared, values, want, is_first=True)
         # More rows of the same kind need no check of their own.
         prepared.audit.note_checked({name: (0, inputs[index]) for index, name in prepared.sizes})
         self._preparations.end()
+        heap.trim()
         self._prepared = prepared
 
     def after_fork(self) -> None:
@@ -185,15 +186,14 @@ class Graph:
         self._preparations.begin(key)
         return Frozen(key, watch.is_current)
 
-    def _rehearse(self, inputs: Sequence[Any], weights: list[int]) -> tuple[list[Sequence[Any]], Rehearsal]:
-        """The inputs to check on, and the rehearsal on the first of them. A lower precision is judged on all rows."""
+    def _rehearse(self, inputs: Sequence[Any], weights: list[int]) -> tuple[Small, Rehearsal]:
+        """The rehearsal is on the last of the inputs to check on. A lower precision is judged on all rows."""
         needs_all_rows = self._context.tolerance.is_lossy and not self._context.int8_folder
-        if not needs_all_rows and (smaller := small_inputs(self.module, inputs)):
+        if not needs_all_rows and (small := small_inputs(self.module, inputs)):
             # The graph may hold only for other sizes.
             with contextlib.suppress(RuntimeError, IndexError):
-                self._rehearsal_on(smaller[1], weights)
-                return smaller, self._rehearsal_on(smaller[0], weights)
-        return [inputs], self._rehearsal_on(inputs, weights)
+                return small, self._rehearsal_on(small.checked[-1], weights)
+        return Small(inputs, [inputs]), self._rehearsal_on(inputs, weights)
 
     def _rehearsal_on(self, inputs: Sequence[Any], weights: list[int]) -> Rehearsal:
         """The weights are copied only if the graph turns out to write to one."""

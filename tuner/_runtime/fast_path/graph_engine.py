@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from tuner._runtime.backends.support.calls import Call
-from tuner._runtime.backends.support.process import undisturbed
+from tuner._runtime.backends.support.process import undisturbed, without_collections
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.engine import Declined, Engine, Unprepared
 from tuner._runtime.fast_path.models import parts_of, weights_in
@@ -61,7 +62,8 @@ class GraphEngine(Engine[Call]):
                 raise Declined(reason)
             # Importing Dynamo takes seconds, which a model that needs no graph is spared.
             from tuner._runtime.fast_path.capture import Capture
-        with undisturbed():
+        # Compiling may take minutes, and makes much garbage.
+        with undisturbed(), contextlib.nullcontext() if context.backend.compiles else without_collections():
             self._capture = capture = self._capture or Capture(context)
             graph, inputs = capture.find(model, work) or capture.capture(model, work)
             if graph.is_ready(inputs):

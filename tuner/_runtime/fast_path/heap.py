@@ -1,7 +1,4 @@
-"""Keeps the heap from growing in a program whose shapes never repeat.
-
-Kernels for each new shape are cached between its large buffers, and glibc then cannot reuse the gaps.
-"""
+"""Gives back the gaps in the heap that glibc cannot reuse, since small objects lie between large buffers."""
 
 from __future__ import annotations
 
@@ -15,10 +12,15 @@ _seen: set[Hashable] = set()
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
+def trim() -> None:
+    _trim(0)
+
+
 def note_shape(shape: Hashable) -> None:
+    """Kernels are cached for each new shape, so the heap of a program whose shapes never repeat would grow."""
     if shape not in _seen:
         if len(_seen) >= _REMEMBERED_SHAPES:
             _seen.clear()
         _seen.add(shape)
         if len(_seen) % _SHAPES_A_TRIM == 0:
-            _trim(0)
+            trim()

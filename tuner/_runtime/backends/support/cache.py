@@ -20,7 +20,14 @@ from typing import Any, Callable
 import torch
 from torch.utils import _pytree as pytree
 
-from tuner._runtime.base.folders import CONVERTED_MODELS, cache_folder, checksum_of, converted_folder
+from tuner._runtime.base.folders import (
+    CHECKSUM,
+    CONVERTED_MODELS,
+    cache_folder,
+    checksum_of,
+    converted_folder,
+    is_whole,
+)
 
 # Room for a few dozen models of ResNet-50's or BERT's size. Past it, those that were used longest ago go.
 _MOST_BYTES = 8 << 30
@@ -28,7 +35,6 @@ _MOST_BYTES = 8 << 30
 _LAYOUT = 4
 # An entry that was found this recently may still be being loaded.
 _IN_USE_SECONDS = 600
-_CHECKSUM = "checksum"
 
 
 def key(*parts: Any) -> str:
@@ -57,7 +63,7 @@ def folder(name: str) -> Path | None:
 def find(name: str) -> Path | None:
     """With the export, or else in the cache. Neither need be writable, and readers never wait for each other."""
     for root in filter(None, (os.environ.get(CONVERTED_MODELS), converted_folder())):
-        if _is_whole(entry := Path(root, name)):
+        if is_whole(entry := Path(root, name)):
             with contextlib.suppress(OSError):
                 os.utime(entry)
             return entry
@@ -69,16 +75,16 @@ def store(name: str, fill: Callable[[Path], None]) -> Path:
     root = folder(os.path.basename(converted_folder())) or _own_folder(os.getpid())
     entry = root / name
     with _locked(entry) as is_alone:
-        if _is_whole(entry):
+        if is_whole(entry):
             return entry
         for left_by_a_crash in root.glob(f"{name}.draft*") if is_alone else ():
             shutil.rmtree(left_by_a_crash, ignore_errors=True)
         draft = Path(tempfile.mkdtemp(prefix=f"{name}.draft", dir=root))
         try:
             fill(draft)
-            (draft / _CHECKSUM).write_text(checksum_of(draft, but=_CHECKSUM))
+            (draft / CHECKSUM).write_text(checksum_of(draft, but=CHECKSUM))
             # Where there are no locks, another process may have been quicker, and may be reading its own.
-            if not _is_whole(entry):
+            if not is_whole(entry):
                 shutil.rmtree(entry, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     draft.rename(entry)
@@ -94,13 +100,6 @@ def _own_folder(process: int) -> Path:
     path = Path(tempfile.mkdtemp(prefix="tune-models-"))
     multiprocessing.util.Finalize(None, shutil.rmtree, (path, True), exitpriority=0)
     return path
-
-
-def _is_whole(entry: Path) -> bool:
-    """A disk can lose what it had not written when the power went."""
-    with contextlib.suppress(OSError, ValueError):
-        return (entry / _CHECKSUM).read_text() == checksum_of(entry, but=_CHECKSUM)
-    return False
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import logging
 import random
 import threading
@@ -32,6 +33,8 @@ def undisturbed(*, imports: bool = False) -> Iterator[None]:
     with PREPARING, contextlib.ExitStack() as stack:
         stack.enter_context(SignalsHeard(waits=imports))
         stack.enter_context(_silenced(thread))
+        if imports:
+            stack.enter_context(without_collections())
         # The compilers draw nothing, but put the generators back all the same, over other threads' draws.
         for owner, name in ((random, "setstate"), (torch.random, "set_rng_state"), (torch, "set_rng_state")):
             stack.enter_context(mock.patch.object(owner, name, thread.ignoring(getattr(owner, name))))
@@ -39,6 +42,18 @@ def undisturbed(*, imports: bool = False) -> Iterator[None]:
         if hasattr(torch.compiler, "_compile_session_context"):
             stack.enter_context(mock.patch.object(torch.compiler, "_compile_session_context", contextlib.nullcontext))
         yield
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For a few seconds in which many objects are made. Each full collection would walk all of the program's."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextlib.contextmanager

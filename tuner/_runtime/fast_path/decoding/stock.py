@@ -7,7 +7,6 @@ out, and be run a second time for an audit.
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from torch.nn import Module
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import is_ordinary
+from tuner._runtime.backends.support.process import without_collections
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 from tuner._runtime.fast_path.weights import Watch
 
@@ -138,15 +138,12 @@ def libraries_only(places: Places) -> Iterator[None]:
     if earlier is not None:
         raise Refusal("a profiler is watching it")
     # A collection would run the program's finalisers in this thread, and they would be taken for the model's code.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    sys.setprofile(stop)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        if was_collecting:
-            gc.enable()
+    with without_collections():
+        sys.setprofile(stop)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
     # The library may have caught it.
     if found:
         raise Refusal(found[0])

@@ -1,4 +1,4 @@
-"""The int8 model that was judged travels with the export."""
+"""The winner's models travel with the export."""
 
 import os
 import shutil
