@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import METRIC, REPOSITORY, knob_study, start, tune, tune_json
+from tests.helpers import METRIC, REPOSITORY, environment, knob_study, start, tune, tune_json
 from tuner._core.secrets import masked_command
 from tuner._deploy.formats import FORMATS
 from tuner._deploy.secret_variables import variables_in
@@ -257,7 +257,7 @@ def test_a_study_that_was_masked_by_name_alone_loses_the_rest_and_still_tells_it
     # As the release of format 3 stored it.
     release = "import tuner._core.secrets as s; s._unproven = lambda words: [[] for _ in words]\n"
     release += "from tuner._cli.main import main; main()"
-    subprocess.run([sys.executable, "-c", release, *study("lovelyday", "Write a poem")], check=True)
+    subprocess.run([sys.executable, "-c", release, *study("lovelyday", "Write a poem")], env=environment(), check=True)
     assert "lovelyday" in everything_in_files()
     assert "cannot be resumed" in tune(*study("lovelyday", "Write a song"), code=2).stderr
     assert "stored result" in tune(*study("lovelyday", "Write a poem")).stdout

@@ -23,7 +23,7 @@ from tuner._measure.job import Job
 from tuner._runtime.base.linux import descendants
 from tuner._space.plan import LaunchPlan
 
-pytestmark = needs_two_cpus
+pytestmark = [needs_two_cpus, pytest.mark.thorough]
 SCRIPT = """cpus=$(grep Cpus_allowed_list /proc/self/status | cut -f2)
 echo "${OMP_NUM_THREADS-}${MKL_NUM_THREADS-}${MALLOC_TRIM_THRESHOLD_-}$cpus" >> seen
 [ $1 = 4 ] && mkdir once 2>/dev/null && { echo $$ > pid; sleep 600; }

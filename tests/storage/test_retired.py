@@ -1,6 +1,7 @@
 """What was stored with a setting that nothing applies any more still opens and runs."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_an_env_file_runs_and_says_what_is_not_applied():
 @pytest.mark.quick
 def test_a_space_file_is_searched_without_them():
     text = "[settings]\nstatic_cache = true\nloader_workers = [0, 2]\nhuge_pages = [false, true]"
-    space = narrow(read_space(write("old.toml", text)), SCRIPT, {})
+    space = narrow(read_space(Path(write("old.toml", text))), SCRIPT, {})
     assert list(space.axes) == ["huge_pages"] and [out.name for out in space.left_out] == [
         "static_cache",
         "loader_workers",

@@ -6,6 +6,7 @@ import inspect
 import shutil
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
