@@ -10,22 +10,19 @@ from typing import Any
 import torch
 from torch import fx
 
+from tuner._runtime.backends.support.shown import is_shown
+from tuner._runtime.backends.support.uses import Operand, Use
 from tuner._runtime.fast_path.rehearsal import Facts
 
-# Only these make a backend worth its while.
+# Only these of torch's kernels make a backend worth its while.
 _HEAVY = re.compile(r"(add|b|badd)?mm|convolution|.*attention.*|_transformer_encoder_layer_fwd|mkldnn_rnn_layer")
-# Beside those, and beside views and element-wise operators, these neither raise nor branch on a value.
-_PLAIN = re.compile(
-    r"(native_|_native_)?(batch|layer|group)_norm.*|_fused_rms_norm|(_safe|_log)?_softmax|_?(adaptive_)?(avg|max)_pool.*"
-    r"|upsample_.*|.*_pad(_nd|[123]d)|(new_)?(empty|zeros|ones|full)(_like)?|scalar_tensor|arange|fill_?|zero_|copy_"
-    r"|_to_copy|clone|_unsafe_view|cat|stack|repeat|roll|flip|tri[lu]_?|pixel_(un)?shuffle|channel_shuffle|im2col"
-    r"|sum|mean|var|std|var_mean|amax|amin|max|min|any|all|cumsum|linalg_vector_norm|_weight_norm_interface"
-    r"|(hardswish|hardsigmoid|hardtanh|gelu|silu|mish|elu|leaky_relu|masked_fill|squeeze|unsqueeze|transpose|t)_?"
-    r"|glu|_prelu_kernel|softplus|unsafe_split"
-)
 # From finite numbers these can make one that is not, and a runtime's ReLU or maximum would then swallow it.
-_PARTIAL = re.compile(r"(log(2|10|1p|it)?|r?sqrt|a(cos|sin|cosh|tanh)|exp(2|m1)?|reciprocal|fmod|remainder|xlogy)_?")
-_ATTENTION = re.compile(r".*attention.*|_safe_softmax")
+_PARTIAL = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "exp", "expm1", "reciprocal"}
+# Of nothing but -inf, a softmax is NaN. The runtimes' maximum of it is the lowest finite number.
+_UPSET_BY_MASKS = {"softmax", "log_softmax", "logsumexp", "max", "amax", "min", "amin", "adaptive_max_pool2d"}
+_UPSET_BY_MASKS |= {"max_pool1d", "max_pool2d", "max_pool3d"}
+_ROUNDINGS = {"floor", "ceil", "trunc", "round"}
+_ATTENTION = "scaled_dot_product_attention"
 
 
 def is_heavy(facts: Facts) -> bool:
@@ -34,7 +31,10 @@ def is_heavy(facts: Facts) -> bool:
 
 def is_light(facts: Facts) -> bool:
     """Whether it takes about as long as copying its tensors does."""
-    return not is_heavy(facts) and (not any(dtype.is_floating_point for dtype in facts.dtypes) or _is_known(facts))
+    if is_heavy(facts):
+        return False
+    is_elementwise = all(operator.is_view or torch.Tag.pointwise in operator.tags for operator in facts.operators)
+    return is_elementwise or not any(dtype.is_floating_point for dtype in facts.dtypes) or _is_shown(facts)
 
 
 def obstacle(node: fx.Node, facts: Mapping[fx.Node, Facts], *, captures: bool) -> str | None:
@@ -53,30 +53,38 @@ def obstacle(node: fx.Node, facts: Mapping[fx.Node, Facts], *, captures: bool) -
         return f"it computes in {str(other.pop()).removeprefix('torch.')}"
     if own.is_random:
         return "it draws random numbers"
-    return None if _is_known(own) or own.names == ["embedding"] else f"it uses {node.name.rstrip('_0123456789')}"
+    if not _is_shown(own):
+        return f"it uses {node.name.rstrip('_0123456789')} in a form that the backend is not known to get right"
+    # OpenVINO multiplies by the inverse, so that 41 / 41 is a little less than 1.
+    if "div" in _used(own) and any(_is_rounding(facts[user]) for user in node.users):
+        return "it rounds a quotient"
+    return None
 
 
 def lookup(node: fx.Node, facts: Facts) -> tuple[fx.Node, int] | None:
     """For a lookup whose indices can be checked beforehand: the node that gives them, and how many rows there are."""
     args: Any = node.args
-    if facts.names == ["embedding"] and node.target is torch.nn.functional.embedding and len(args) > 1:
-        indices, rows = args[0], args[1].meta["sizes"][0]
-    elif facts.names == ["index_copy_"] and len(args) == 4 and isinstance(args[1], int):
-        indices, rows = args[2], args[0].meta["sizes"][args[1]]
-    else:
+    if facts.names != ["embedding"] or node.target is not torch.nn.functional.embedding or len(args) < 2:
         return None
+    indices, rows = args[0], args[1].meta["sizes"][0]
     return (indices, rows) if isinstance(rows, int) and all(each.is_floating_point for each in facts.dtypes) else None
 
 
-def may_leave_the_finite(node: fx.Node, facts: Facts, *, has_masks: bool) -> bool:
-    """`has_masks` says that -inf is about, of which a whole row makes a softmax NaN."""
-    last = node.args[-1] if node.args else None
-    for name in facts.names if issubclass(facts.kind, torch.Tensor) and not is_heavy(facts) else ():
-        divides = name in ("div", "div_") and len(facts.names) == 1 and not (isinstance(last, (int, float)) and last)
-        takes_root = name in ("pow", "pow_") and not (isinstance(last, (int, float)) and last >= 0 and last % 1 == 0)
-        if _PARTIAL.fullmatch(name) or divides or takes_root or (has_masks and name.endswith("softmax")):
-            return True
-    return False
+def may_leave_the_finite(facts: Facts, *, has_masks: bool) -> bool:
+    """`has_masks` says that -inf is about."""
+    if "softmax" in _used(facts) and "baddbmm" in _used(facts):
+        # Attention in one call, with a mask that may be of its own making.
+        return True
+    return any(_is_partial(use) or (has_masks and use.name in _UPSET_BY_MASKS) for use in facts.uses)
+
+
+def _is_partial(use: Use) -> bool:
+    if use.name == "div":
+        return isinstance(use.arguments["other"], Operand) or not use.arguments["other"]
+    if use.name == "pow":
+        power = use.arguments["exponent"]
+        return isinstance(power, Operand) or power < 0 or power % 1 != 0
+    return use.name in _PARTIAL
 
 
 def mentions_infinity(node: fx.Node) -> bool:
@@ -84,14 +92,20 @@ def mentions_infinity(node: fx.Node) -> bool:
 
 
 def is_attention(facts: Facts) -> bool:
-    return any(map(_ATTENTION.fullmatch, facts.names))
+    return _ATTENTION in _used(facts)
 
 
-def _is_known(facts: Facts) -> bool:
-    return all(
-        operator.is_view or torch.Tag.pointwise in operator.tags or _PLAIN.fullmatch(name) or _HEAVY.fullmatch(name)
-        for operator, name in zip(facts.operators, facts.names)
-    )
+def _used(facts: Facts) -> set[str]:
+    return {use.name for use in facts.uses}
+
+
+def _is_shown(facts: Facts) -> bool:
+    return all(map(is_shown, facts.uses)) and (bool(facts.uses) or not facts.operators)
+
+
+def _is_rounding(facts: Facts) -> bool:
+    is_cast = "to" in _used(facts) and not any(each.is_floating_point or each is torch.bool for each in facts.dtypes)
+    return is_cast or not _ROUNDINGS.isdisjoint(_used(facts))
 
 
 def _depends_on_values(node: fx.Node) -> bool:

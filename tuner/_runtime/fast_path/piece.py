@@ -28,7 +28,7 @@ class Piece(Stage):
     def __init__(self, partition: Partition, nodes: list[fx.Node], context: Context) -> None:
         super().__init__(partition, nodes, context.backend)
         self._context, facts = context, partition.facts
-        self._needs_finite = context.backend.captures or context.options.dtype == "int8"
+        self._needs_finite = context.backend.captures
         self._scanning = on_one_thread if context.backend.own_runtime else contextlib.nullcontext
         variables = [node for node in self.sources if node not in partition.constants]
         self._tensors = [node for node in variables if facts[node].dtypes]
@@ -44,10 +44,10 @@ class Piece(Stage):
         self._limits = self._limits_of(partition)
         floats = [node for node in self.sources if torch.float32 in facts[node].dtypes]
         has_masks = any(map(operators.mentions_infinity, nodes)) or any(self._is_mask(partition, x) for x in floats)
-        risky = [node for node in nodes if operators.may_leave_the_finite(node, facts[node], has_masks=has_masks)]
-        self._witnesses = risky if self._needs_finite else []
-        masks = [node for node in self._tensors if context.backend.captures and facts[node].dtypes == {torch.bool}]
-        self._attention_masks = [x.name for x in masks if any(operators.is_attention(facts[u]) for u in x.users)]
+        risky = [node for node in nodes if operators.may_leave_the_finite(facts[node], has_masks=has_masks)]
+        # Of a node that gives several tensors, those that are used.
+        found = [each for node in risky for each in ([node] if "sizes" in node.meta else node.users)]
+        self._witnesses = set(found) if self._needs_finite else set()
         self._runner: Runner | None = None
 
     def prepare(
@@ -87,12 +87,11 @@ class Piece(Stage):
     def _by_backend(self, runner: Runner, values: Values, extremes: Extremes) -> Sequence[torch.Tensor] | None:
         with self._scanning():
             is_safe = all(self._is_within_limits(name, values, extremes) for name in self._limits)
-            # Where attention may look at nothing, torch gives zeros, and the runtimes do not.
-            is_safe = is_safe and all(values[name].view(torch.uint8).amax(-1).all() for name in self._attention_masks)
         if not is_safe:
             return None
         outputs: Sequence[torch.Tensor] = runner(*self._inputs(values))
-        if self._witnesses and not math.isfinite(outputs[-1]):
+        # A runtime may give the lowest finite number for -inf.
+        if self._witnesses and not abs(float(outputs[-1])) < _LARGEST / 2:
             return None
         self._context.note_use(runner)
         return outputs

@@ -9,18 +9,26 @@ from typing import Any
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import is_ordinary
 from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
+from tuner._runtime.backends.support.uses import Use, use_of
+
+# Each of these is one operator, which need not be computed twice.
+_COSTLY = (functional.linear, functional.scaled_dot_product_attention, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 @dataclass(frozen=True)
 class Facts:
     """What one node did."""
 
+    # The kernels that torch ran; and the operators that the node is written in, which a converter is given.
     operators: list[Any]
+    uses: list[Use]
     # The class of its value, and the dtypes of the tensors in that value.
     kind: type
     dtypes: frozenset[torch.dtype]
@@ -47,8 +55,7 @@ class Rehearsal(fx.Interpreter):
         self.facts: dict[fx.Node, Facts] = {}
         self._sandbox, self._modes = Sandbox(read_only=borrowed), _modes()
         forms = list(map(_form, _tensors(copies)))
-        with self._sandbox:
-            self.outputs: Sequence[Any] = self.run(*copies)
+        self.outputs: Sequence[Any] = self.run(*copies)
         if list(map(_form, _tensors(copies))) != forms:
             raise Refusal("it gives one of its inputs or weights other memory or another shape")
         self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)
@@ -66,24 +73,60 @@ class Rehearsal(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         sandbox, modes_before = self._sandbox, _modes()
         draws_before, sandbox.seen = sandbox.draws, []
-        value = super().run_node(n)
+        with sandbox:
+            value = super().run_node(n)
         seen, tensors = list(sandbox.seen), _tensors(value)
         if not all(map(is_ordinary, tensors)):
             raise Refusal("it works on tensors that are not dense ones on the CPU")
         given = frozenset(memory for each in n.all_input_nodes for memory in self.facts[each].memory)
+        # An operator's own temporaries do not count.
+        written = _memory(_tensors([changed for _, changed in seen])) & given
+        is_random, is_in_own_mode = sandbox.draws > draws_before, not modes_before == _modes() == self._modes
+        is_repeatable = n.op.startswith("call_") and tensors and not (is_random or is_in_own_mode)
         self.facts[n] = Facts(
             operators=[operator for operator, _ in seen],
+            uses=self._uses_of(n, value, written) if is_repeatable else [],
             kind=type(value),
             dtypes=frozenset(tensor.dtype for tensor in tensors),
             layout=_layout(value) if isinstance(value, torch.Tensor) else (),
             needs_gradient=any(tensor.requires_grad for tensor in tensors),
             memory=_memory(tensors),
-            # An operator's own temporaries do not count.
-            written=_memory(_tensors([changed for _, changed in seen])) & given,
-            is_random=sandbox.draws > draws_before,
-            is_in_own_mode=not modes_before == _modes() == self._modes,
+            written=written,
+            is_random=is_random,
+            is_in_own_mode=is_in_own_mode,
         )
         return value
+
+    def _uses_of(self, node: fx.Node, value: Any, written: frozenset[StorageWeakRef]) -> list[Use]:
+        """It runs the node again, on copies of what it writes to."""
+        given = {each: self.env[each] for each in node.all_input_nodes}
+        given.update({each: copy_of(own) for each, own in given.items() if self.facts[each].memory & written})
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+        sizes = {id(own): each.meta["sizes"] for each, own in given.items() if "sizes" in each.meta}
+        listener = _Listener(value if node.target in _COSTLY else None)
+        with torch.inference_mode(), listener:
+            again = getattr(self, node.op)(node.target, args, kwargs)
+        if "sizes" in node.meta:
+            sizes[id(again)] = node.meta["sizes"]
+        return [use_of(*heard, sizes) for heard in listener.heard]
+
+
+class _Listener(TorchDispatchMode):
+    """In inference mode it hears operators before torch takes them apart, as an export does."""
+
+    def __init__(self, known: torch.Tensor | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._known = known
+        self.heard: list[tuple[Any, Any, Any, Any]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {}) if self._known is None else self._known
+        self.heard.append((func, args, kwargs or {}, result))
+        return result
 
 
 def _modes() -> tuple[Any, ...]:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from tuner._runtime.backends.support.rewrites import rewrite
+from tuner._runtime.backends.support.shown import require_shown
+
 
 def convert_piece(job: dict[str, Any], folder: Path) -> None:
     names: dict[str, Any] = {}
@@ -20,7 +23,15 @@ def convert_piece(job: dict[str, Any], folder: Path) -> None:
     # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
+    require_shown(program.graph)
+    rewrite(program.graph, _runtime_of(job["convert"]))
     job["convert"](program, shapes, job["calibration"], folder)
+
+
+def _runtime_of(convert: Any) -> str:
+    """A backend is named after the file that holds its converter."""
+    module: str = getattr(convert, "func", convert).__module__
+    return module.rpartition(".")[2]
 
 
 def _is_fixed(size: Any) -> bool:

@@ -12,14 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from tuner._runtime.backends import openvino
 from tuner._runtime.backends.support.layers import REDUCED
 from tuner._runtime.backends.support.openvino_int8 import with_int8_weights
+from tuner._runtime.backends.support.rewrites import OPENVINO, rewrite
+from tuner._runtime.backends.support.shown import require_shown
+from tuner._runtime.backends.support.uses import arguments_of
 from tuner._runtime.base.imports import hidden
 from tuner._runtime.fast_path.decoding.step import ENCODED, FEATURES_MASK, Form, Step, dimensions_of, in_torch
+from tuner._runtime.fast_path.operators import mentions_infinity
 
 MODEL, ACROSS, FACTS = "model.xml", "across.xml", "facts.json"
 # torch would take a size of 1 for fixed, and two equal sizes for one.
@@ -56,7 +60,6 @@ def convert(job: dict[str, Any], folder: Path) -> None:
     # An encoder takes as long as its arithmetic does.
     if form.cache_name:
         _narrow_weights(model)
-    _attend_as_torch_does()
     _mask_without_vmap()
     with torch.no_grad():
         inputs, free = _example(model, form)
@@ -65,6 +68,8 @@ def convert(job: dict[str, Any], folder: Path) -> None:
     if any(isinstance(tensor.shape[dim], int) for tensor, dims in zip(given, free) for dim in dims):
         raise ValueError("its code holds only for one size of batch or one length")
     _spell_out(program.graph)
+    require_shown(program.graph)
+    rewrite(program.graph, OPENVINO, skipped=_attention_with_finite_masks(program.graph))
     ov = openvino.load()
     with hidden("openvino_telemetry"):
         converted = ov.convert_model(program)
@@ -85,23 +90,13 @@ def narrow_to_int8(job: dict[str, Any], folder: Path) -> None:
     with_int8_weights(job["exact"] / MODEL, folder / MODEL, job["left"])
 
 
-def _attend_as_torch_does() -> None:
-    """At a padded position, attention may look at nothing. torch then gives zeros, and OpenVINO does not."""
-    attend = functional.scaled_dot_product_attention
-    if attend.__module__ == __name__:
-        return
-    latest: list[Any] = [None, None, None]
-
-    def with_zeros(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **more: Any) -> Tensor:
-        if attn_mask is None or attn_mask.dtype is not torch.bool:
-            return attend(query, key, value, attn_mask, **more)
-        # The layers share their mask, which is then worked on once.
-        if latest[0] is not attn_mask:
-            lowest = torch.finfo(torch.float32).min
-            latest[:] = attn_mask, torch.where(attn_mask, 0.0, lowest), attn_mask.float().amax(-1, keepdim=True)
-        return attend(query, key, value, latest[1], **more) * latest[2]  # type: ignore[no-any-return]
-
-    vars(functional)["scaled_dot_product_attention"] = with_zeros
+def _attention_with_finite_masks(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The model is given no mask of numbers, so -inf can only be in one if its code says so. T5's have none."""
+    if any(map(mentions_infinity, graph.nodes)):
+        return []
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default)
+    masks = {node: arguments_of(node.target, node.args, node.kwargs)["attn_mask"] for node in nodes}
+    return [node for node, mask in masks.items() if mask is not None and mask.meta["val"].is_floating_point()]
 
 
 def _mask_without_vmap() -> None:
