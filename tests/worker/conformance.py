@@ -13,6 +13,7 @@ from torch import fx
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.interface import Frozen, Source
 from tuner._runtime.backends.support.layers import use_stock_layers
+from tuner._runtime.backends.support.unfused import keep_unfused
 
 ROUNDING = 2.0**-24
 # A fiftieth of the product's tolerance. An exponential's own argument can bring a quarter of it.
@@ -105,8 +106,6 @@ INPUTS = {
     "padding": (("b", "h"), _mask),
     "text": (("b", "h", 16), _bounded),
     "counts": (("b", 300), lambda shape, name: torch.arange(1, 301).repeat(shape[0], 1)),
-    "halves": (("b", 16), lambda shape, name: torch.randn(shape).half()),
-    "brain": (("b", 16), lambda shape, name: torch.randn(shape).bfloat16()),
     "ids": (("b", "h"), lambda shape, name: torch.randint(16, shape)),
 }
 # Odd and even sizes, sizes around the widths of vectors, and pairs whose ratio fp32 rounds the wrong way.
@@ -173,6 +172,7 @@ def _prepared(backend, samples, modules, sizes, is_free):
     piece = noted(_joined(modules), example)
     if not BACKENDS[backend].own_runtime:
         use_stock_layers(piece)
+        keep_unfused(piece)
     return BACKENDS[backend].prepare(Source(piece, tuple(example), shapes, "fp32", False, Frozen("", lambda: True)))
 
 
@@ -209,7 +209,7 @@ def _allowed(sample, wide, inputs, want):
 def _fault(sample, module, wide, inputs, got):
     want = module(*map(torch.clone, inputs))
     if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
+        return f"the form {got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
     if got.equal(want):
         return None
     # A piece finds out that torch would leave the finite numbers from the runtime doing so too.

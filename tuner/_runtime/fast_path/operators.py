@@ -17,12 +17,11 @@ from tuner._runtime.fast_path.rehearsal import Facts
 # Only these of torch's kernels make a backend worth its while.
 _HEAVY = re.compile(r"(add|b|badd)?mm|convolution|.*attention.*|_transformer_encoder_layer_fwd|mkldnn_rnn_layer")
 # From finite numbers these can make one that is not, and a runtime's ReLU or maximum would then swallow it.
-_PARTIAL = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "exp", "expm1", "reciprocal"}
+_PARTIAL = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "exp", "expm1", "reciprocal", "var", "std"}
 # Of nothing but -inf, a softmax is NaN. The runtimes' maximum of it is the lowest finite number.
-_UPSET_BY_MASKS = {"softmax", "log_softmax", "logsumexp", "max", "amax", "min", "amin", "adaptive_max_pool2d"}
-_UPSET_BY_MASKS |= {"max_pool1d", "max_pool2d", "max_pool3d"}
+_UPSET_BY_MASKS = {"softmax.int", "log_softmax.int", "logsumexp", "max", "amax", "min", "amin"}
+_UPSET_BY_MASKS |= {"adaptive_max_pool2d", "max_pool1d", "max_pool2d", "max_pool3d"}
 _ROUNDINGS = {"floor", "ceil", "trunc", "round"}
-_ATTENTION = "scaled_dot_product_attention"
 
 
 def is_heavy(facts: Facts) -> bool:
@@ -72,10 +71,9 @@ def lookup(node: fx.Node, facts: Facts) -> tuple[fx.Node, int] | None:
 
 def may_leave_the_finite(facts: Facts, *, has_masks: bool) -> bool:
     """`has_masks` says that -inf is about."""
-    if "softmax" in _used(facts) and "baddbmm" in _used(facts):
-        # Attention in one call, with a mask that may be of its own making.
+    if _is_masked_attention_with_weights(facts):
         return True
-    return any(_is_partial(use) or (has_masks and use.name in _UPSET_BY_MASKS) for use in facts.uses)
+    return any(_is_partial(use) or (has_masks and use.overload in _UPSET_BY_MASKS) for use in facts.uses)
 
 
 def _is_partial(use: Use) -> bool:
@@ -92,7 +90,12 @@ def mentions_infinity(node: fx.Node) -> bool:
 
 
 def is_attention(facts: Facts) -> bool:
-    return _ATTENTION in _used(facts)
+    return "scaled_dot_product_attention" in _used(facts) or _is_masked_attention_with_weights(facts)
+
+
+def _is_masked_attention_with_weights(facts: Facts) -> bool:
+    """Where `nn.MultiheadAttention` returns those, it is NaN for a row that may look at nothing."""
+    return {"baddbmm", "softmax"} <= _used(facts)
 
 
 def _used(facts: Facts) -> set[str]:

@@ -16,6 +16,7 @@ from tuner._runtime.backends.interface import Frozen, Kept, Refusal, Runner, Sou
 from tuner._runtime.backends.support.layers import use_channels_last, use_stock_layers
 from tuner._runtime.backends.support.process import on_one_thread
 from tuner._runtime.backends.support.sandbox import copy_of
+from tuner._runtime.backends.support.unfused import keep_unfused
 from tuner._runtime.fast_path import operators
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.partition import Partition
@@ -46,7 +47,7 @@ class Piece(Stage):
         has_masks = any(map(operators.mentions_infinity, nodes)) or any(self._is_mask(partition, x) for x in floats)
         risky = [node for node in nodes if operators.may_leave_the_finite(facts[node], has_masks=has_masks)]
         # Of a node that gives several tensors, those that are used.
-        found = [each for node in risky for each in ([node] if "sizes" in node.meta else node.users)]
+        found = [each for node in risky for each in (node.users if facts[node].kind is tuple else [node])]
         self._witnesses = set(found) if self._needs_finite else set()
         self._runner: Runner | None = None
 
@@ -67,6 +68,8 @@ class Piece(Stage):
         piece = self._module({node: take(samples[0][node.name]) for node in constants})
         if not context.backend.own_runtime:
             use_stock_layers(piece)
+            if context.backend.captures:
+                keep_unfused(piece)
         if context.options.channels_last and not context.backend.chooses_memory_format:
             use_channels_last(piece)
         shapes = [[size if isinstance(size, int) else -1 for size in node.meta["sizes"]] for node in self._tensors]

@@ -83,9 +83,10 @@ def _replace(node: fx.Node, form: Callable[..., Tensor], made: dict[Any, fx.Node
 
 def _spell_out_sizes(graph: fx.Graph) -> None:
     """OpenVINO has no remainder and no sum of several sizes, and rounds a negative quotient towards zero."""
+    proxy: Any = fx.Proxy
     for node in list(graph.nodes):
         with graph.inserting_before(node):
-            args: Any = fx.node.map_arg(node.args, fx.Proxy)
+            args: Any = fx.node.map_arg(node.args, proxy)
             if node.target is torch.sym_sum:
                 result = functools.reduce(operator.add, args[0] if len(args) == 1 else args)
             elif node.target is operator.mod:
@@ -120,7 +121,7 @@ def _given(node: fx.Node) -> dict[str, Any]:
     return arguments_of(node.target, *values_of((node.args, node.kwargs)))
 
 
-# The runtimes compute these as the difference of two numbers near 1, and so lose the small results.
+# The runtimes lose the small results of these, mostly as the difference of two numbers near 1.
 
 
 @_instead_of("expm1")
@@ -179,6 +180,13 @@ def _silu(x: Tensor) -> Tensor:
 def _glu(x: Tensor, dim: int) -> Tensor:
     half = x.shape[dim] // 2
     return x.narrow(dim, 0, half) * _sigmoid(x.narrow(dim, half, half))
+
+
+@_instead_of("logsumexp", on=ONNXRUNTIME)
+def _logsumexp(x: Tensor, dim: list[int], keepdim: bool) -> Tensor:
+    """ONNX Runtime takes 0 for the greatest number of a row that starts with -inf, and the others then vanish."""
+    greatest = x.amax(dim, keepdim=True)
+    return (x - greatest).exp().sum(dim, keepdim).log() + x.amax(dim, keepdim)
 
 
 def _numbers_before(node: fx.Node, depth: int) -> list[float]:
@@ -268,8 +276,8 @@ def _var(x: Tensor, dim: Any = None, unbiased: bool = True, correction: Any = No
     centred = near - near.mean(dims, keepdim=True)
     if correction is None:
         correction = 1 if unbiased else 0
-    count = _number(math.prod(x.shape[each] for each in dims))
-    return (centred * centred).sum(dims, keepdim) / (count - correction).relu()
+    count: Tensor = _number(math.prod(x.shape[each] for each in dims)) - correction
+    return (centred * centred).sum(dims, keepdim) / count.relu()
 
 
 @_instead_of("std")
@@ -319,7 +327,9 @@ def _nearest(x: Tensor, output_size: list[int], scale_factors: None) -> Tensor:
 
 def _has_uneven_windows(node: fx.Node) -> bool:
     pairs = zip(reversed(_given(node)["self"].shape), reversed(_given(node)["output_size"]))
-    return not all(isinstance(new, int) and (new == 1 or (isinstance(old, int) and not old % new)) for old, new in pairs)
+    return not all(
+        isinstance(new, int) and (new == 1 or (isinstance(old, int) and not old % new)) for old, new in pairs
+    )
 
 
 @_instead_of("adaptive_avg_pool2d", when=_has_uneven_windows)
@@ -345,11 +355,11 @@ def _may_be_tied(node: fx.Node) -> bool:
 
 
 @_instead_of("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", on=OPENVINO, when=_may_be_tied)
-def _conv_transpose(x: Tensor, weight: Tensor, bias: Any, **options: Any) -> Tensor:
-    """OpenVINO packs equal weights once, also if a convolution needs them otherwise. A spare channel sets them apart."""
+def _conv_transpose(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    """OpenVINO would pack weights that a convolution has too in only one layout. A spare channel sets them apart."""
     convolve = getattr(torch, f"conv_transpose{weight.dim() - 2}d")
     wider: Tensor = convolve(x, torch.cat([weight, weight[:, :1]], 1), **options)
-    result = wider.unflatten(1, (options["groups"], -1))[:, :, :-1].flatten(1, 2)
+    result: Tensor = wider.unflatten(1, (options["groups"], -1))[:, :, :-1].flatten(1, 2)
     return result if bias is None else result + bias.view(-1, *[1] * (weight.dim() - 2))
 
 

@@ -150,6 +150,8 @@ _CONDITIONS: dict[str, Callable[[Use], bool]] = {
     "dropout feature_dropout": lambda use: not (use.arguments["train"] and use.arguments["p"]),
     "batch_norm": _has("training", lambda is_on: not is_on),
     "instance_norm": _has("running_mean", lambda mean: mean is None),
+    "layer_norm group_norm instance_norm rms_norm": _has("eps", lambda eps: eps is None or eps > 0),
+    "amax amin": _has("dim", bool),
     "linalg_vector_norm": _has("ord", lambda order: order in (0, 1, 2, 3, math.inf)),
     "linalg_norm": _has("dim", lambda dims: dims and len(dims) == 1),
     "chunk": lambda use: isinstance(use.operands[0].shape[use.arguments["dim"]], int),

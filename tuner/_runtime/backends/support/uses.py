@@ -57,7 +57,7 @@ def use_of(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
 
 def exported_uses(graph: fx.Graph) -> list[Use]:
     return [
-        use_of(node.target, *values_of((node.args, node.kwargs)), node.meta.get("val"), {})
+        use_of(node.target, values_of(node.args), values_of(node.kwargs), node.meta.get("val"), {})
         for node in graph.nodes
         if is_operator(node)
     ]
