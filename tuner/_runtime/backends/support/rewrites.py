@@ -37,6 +37,7 @@ REWRITES: dict[str, _Rewrite] = {}
 
 
 def rewrite(graph: fx.Graph, runtime: str, skipped: Sequence[fx.Node] = ()) -> None:
+    """Changes the graph in place. Its operators must be in the table, since a form covers only what that allows."""
     # Layers share their mask, which is then worked on once.
     made: dict[Any, fx.Node] = {}
     for node in list(filter(is_operator, graph.nodes)):
@@ -47,6 +48,7 @@ def rewrite(graph: fx.Graph, runtime: str, skipped: Sequence[fx.Node] = ()) -> N
         if target._schema.is_mutable:
             made.clear()
     _spell_out_sizes(graph)
+    _pool_without_indices(graph)
     assert graph.owning_module
     graph.owning_module.recompile()
 
@@ -66,19 +68,33 @@ def _replace(node: fx.Node, form: Callable[..., Tensor], made: dict[Any, fx.Node
     traced.eliminate_dead_code()
     *steps, output = traced.nodes
     copies = dict(zip(steps, sources))
+    # What follows from the first argument may be written to later, and so is not shared.
+    own = {steps[0]}
     with graph.inserting_before(node):
         for step in steps[len(sources) :]:
             key = step.target, fx.node.map_arg((step.args, step.kwargs), copies.__getitem__)
-            # A result may be written to later, and so is not shared.
-            if key not in made or step is output.args[0]:
+            if not own.isdisjoint(step.all_input_nodes):
+                own.add(step)
+            if step in own or key not in made:
                 made[key] = graph.node_copy(step, copies.__getitem__)
                 made[key].meta = {**node.meta, "val": step.meta["val"]}
-            copies[step] = made.pop(key) if step is output.args[0] else made[key]
+            copies[step] = made[key]
     if target._schema.is_mutable:
         node.target, node.args = torch.ops.aten.copy_.default, (node.args[0], copies[output.args[0]])
     else:
         node.target, node.args = torch.ops.aten.alias.default, (copies[output.args[0]],)
     node.kwargs = {}
+
+
+def _pool_without_indices(graph: fx.Graph) -> None:
+    """torch 2.8 cannot export an adaptive maximum to ONNX. The table allows only that of a whole picture."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.adaptive_max_pool2d.default):
+        for user in list(node.users):
+            if user.args[1] == 0:
+                user.target, user.args = torch.ops.aten.amax.default, (node.args[0], [2, 3], True)
+            else:
+                graph.erase_node(user)
+        graph.erase_node(node)
 
 
 def _spell_out_sizes(graph: fx.Graph) -> None:
