@@ -64,12 +64,12 @@ _ELEMENTS = """
     gelu(approximate)  glu  gt.Scalar  gt.Tensor  hardsigmoid  hardswish  hardtanh(max_val,min_val)  isnan  le.Scalar
     le.Tensor  leaky_relu(negative_slope)  lerp.Scalar  log  log10  log1p  log2  log_sigmoid
     logical_and(other:bool,self:bool)  logical_not(self:bool)  logical_or(other:bool,self:bool)  lt.Scalar  lt.Tensor
-    masked_fill.Scalar(mask:bool)  maximum  minimum  mish  mul.Tensor(other:bool,self:bool,self:int)  ne.Scalar
-    ne.Tensor  neg  or.Tensor(other:bool,self:bool)  pow.Scalar  pow.Tensor_Scalar  pow.Tensor_Tensor  prelu  reciprocal
-    relu  relu6  round  rsqrt  rsub.Scalar(alpha)  selu  sigmoid  sign  silu  sin  softplus(beta,threshold)  sqrt
-    square  sub.Tensor(alpha,other:int,self:int)  tan  tanh  trunc  where.Scalar(condition:bool)
-    where.ScalarOther(condition:bool)  where.ScalarSelf(condition:bool)  where.self(condition:bool)
-    xor.Tensor(other:bool,self:bool)
+    masked_fill.Scalar(mask:bool)  maximum  minimum  mish  mul.Tensor(other:bool,other:int,self:bool,self:int)
+    ne.Scalar  ne.Tensor  neg  or.Tensor(other:bool,self:bool)  pow.Scalar  pow.Tensor_Scalar
+    pow.Tensor_Tensor(exponent:int)  prelu  reciprocal  relu  relu6  round  rsqrt  rsub.Scalar(alpha)  selu  sigmoid
+    sign  silu  sin  softplus(beta,threshold)  sqrt  square  sub.Tensor(alpha,other:int,self:int)  tan  tanh  trunc
+    where.Scalar(condition:bool)  where.ScalarOther(condition:bool)  where.ScalarSelf(condition:bool)
+    where.self(condition:bool)  xor.Tensor(other:bool,self:bool)
 """
 FORMS = {
     overload: frozenset(re.findall(r"[\w:]+", options))

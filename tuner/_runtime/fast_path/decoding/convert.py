@@ -46,7 +46,7 @@ class _Exported(Module):
         output = results.output
         if FEATURES_MASK in names:
             # OpenVINO drops an input that nothing reads, and Whisper does not read this one. The term is zero.
-            output = output + step.tensors[FEATURES_MASK].float().amin().clamp(max=0)
+            output = output + step.tensors[FEATURES_MASK].float().min().clamp(max=0)
         return (output,) if results.added is None else (output, results.added, *grown, *results.across)
 
 
