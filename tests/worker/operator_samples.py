@@ -591,7 +591,7 @@ def _buckets(distances, exact, most):
 
 
 # A piece has no integers but its lookups' indices. The models for `generate` are converted with theirs.
-INTEGERS = each(slopes=lambda ids: call(torch.full, (), 0.7) ** (ids + 1) * ids) | exact(
+INTEGERS = each(slopes=lambda ids: ids.new_ones((), dtype=torch.float32).mul(0.7) ** ids * ids) | exact(
     buckets=lambda counts: torch.stack([_buckets(counts, 8, 128), _buckets(counts, 16, 128), _buckets(counts, 8, 256)]),
     to_integers=lambda x: x.clamp(-1e6, 1e6).long(),
     from_integers=lambda counts: counts.float() + counts.to(dtype=torch.float32, device="cpu"),
