@@ -56,6 +56,8 @@ class Rehearsal(fx.Interpreter):
         self._sandbox, self._modes = Sandbox(read_only=borrowed), _modes()
         forms = list(map(_form, _tensors(copies)))
         self.outputs: Sequence[Any] = self.run(*copies)
+        # What is left would count as another way to write to a weight that was borrowed.
+        self.env, self.args_iter, self._sandbox.seen = {}, iter(()), []
         if list(map(_form, _tensors(copies))) != forms:
             raise Refusal("it gives one of its inputs or weights other memory or another shape")
         self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)

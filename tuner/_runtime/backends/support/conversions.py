@@ -20,7 +20,7 @@ from tuner._runtime.backends.support import cache, converter
 
 Function = Callable[[dict[str, Any], Path], None]
 # Raised whenever a model is converted in another way.
-_VERSION = 5
+_VERSION = 6
 _PACKAGE_ROOT = str(Path(__file__).parents[4])
 _START = f"import sys; sys.path[:] = sys.argv[2:]; import {converter.__name__} as c; c.main(int(sys.argv[1]))"
 # The names of the models that this process has asked for, and of those among them that it had to convert.
