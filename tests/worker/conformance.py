@@ -12,6 +12,8 @@ from torch import fx
 
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.interface import Frozen, Source
+from tuner._runtime.backends.support import cache
+from tuner._runtime.backends.support.conversions import waited_for
 from tuner._runtime.backends.support.layers import use_stock_layers
 from tuner._runtime.backends.support.unfused import keep_unfused
 
@@ -173,7 +175,8 @@ def _prepared(backend, samples, modules, sizes, is_free):
     if not BACKENDS[backend].own_runtime:
         use_stock_layers(piece)
         keep_unfused(piece)
-    return BACKENDS[backend].prepare(Source(piece, tuple(example), shapes, "fp32", False, Frozen("", lambda: True)))
+    state = Frozen(cache.key(piece.state_dict()), lambda: True)
+    return waited_for(lambda: BACKENDS[backend].prepare(Source(piece, tuple(example), shapes, "fp32", False, state)))
 
 
 class _Rounding(fx.Interpreter):

@@ -45,6 +45,7 @@ def obstacles(sample):
     return found - {None}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("sizes", [None, conformance.SIZES[0]], ids=["free", "fixed"])
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("backend", CAPTURING)

@@ -62,7 +62,7 @@ class GenerationLoop(Loop):
         with torch.no_grad():
             with strict_math():
                 gate = GenerationGate(self._tap, self._forward, calls) if spec.passed_with is None else None
-            Events([ModelSettings(options, tolerance)])
+            Events([ModelSettings(options, tolerance)], self._reporter.fail)
             if gate:
                 error, self._same_text = gate.judge(lambda: CONTEXTS[-1].tolerance_in_effect)
             for call in () if gate else calls:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,10 @@ from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
 from tuner._runtime.backends.support.uses import Use, use_of
 
 # Each of these is one operator, which need not be computed twice.
-_COSTLY = (functional.linear, functional.scaled_dot_product_attention, torch.conv1d, torch.conv2d, torch.conv3d)
+_SINGLE = (
+    *(functional.linear, functional.scaled_dot_product_attention, torch.conv1d, torch.conv2d, torch.conv3d),
+    *(functional.batch_norm, functional.layer_norm, functional.relu, functional.gelu, operator.iadd),
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Facts:
 
     @property
     def names(self) -> list[str]:
-        return [operator.overloadpacket.__name__ for operator in self.operators]
+        return [each.overloadpacket.__name__ for each in self.operators]
 
 
 class Rehearsal(fx.Interpreter):
@@ -86,7 +90,7 @@ class Rehearsal(fx.Interpreter):
         is_random, is_in_own_mode = sandbox.draws > draws_before, not modes_before == _modes() == self._modes
         is_repeatable = n.op.startswith("call_") and tensors and not (is_random or is_in_own_mode)
         self.facts[n] = Facts(
-            operators=[operator for operator, _ in seen],
+            operators=[each for each, _ in seen],
             uses=self._uses_of(n, value, written) if is_repeatable else [],
             kind=type(value),
             dtypes=frozenset(tensor.dtype for tensor in tensors),
@@ -102,10 +106,11 @@ class Rehearsal(fx.Interpreter):
     def _uses_of(self, node: fx.Node, value: Any, written: frozenset[StorageWeakRef]) -> list[Use]:
         """It runs the node again, on copies of what it writes to."""
         given = {each: self.env[each] for each in node.all_input_nodes}
-        given.update({each: copy_of(own) for each, own in given.items() if self.facts[each].memory & written})
+        if node.target not in _SINGLE:
+            given.update({each: copy_of(own) for each, own in given.items() if self.facts[each].memory & written})
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
         sizes = {id(own): each.meta["sizes"] for each, own in given.items() if "sizes" in each.meta}
-        listener = _Listener(value if node.target in _COSTLY else None)
+        listener = _Listener(value if node.target in _SINGLE else None)
         with torch.inference_mode(), listener:
             again = getattr(self, node.op)(node.target, args, kwargs)
         if "sizes" in node.meta:

@@ -49,7 +49,7 @@ class _ThreadState(threading.local):
 
 
 THREAD = _ThreadState()
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_tracing = torch.compiler.is_compiling, vars(torch.jit)["is_tracing"]
 _ALL: list[Events] = []
 
 
@@ -153,7 +153,7 @@ class Events:
         return known
 
     def _call(self, model: Any, run: Callable[..., Any], call: Call) -> Any:
-        if api.is_applying or torch.jit.is_tracing() or torch.utils.data.get_worker_info() is not None:
+        if api.is_applying or _is_tracing() or torch.utils.data.get_worker_info() is not None:
             return _inside(run, call)
         outputs, THREAD.is_inside = None, True
         try:

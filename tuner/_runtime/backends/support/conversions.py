@@ -11,13 +11,14 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support import cache, converter
 
+T = TypeVar("T")
 Function = Callable[[dict[str, Any], Path], None]
 # Raised whenever a model is converted in another way.
 _VERSION = 6
@@ -137,7 +138,7 @@ def converted(
     raise _state.conversions[name]
 
 
-def waited_for(find: Callable[[], Path]) -> Path:
+def waited_for(find: Callable[[], T]) -> T:
     while True:
         try:
             return find()

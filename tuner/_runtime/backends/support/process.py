@@ -21,6 +21,8 @@ from tuner._runtime.backends.support.signals import SignalsHeard
 # One thread prepares at a time, since Dynamo's settings are the whole process's.
 PREPARING = threading.RLock()
 _LIBRARIES = ("torch", "intel_extension_for_pytorch", "IPEX")
+# It switches itself off at its first record. With a filter in the way, torch would go on composing records.
+_TRACE_LOG = "torch.__trace"
 
 
 @contextlib.contextmanager
@@ -96,7 +98,8 @@ class _ThisThread:
 @contextlib.contextmanager
 def _silenced(thread: _ThisThread) -> Iterator[None]:
     """Compilers print pages when they fail. The refusal says why in one line."""
-    loggers = [logging.getLogger(name) for name in list(logging.root.manager.loggerDict) if name.startswith(_LIBRARIES)]
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(_LIBRARIES)]
+    loggers = [logging.getLogger(name) for name in names if name != _TRACE_LOG]
     filterers = [*loggers, *(handler for logger in loggers for handler in logger.handlers)]
     ignored: Any = ("ignore", thread, Warning, None, 0)
     filters: Any = warnings.filters
