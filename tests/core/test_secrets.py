@@ -69,6 +69,7 @@ def test_what_only_looks_like_a_secret_stays():
         "mistralai/Mixtral-8x7B-v0.1 AutoModelForSequenceClassification --lr 1e-5 -j4 --size 3x224x224 [1,2] "
         "--device cuda:0 -b 0.0.0.0:{port} main:create_app() -k uvicorn.workers.UvicornWorker -p 8000 "
         "runs/2027-01-02_12-30 runs/8f3a9c1b/x /tmp/tmpa8_d9x/out ../b ~/c . 'My Data/x.csv' données 'data/*.jpg' "
+        "--sort-key length --pad-token eos --split 'train[:10%]' train+validation llama3.2:3b runs/lr=0.1/seed=1 "
         "trainer.max_epochs=3 --url https://example.org/v1/predict?n=2 s3://bucket/data/train.parquet "
         "--batch-size={batch_size} OMP_NUM_THREADS=2 sh -c 'x --token $TOKEN --hf-token $(cat file) > out.txt'"
     )
@@ -80,12 +81,15 @@ def test_what_only_looks_like_a_secret_stays():
     ("line", "masked"),
     [
         (
-            "--smtp-pass lovely --pwd=lovely --sort-key length --pin 1234",
-            "--smtp-pass *** --pwd=*** --sort-key *** --pin ***",
+            "--smtp-pass lovely --pwd=lovely --sign-key length --pin 1234",
+            "--smtp-pass *** --pwd=*** --sign-key *** --pin ***",
         ),
-        ("--auth ada:lovely -u ada:lovely --login ada lovely", "--auth *** -u *** --login *** ***"),
+        ("--auth ada:lovely -u ada:lovely --login adam lovely", "--auth *** -u *** --login *** ***"),
         ("-p lovely -plovely9 db.pwd lovely smtp=ada:lovely@mail.org", "-p *** -p*** db.pwd *** smtp=***"),
-        ("--api-key-prod lovely --token-hub lovely --phrase 'a b'", "--api-key-prod *** --token-hub *** --phrase ***"),
+        (
+            "--api-key-prod lovely --token-hub lovely --phrase 'a b c'",
+            "--api-key-prod *** --token-hub *** --phrase ***",
+        ),
         ("-x hf_Qw3Er5Ty7Ui9Op1As eyJhbGci.eyJzdWIi.c2ln ABCD-1234-EFGH-5678", "-x *** *** ***"),
         (
             "--notify https://chat.invalid/hooks/T0/B0/q8Wm2Vb7RwP https://api.invalid/?code=q8Wm2Vb7",
@@ -100,6 +104,25 @@ def test_what_only_looks_like_a_secret_stays():
 def test_what_is_not_plainly_harmless_is_masked(line, masked):
     command = masked_command(["run", *shlex.split(line)])
     assert list(command[1:]) == shlex.split(masked) and masked_command(command) == command
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--password=Sum,mer=2024"],
+        ["--user", "admin:Happy2024", "-u", "admin:2024", "--creds=scott/mer2024", "--pswd", "Summer2024"],
+        ["--env", "DB_PASS", "Summer2024", "--header", "X-Api-Key", "Summer2024", "--passwords", "a", "Summer2024"],
+        ['[{"name": "DB_PASSWORD", "value": "Summer2024"}]', "--x", "Xk29fjQ81mzP2024.abc", "2024-9f3a-77c1-0bde"],
+        ["bash", "-lc", "run --password \\\n Summer2024 --pwd Sum\\;mer2024 --pwd 'Sum'mer2024"],
+        ["python", "-c", "password = 'Summer2024'; os.environ['DB_PASSWORD'] = 'Summer2024'"],
+        ["--x", "Aba" * 200 + "2024!", "a=" * 2000 + "2024"],
+    ],
+    ids=range(7),
+)
+def test_no_part_of_an_awkward_secret_is_left(words):
+    command = masked_command(["run", *words])
+    assert "2024" not in " ".join(command) and masked_command(command) == command
 
 
 @pytest.mark.quick

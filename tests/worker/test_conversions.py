@@ -1,6 +1,9 @@
 """Converting a model, beside a program that has other things to do."""
 
+import copy
+import gc
 import os
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from tests.worker.support import fast, mlp
 from tuner._runtime.backends.interface import gist
 from tuner._runtime.backends.support import conversions
 from tuner._runtime.base.linux import descendants
+from tuner._runtime.fast_path import guard
 from tuner._worker import first_start
 
 
@@ -49,19 +53,20 @@ def test_a_program_that_is_killed_leaves_neither_the_converter_nor_its_draft():
 
 
 @torch.no_grad()
-def test_weights_that_are_written_during_a_conversion_never_reach_its_entry(monkeypatch):
-    def written_meanwhile(*args, **options):
-        monkeypatch.setattr(conversions, "in_converter", convert)
-        model[0].weight.data += 1
-        convert(*args, **options)
-
-    model, x, convert = mlp().eval(), torch.randn(8, 16), conversions.in_converter
-    before, want = {name: each.clone() for name, each in model.state_dict().items()}, model(x)
-    monkeypatch.setattr(conversions, "in_converter", written_meanwhile)
-    context = fast(model, x, backend="openvino")
-    model.load_state_dict(before)
-    torch.testing.assert_close(model(x), want)
-    assert context.refusals == [] and context.uses
+def test_weights_that_are_swapped_during_a_conversion_never_reach_its_entry_and_the_model_is_not_kept(monkeypatch):
+    monkeypatch.setattr(guard, "has_clients", lambda: True)
+    model, x = mlp().eval(), torch.randn(8, 16)
+    plain, context = copy.deepcopy(model), fast(model, backend="openvino")
+    model(x)
+    model[0].weight.data += 1
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert weight() is None and not context.uses
+    conversions.Converting().wait()
+    want, again = plain(x), fast(plain, backend="openvino")
+    torch.testing.assert_close(plain(x), want)
+    assert again.uses and again.refusals == []
 
 
 MEMORY = """

@@ -76,6 +76,11 @@ ENDS = {
         nn.functional.avg_pool1d((states - 50).relu().mT, 3, 1, 1).mT * mask[..., None]
     ).sum(1),
     "a width that counts only when it is great": lambda states, mask: states[:, 0] * (1 + mask.shape[1] // 500),
+    "a rare value in an earlier row": lambda states, mask: states[:, 0] + (states[:, 0, :1] > 50).cumsum(0),
+    "a sum over the earlier rows": lambda states, mask: states[:, 0].cumsum(0),
+    "a rare value among flattened tokens": lambda states, mask: (
+        states[:, 0] + (states.flatten(0, 1) - 50).relu().view(states.shape).mean(1)
+    ),
     "a rare effect of the other rows": lambda states, mask: states[:, 0] * (1 + (mask.sum() > 2000)),
 }
 
@@ -89,6 +94,28 @@ def test_a_model_whose_answers_depend_on_the_padding_or_the_other_rows_keeps_the
     for inputs in (batch([20, 20, 20]), few, batch(LENGTHS), batch(LENGTHS * 9)):
         torch.testing.assert_close(model(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
     assert context.uses and not context.wrong_answer and "the padding is still computed" in capsys.readouterr().err
+
+
+RARE_TOKENS = {
+    "its share of the width": lambda pooled, states, mask, ids: pooled + (ids == 77).float().mean(1, keepdim=True),
+    "it lifts the mask": lambda pooled, states, mask, ids: (
+        states * (mask.bool() | (ids == 77).any(1, keepdim=True))[..., None]
+    ).sum(1),
+    "it is in the next row": lambda pooled, states, mask, ids: pooled + (ids[:, 1:2] == 77).roll(1, 0),
+}
+
+
+@pytest.mark.parametrize("end", RARE_TOKENS)
+@torch.no_grad()
+def test_a_dependence_that_only_a_rare_token_wakes_is_seen_without_that_token(end):
+    class WithTokens(Pooled):
+        def forward(self, input_ids, attention_mask):
+            states = self.layer(self.words(input_ids))
+            return RARE_TOKENS[end]((states * attention_mask[..., None]).sum(1), states, attention_mask, input_ids)
+
+    context = fast(model := WithTokens().eval(), skip_padding=True)
+    model(**batch(LENGTHS))
+    assert context.has_kept_padding and not context.skipped_padding
 
 
 MASKED_ENDS = {

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
-from tuner._core.harmless import is_harmless, is_readable, means_a_password, suggests_a_secret
+from tuner._core.harmless import is_harmless, is_readable, means_a_password, names_the_next, suggests_a_secret
 from tuner._core.named_secrets import MASK, Secret, is_sure, masked_word, named_secrets
 
 # Shorter text turns up in any log by chance.
@@ -19,11 +19,13 @@ _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][A-Za-z_-]*|-[A-Za-z]{1,2}\d{1
 # What stands before a value within one word, as in --rate=1, rate=1 and -r1.
 _NAMED = re.compile(r"[-+~]{0,2}([A-Za-z_][\w.-]*)=(?!=|$)|-([A-Za-z])(?=.)")
 _INTERPRETER = re.compile(r"(ba|da|z|k|a)?sh|python[\d.]*")
-_ATOM = re.compile(
-    r"""(["'])(?P<quoted>(?:\\.|(?!\1)[^\\])*)\1|[^\s"';&|<>()`,]+(?:&\w+=[^\s"';&|<>()`,]*)*""", re.DOTALL
-)
+_QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
+# A word as a shell takes it, and the parts of one between its quotes.
+_SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|\\[^\n]|&(?=\w+=)|[^\s"'\\;&|<>()`,])+""", re.DOTALL)
+_PART = re.compile(rf"""{_QUOTED}|[^"']+""", re.DOTALL)
 # These take a user's name and then the password.
 _TAKES_TWO = re.compile("(?i:auth|login|creds|credentials)$")
+_TAKES_MANY = re.compile("(?i:passwords|secrets)$")
 
 
 def secrets_by_word(command: Sequence[str]) -> list[list[Secret]]:
@@ -100,7 +102,11 @@ def secrets_in_environment(variables: Mapping[str, str]) -> set[str]:
 def without_secrets(text: str, secrets: Collection[str]) -> str:
     """For what a program has printed, which may repeat them anywhere."""
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK) if len(secret) >= _SHORTEST_IN_A_LOG else text
+        if secret.isalpha() and _SHORTEST_IN_A_LOG <= len(secret) < _SHORTEST_VARIABLE:
+            # A short word is also part of other words.
+            text = re.sub(rf"(?<![^\W\d_]){secret}(?![^\W\d_])", MASK, text)
+        elif len(secret) >= _SHORTEST_IN_A_LOG:
+            text = text.replace(secret, MASK)
     return text
 
 
@@ -129,21 +135,18 @@ def _unproven(command: Sequence[str]) -> Iterator[list[Secret]]:
 
 def _names_of(words: Sequence[str]) -> Iterator[str]:
     """For each word, the name that the words before it give it."""
-    name, is_first = "", False
+    name, left = "", 0
     for word in words:
         yield name
-        is_setting = re.fullmatch(r"[\w.-]+=", word) or (not name and _is_dotted_setting(word))
-        if _OPTION.fullmatch(word) or is_setting:
-            name, is_first = word.strip("-="), True
-        elif is_first and _TAKES_TWO.search(name):
-            is_first = False
-        else:
+        if (
+            _OPTION.fullmatch(word)
+            or re.fullmatch(r"[\w.-]+=", word)
+            or (not suggests_a_secret(name) and names_the_next(word))
+        ):
+            name = word.strip("-=")
+            left = 2 if _TAKES_TWO.search(name) else len(words) if _TAKES_MANY.search(name) else 1
+        elif (left := left - 1) <= 0 or word.startswith("--"):
             name = ""
-
-
-def _is_dotted_setting(word: str) -> bool:
-    """Some programs take a setting as two words, such as db.pwd and its value."""
-    return bool(re.fullmatch(r"\w+(\.\w+)+", word)) and suggests_a_secret(word.rpartition(".")[2])
 
 
 def _in_word(text: str, start: int, end: int, name: str, named: Sequence[Secret]) -> Iterator[Secret]:
@@ -151,7 +154,12 @@ def _in_word(text: str, start: int, end: int, name: str, named: Sequence[Secret]
     if word == "--" or (_OPTION.fullmatch(word) and is_readable(word)):
         return
     # Several assignments in one word may be harmless once the secrets among them are masked.
-    if any(start < each.start < end for each in named) and is_harmless(name, _shown(text, start, end, named)):
+    is_list = not re.match(r"[-+]|\w+\.[\w.]+=", word) or "://" in word
+    if (
+        is_list
+        and any(start < each.start < end for each in named)
+        and is_harmless(name, _shown(text, start, end, named))
+    ):
         return
     if (before := _NAMED.match(word)) and is_readable(before[1] or before[2]) and not _is_value_of(name, word):
         name, start = before[1] or before[2], start + before.end()
@@ -173,11 +181,22 @@ def _is_value_of(name: str, word: str) -> bool:
 
 
 def _in_script(text: str, start: int, end: int, named: Sequence[Secret]) -> Iterator[Secret]:
-    atoms = list(_ATOM.finditer(text, start, end))
-    for atom, name in zip(atoms, _names_of([each[0] for each in atoms])):
-        if atom["quoted"] is None:
-            yield from _in_word(text, atom.start(), atom.start() + len(atom[0].rstrip(":")), name, named)
-        elif suggests_a_secret(name) or not re.search(r"\s", atom["quoted"]):
-            yield from _in_word(text, *atom.span("quoted"), name, named)
-        else:
-            yield from _in_script(text, *atom.span("quoted"), named)
+    # Signs, such as the one in `password = ...`, pass a name on.
+    words = [word for word in _SHELL_WORD.finditer(text, start, end) if not re.fullmatch(r"[=:\[\]{}]+", word[0])]
+    bare = [re.sub(r""".*\[(?=["'])|["'\]]|:$""", "", word[0]) for word in words]
+    for word, name in zip(words, _names_of(bare)):
+        parts = list(_PART.finditer(text, *word.span()))
+        if len(parts) > 1 and suggests_a_secret(name):
+            yield Secret(*word.span(), name)
+            continue
+        for part, own in zip(parts, _names_of([each[0] for each in parts])):
+            is_quoted, own = part[0][0] in "\"'", own or name
+            span = (
+                (part.start() + 1, part.end() - 1)
+                if is_quoted
+                else (part.start(), part.start() + len(part[0].rstrip(":[")))
+            )
+            if is_quoted and re.search(r"\s", part[0]) and not suggests_a_secret(own):
+                yield from _in_script(text, *span, named)
+            else:
+                yield from _in_word(text, *span, own, named)

@@ -12,7 +12,7 @@ from torch import fx
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.process import on_one_thread
-from tuner._runtime.fast_path.token_flow import mentions, require_rows_to_themselves
+from tuner._runtime.fast_path.token_flow import KEPT_ROWS, ROWS, mentions, require_rows_to_themselves
 
 # A further group costs about as much as this many tokens for each thread, since it reads the weights once more.
 _TOKENS_A_GROUP = 12
@@ -77,7 +77,7 @@ class Padding:
             return []
         if fillers not in self._followed:
             with setting_up():
-                self._follow(inputs, order[:3], fillers)
+                self._follow(inputs, order, fillers)
             self._followed.add(fillers)
         return groups
 
@@ -110,15 +110,15 @@ class Padding:
         return self.cut(inputs, Group(sorted(rows), mask.shape[1]))
 
     def _follow(self, inputs: Sequence[Any], rows: list[int], fillers: Sequence[Sequence[Any]]) -> None:
-        """On the first tokens of these rows, and on padding that holds what this call's does."""
+        """On the first tokens of the first of these rows, and on padding that holds what this call's does."""
         width = inputs[self._mask].shape[1]
         real = max(_LEAST_SIZE, min(_FOLLOWED_TOKENS, width - 1))
         longer = min(width, real + _FOLLOWED_PADDING) if all(fillers) else real
-        padded = self.cut(inputs, Group((rows * 2)[:3], longer))
+        padded = self.cut(inputs, Group((rows * ROWS)[:ROWS], longer))
         padded[self._mask][:, :real] = 1
         for index, values in zip(self._tokens, fillers):
             padded[index][:, real:] = values[0] if values else 0
-        bare = self.cut(padded, Group([0, 1], real))
+        bare = self.cut(padded, Group(KEPT_ROWS, real))
         require_rows_to_themselves(self._module, padded, bare, self._mask, self._rows, self._length)
 
     def _require_rows_apart(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,10 +57,10 @@ class Program:
         for index, piece in enumerate(pieces):
             own = kept and Kept(kept.path / f"piece-{index}", kept.aim if piece is pieces[-1] else None)
             try:
-                piece.prepare(partition, values, state, live=live, kept=own)
-            # All the pieces are asked for, and their conversions end in this order.
+                piece.prepare(partition, values, replace(state, key=f"{state.key}-{index}"), live=live, kept=own)
+            # All the pieces are asked for. The last one's exception stands for the earlier ones too.
             except Converting as converting:
-                conversion = converting
+                conversion = converting.with_traceback(None)
         if conversion:
             raise conversion
 

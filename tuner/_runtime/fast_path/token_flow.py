@@ -1,8 +1,9 @@
 """Follows the tokens through a graph, to show that neither the padding nor another row can reach a row's answers.
 
-The graph runs on a few short rows with padding, and on fewer without it. Every value must then agree at the real
+The graph runs on a few short rows with padding, and on two of them without it. Every value must then agree at the real
 positions. Weights and activations could hide a dependence that only some texts wake, so each value that follows from
-the weights is replaced by random numbers before it is used. Only what the mask has silenced stays as it is.
+the weights is replaced by random numbers before it is used. Only what the mask has silenced stays as it is. Likewise,
+each comparison of tokens or of such values is made to come out both ways.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from torch import Tensor, fx
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import memory_id, tensors_in
 
+# Of this many rows, those are kept that have another before them and after them.
+ROWS, KEPT_ROWS = 4, [1, 2]
 # Sums in another order differ by less than this share of a value's largest number.
 _ROUNDING = 1e-4
 # A softmax gives such a score no weight.
@@ -32,12 +35,15 @@ def mentions(sizes: Sequence[Any], symbols: Collection[Any]) -> bool:
 def require_rows_to_themselves(
     module: fx.GraphModule, padded: Sequence[Any], bare: Sequence[Any], mask: int, rows: set[Any], length: set[Any]
 ) -> None:
-    """`bare` is the first rows of `padded` without their padding. `rows` and `length` are those sizes' symbols."""
-    flow = _Flow(module, padded, bare, mask, rows, length)
+    """`bare` is the rows `KEPT_ROWS` of `padded` without padding. `rows` and `length` are those sizes' symbols."""
     try:
-        for node in module.graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                flow.run(node)
+        for is_inverted in (False, True):
+            flow = _Flow(module, padded, bare, mask, rows, length, is_inverted)
+            for node in module.graph.nodes:
+                if node.op not in ("placeholder", "output"):
+                    flow.run(node)
+            if not flow.has_compared:
+                break
     except (RuntimeError, IndexError) as error:
         raise Refusal("it works only on whole batches") from error
 
@@ -51,6 +57,7 @@ class _Flow:
         mask: int,
         rows: set[Any],
         length: set[Any],
+        is_inverted: bool,
     ) -> None:
         inputs = list(module.graph.find_nodes(op="placeholder"))
         self._padded, self._bare = fx.Interpreter(module), fx.Interpreter(module)
@@ -58,6 +65,10 @@ class _Flow:
         self._rows, self._length, self._generator = rows, length, torch.Generator().manual_seed(0)
         # The nodes that follow from weights or other fractions. All else follows from the tokens and the mask alone.
         self._data = {node for node in inputs if node.meta.get("holds_fractions") and node is not inputs[mask]}
+        given = {node for node in inputs if mentions(node.meta.get("sizes", ()), rows)}
+        # Those that follow from any of a row's inputs; and from one that is not its mask.
+        self._of_rows, self._of_tokens = given, given - {inputs[mask]}
+        self._is_inverted, self.has_compared = is_inverted, False
         # The numbers that follow from the width of the batch.
         self._widths = {node for node in inputs if mentions([node.meta.get("size")], length)}
         # The memory of the values that the mask has silenced.
@@ -69,8 +80,10 @@ class _Flow:
         if not tensors_in(padded):
             if mentions([node.meta.get("size")], self._length) or not self._widths.isdisjoint(given):
                 self._widths.add(node)
-        elif not self._data.isdisjoint(given):
-            self._data.add(node)
+        else:
+            for kind in (self._data, self._of_rows, self._of_tokens):
+                if not kind.isdisjoint(given):
+                    kind.add(node)
         if isinstance(padded, Tensor) and "sizes" in node.meta:
             padded, bare = self._checked(node, padded, bare)
         elif self._is_masked(node):
@@ -82,19 +95,32 @@ class _Flow:
         sizes, free = node.meta["sizes"], self._rows | self._length
         is_data, has_length = node in self._data, mentions(sizes, self._length)
         name = str(getattr(node.target, "__name__", node.target))
-        if is_data and _ARITHMETIC.fullmatch(name) and not self._widths.isdisjoint(node.all_input_nodes):
+        if (
+            (is_data or node in self._of_tokens)
+            and _ARITHMETIC.fullmatch(name)
+            and not self._widths.isdisjoint(node.all_input_nodes)
+        ):
             raise Refusal("it computes with the width of the batch")
         if is_data and has_length and not padded.is_floating_point() and not name.startswith("new_"):
             raise Refusal("it picks among tokens by their values, which the padding could win")
         # Where rows and tokens are flattened into one dimension, the real positions are known again afterwards.
-        if any(size not in free and mentions([size], free) for size in sizes):
+        if self._is_flattened(node):
             if self._is_masked(node):
                 self._silenced[memory_id(padded)] = padded
             return padded, bare
-        real = tuple(map(slice, bare.shape))
+        # Such as the numbers of the rows, which differ rightly. What is made of them is compared.
+        if mentions(sizes, self._rows) and not (is_data or node in self._of_rows):
+            return padded, bare
+        first = KEPT_ROWS[0]
+        real = tuple(slice(first, first + n) if size in self._rows else slice(n) for size, n in zip(sizes, bare.shape))
         if not _agree(padded[real], bare):
             raise Refusal(_DEPENDS)
-        if not (is_data and padded.is_floating_point() and mentions(sizes, free)) or self._is_view(node, padded):
+        if not mentions(sizes, free) or self._is_view(node, padded):
+            return padded, bare
+        if padded.dtype is torch.bool and (is_data or node in self._of_tokens):
+            flags = self._both_ways(sizes, padded, bare)
+            return flags, flags[real].clone()
+        if not (is_data and padded.is_floating_point()):
             return padded, bare
         # Either sign may win a maximum over tokens. Elsewhere a root may be taken.
         fresh = torch.rand(padded.shape, generator=self._generator) + 0.25
@@ -106,6 +132,23 @@ class _Flow:
             fresh[beyond] = padded[beyond]
             self._silenced.update({memory_id(each): each for each in (padded, fresh)})
         return fresh, torch.empty_like(bare).copy_(fresh[real])
+
+    def _both_ways(self, sizes: Sequence[Any], padded: Tensor, bare: Tensor) -> Tensor:
+        """Neighbouring tokens differ, and so do the two rows that are kept. The padding keeps its flags."""
+        self.has_compared = True
+        count = torch.full(padded.shape, int(self._is_inverted))
+        is_real = torch.ones(padded.shape, dtype=torch.bool)
+        for dim, size in enumerate(sizes):
+            places = torch.arange(padded.shape[dim]).view(-1, *[1] * (len(sizes) - dim - 1))
+            if size in self._length:
+                count, is_real = count + places, is_real & (places < bare.shape[dim])
+            elif size in self._rows:
+                count = count + (places > KEPT_ROWS[0])
+        return torch.where(is_real, count % 2 == 0, padded)
+
+    def _is_flattened(self, node: fx.Node) -> bool:
+        free = self._rows | self._length
+        return any(size not in free and mentions([size], free) for size in node.meta.get("sizes", ()))
 
     def _silent_dimensions(self, node: fx.Node, padded: Tensor, bare: Tensor) -> list[int]:
         """Those along which the mask has made the padding zero, or a score that a softmax ignores."""
@@ -123,7 +166,8 @@ class _Flow:
         )
 
     def _is_view(self, node: fx.Node, value: Tensor) -> bool:
-        given = [self._padded.env[each] for each in node.all_input_nodes]
+        """Of a value that has been replaced already."""
+        given = [self._padded.env[each] for each in node.all_input_nodes if not self._is_flattened(each)]
         return any(isinstance(x, Tensor) and x is not value and memory_id(x) == memory_id(value) for x in given)
 
 

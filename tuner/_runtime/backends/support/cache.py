@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable
+from typing import IO, Any, Callable
 
 import torch
 from torch.utils import _pytree as pytree
@@ -35,6 +35,7 @@ _MOST_BYTES = 8 << 30
 _LAYOUT = 4
 # An entry that was found this recently may still be being loaded.
 _IN_USE_SECONDS = 600
+_RETRY_SECONDS = 0.05
 
 
 def key(*parts: Any) -> str:
@@ -70,11 +71,11 @@ def find(name: str) -> Path | None:
     return None
 
 
-def store(name: str, fill: Callable[[Path], None]) -> Path:
+def store(name: str, fill: Callable[[Path], None], before_waiting: Callable[[], None] = lambda: None) -> Path:
     """`fill` is given an empty folder, unless another process has made the entry in the meantime."""
     root = folder(os.path.basename(converted_folder())) or _own_folder(os.getpid())
     entry = root / name
-    with _locked(entry) as is_alone:
+    with _locked(entry, before_waiting) as is_alone:
         if is_whole(entry):
             return entry
         for left_by_a_crash in root.glob(f"{name}.draft*") if is_alone else ():
@@ -103,18 +104,30 @@ def _own_folder(process: int) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(entry: Path) -> Iterator[bool]:
+def _locked(entry: Path, before_waiting: Callable[[], None]) -> Iterator[bool]:
     """It gives whether the lock is really held. A fork does not inherit this kind."""
     is_held = True
     with entry.with_suffix(".lock").open("a") as lock:
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            before_waiting()
+            _wait_for(lock)
         # Lustre and some NFS mounts have no locks. Several processes may then each build the entry.
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             is_held = False
         yield is_held
+
+
+def _wait_for(lock: IO[str]) -> None:
+    """Not in the kernel, which sees a deadlock where each of two processes has a thread that waits for the other."""
+    while True:
+        with contextlib.suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(_RETRY_SECONDS)
 
 
 def make_room(root: Path) -> None:

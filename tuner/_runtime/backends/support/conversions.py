@@ -32,49 +32,78 @@ MADE: set[str] = set()
 class Converting(Exception):
     """A model is being converted. Ask for it again once that is done."""
 
-    def __init__(self, name: str, fill: Callable[[Path], None]) -> None:
-        super().__init__(name)
-        self.folder: Path | None = None
-        self.problem: Exception | None = None
-        self._is_awaited, self._done = True, threading.Event()
-        earlier = next(reversed(_state.conversions.values()), None)
-        threading.Thread(target=self._run, args=(name, fill, earlier), name="tune", daemon=True).start()
+    def __init__(self) -> None:
+        self._pending = list(_state.conversions.values())
 
     def is_done(self) -> bool:
-        return self._done.is_set()
+        return all(each.done.is_set() for each in self._pending)
 
     def wait(self) -> None:
-        """For this one, and so for all that began before it."""
-        self._done.wait()
+        for each in self._pending:
+            each.done.wait()
 
     def go_on_alone(self) -> None:
         """No call may come to end the converter afterwards."""
-        self._is_awaited = False
+        for each in self._pending:
+            each.is_awaited = False
 
-    def _run(self, name: str, fill: Callable[[Path], None], earlier: Converting | None) -> None:
+
+class _Conversion:
+    """It has taken its copy of the job once it is made, so the program may then write to its weights."""
+
+    def __init__(self, name: str, function: Function, job: dict[str, Any], is_current: Callable[[], bool]) -> None:
+        self.folder: Path | None = None
+        self.problem: Exception | None = None
+        self.done, self.is_awaited = threading.Event(), True
+        self._name, self._copied = name, threading.Event()
+        self._order: Any = function, job, is_current
+        _state.conversions[name] = self
+        threading.Thread(target=self._run, name="tune", daemon=True).start()
+        self._copied.wait()
+
+    def _run(self) -> None:
         try:
-            if earlier:
-                earlier.wait()
-            self.folder = cache.store(name, fill)
+            self.folder = cache.store(self._name, self._fill, before_waiting=self._let_go)
         except _Outdated:
             pass
         except Exception as error:
             self.problem = error.with_traceback(None)
         finally:
-            self._done.set()
-            if not self._is_awaited:
+            self._let_go()
+            self.done.set()
+            if not self.is_awaited:
                 end_converter()
+
+    def _fill(self, draft: Path) -> None:
+        self._copy_into(draft)
+        self._let_go()
+        MADE.add(self._name)
+        _ask(draft)
+
+    def _copy_into(self, draft: Path) -> None:
+        if self._order is None:
+            raise _Outdated
+        function, job, is_current = self._order
+        _converter().owns(draft)
+        torch.save((function, job), draft / converter.JOB)
+        if not is_current():
+            raise _Outdated
+
+    def _let_go(self) -> None:
+        self._order = None
+        self._copied.set()
 
 
 class _Outdated(Exception):
-    """The weights were written to while they were being converted."""
+    """The weights may no longer be those that the conversion is named after."""
 
 
 class _Converter:
     def __init__(self) -> None:
         # Without tune's variables it gets no hook.
         env = {name: text for name, text in os.environ.items() if not name.startswith("TUNE_")}
-        theirs, self._lifeline = os.pipe()
+        theirs, ours = os.pipe()
+        self._lifeline = os.fdopen(ours, "wb", 0)
         command = [sys.executable, "-c", _START, str(theirs), _PACKAGE_ROOT, *map(os.path.abspath, sys.path)]
         pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
         self._process = subprocess.Popen(
@@ -83,7 +112,7 @@ class _Converter:
         os.close(theirs)
 
     def owns(self, draft: Path) -> None:
-        os.write(self._lifeline, _line(draft))
+        self._lifeline.write(_line(draft))
 
     def ask(self, folder: Path) -> bytes:
         """Its answer, which is empty if it has died."""
@@ -93,19 +122,21 @@ class _Converter:
         return self._process.stdout.readline()
 
     def let_go(self) -> None:
-        os.close(self._lifeline)
+        self._lifeline.close()
 
     def end(self) -> None:
-        with self._process:
-            self.let_go()
+        """In words, since a fork may have kept the lifeline open."""
+        with self._process, self._lifeline, contextlib.suppress(BrokenPipeError):
+            self._lifeline.write(b"null\n")
 
 
 class _State:
     def __init__(self) -> None:
-        self.conversions: dict[str, Converting] = {}
+        self.conversions: dict[str, _Conversion] = {}
         # It is started for the first model that is not in the cache, and kept for the others of the same call.
         self.converter: _Converter | None = None
-        self.lock = threading.RLock()
+        # One is held to start or end the converter, and the other while it works on a job.
+        self.changing, self.asking = threading.Lock(), threading.Lock()
 
 
 _state = _State()
@@ -118,24 +149,16 @@ def converted(
     """The folder that the function makes of the job. `parts` are all that this depends on. Raises `Converting`."""
     name = cache.key(_VERSION, parts)
     if conversion := _state.conversions.get(name):
-        if not conversion.is_done():
-            raise conversion
+        if not conversion.done.is_set():
+            raise Converting
         del _state.conversions[name]
         if conversion.problem:
             raise conversion.problem
     if folder := (conversion and conversion.folder) or cache.find(name):
         USED.add(name)
         return folder
-    contents = job()
-
-    def fill(draft: Path) -> None:
-        MADE.add(name)
-        in_converter(function, contents, draft, is_draft=True)
-        if not is_current():
-            raise _Outdated
-
-    _state.conversions[name] = Converting(name, fill)
-    raise _state.conversions[name]
+    _Conversion(name, function, job(), is_current)
+    raise Converting
 
 
 def waited_for(find: Callable[[], T]) -> T:
@@ -146,21 +169,28 @@ def waited_for(find: Callable[[], T]) -> T:
             conversion.wait()
 
 
-def in_converter(function: Function, job: dict[str, Any], folder: Path, *, is_draft: bool = False) -> None:
-    """Has the converter call the function with a copy of the job. Raises `Refusal`."""
-    with _state.lock:
+def in_converter(function: Function, job: dict[str, Any], folder: Path) -> None:
+    """Has the converter call the function with a copy of the job, and waits. Raises `Refusal`."""
+    _converter()
+    torch.save((function, job), folder / converter.JOB)
+    _ask(folder)
+
+
+def _converter() -> _Converter:
+    with _state.changing:
         own = _state.converter = _state.converter or _Converter()
-        reply = b""
+    return own
+
+
+def _ask(folder: Path) -> None:
+    reply = b""
+    with _state.asking:
         try:
-            if is_draft:
-                own.owns(folder)
-            torch.save((function, job), folder / converter.JOB)
-            reply = own.ask(folder)
+            reply = _converter().ask(folder)
         finally:
             # A late answer would be taken for that to the next job.
             if not reply:
-                _state.converter = None
-                own.end()
+                _end()
     if problem := json.loads(reply) if reply else "the converter ended without an answer":
         raise Refusal(f"the backend cannot convert it: {problem}")
     (folder / converter.JOB).unlink()
@@ -168,13 +198,18 @@ def in_converter(function: Function, job: dict[str, Any], folder: Path, *, is_dr
 
 def end_converter() -> None:
     """Unless it has work."""
-    if _state.converter and _state.lock.acquire(blocking=False):
+    if _state.converter and _state.asking.acquire(blocking=False):
         try:
-            if _state.converter and all(each.is_done() for each in list(_state.conversions.values())):
-                own, _state.converter = _state.converter, None
-                own.end()
+            _end(if_idle=True)
         finally:
-            _state.lock.release()
+            _state.asking.release()
+
+
+def _end(*, if_idle: bool = False) -> None:
+    with _state.changing:
+        if _state.converter and (not if_idle or Converting().is_done()):
+            own, _state.converter = _state.converter, None
+            own.end()
 
 
 def has_clients() -> bool:

@@ -7,6 +7,7 @@ so that neither outlives a program that is killed.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ JOB = "job.pt"
 
 
 def main(lifeline: int) -> None:
-    """The program writes the paths of its drafts to `lifeline`, and holds that open."""
+    """The program writes the paths of its drafts to `lifeline`, and holds that open until it writes null."""
     # Exporters leave reports of their failures in the working folder.
     os.chdir(scratch := tempfile.mkdtemp())
     if not (converter := os.fork()):
@@ -33,7 +34,7 @@ def main(lifeline: int) -> None:
     os.close(0)
     os.close(1)
     with os.fdopen(lifeline) as lines:
-        drafts = list(map(json.loads, lines))
+        drafts = list(itertools.takewhile(bool, map(json.loads, lines)))
     os.kill(converter, signal.SIGKILL)
     os.waitpid(converter, 0)
     for folder in (scratch, *drafts):
