@@ -16,7 +16,8 @@ def make_run(refused):
     pip = f'case "$*" in *{refused}*) exit 1;; esac; echo "$*" >> installed'
     for name, script in (("python", ""), ("pip", pip), ("tune", "echo studied")):
         os.chmod(write(f".venv/bin/{name}", f"#!/bin/sh\n{script}\n"), 0o755)
-    return subprocess.run(["make", "-s", "-f", REPOSITORY / "Makefile", "run"], capture_output=True, text=True)
+    command = ["make", "-s", "-f", REPOSITORY / "Makefile", "run"]
+    return subprocess.run(command, env=os.environ | {"MAKEFLAGS": ""}, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("has_wheel", [True, False])

@@ -85,6 +85,10 @@ def test_what_only_looks_like_a_secret_stays():
             "--smtp-pass *** --pwd=*** --sign-key *** --pin ***",
         ),
         ("--auth ada:lovely -u ada:lovely --login adam lovely", "--auth *** -u *** --login *** ***"),
+        (
+            "--epochs ${EPOCHS:-10} --db ${DB_PASS:-lovely} --pw ${X:-lovely}",
+            "--epochs ${EPOCHS:-10} --db *** --pw ***",
+        ),
         ("-p lovely -plovely9 db.pwd lovely smtp=ada:lovely@mail.org", "-p *** -p*** db.pwd *** smtp=***"),
         (
             "--api-key-prod lovely --token-hub lovely --phrase 'a b c'",

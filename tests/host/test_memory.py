@@ -87,6 +87,15 @@ def test_a_burst_between_two_looks_is_added_to_what_is_shared_without_another_wa
     assert 290 < use.peak / MB < 340 and use.held / MB < 140 and use.seconds_walked == walked
 
 
+@pytest.mark.parametrize("is_known", [True, False])
+def test_forks_that_free_their_parents_data_have_not_used_it_again(family, is_known):
+    use = MemoryUse(1)
+    if is_known:
+        use.look(family("pass"))
+    use.look(family("bytes([1]) * (1 << 20); data = None"))
+    assert 100 < use.peak / MB < 150
+
+
 def test_without_a_rollup_the_mappings_are_added_up(family):
     pids = family("pass")
     names = [f"{pid}/{name}" for pid in pids for name in ("status", "stat", "smaps")]

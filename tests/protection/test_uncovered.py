@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import REPOSITORY, knob_study, tune, write
+from tests.helpers import REPOSITORY, knob_study, lines_of, tune, write
 from tests.protection.systems import VIEW, launched, needs_namespaces, python, without_rights
 
 pytestmark = needs_namespaces
@@ -64,8 +64,8 @@ RECORDS_OVERLAYS = """
 import os, sys
 from tuner._protection import mounts, view, watcher
 from tuner._protection.messages import Privacy
-overlay = mounts.overlay
-mounts.overlay = lambda *layers, **options: (print(*layers[:3]), overlay(*layers, **options))
+overlay, record = mounts.overlay, open("overlays", "w", buffering=1)
+mounts.overlay = lambda *layers, **options: (print(*layers[:3], sep=":", file=record), overlay(*layers, **options))
 os.mkdir("cluster/tmp")
 written, kept = [os.path.abspath("cluster/below")], os.path.abspath("cluster/tmp/kept")
 shown = view.View(Privacy(written, [], kept, "nothing", True, False, 1), watcher.Watcher(print), False)
@@ -76,8 +76,8 @@ shown.close()
 
 def test_no_layer_of_any_overlay_lies_on_an_unlisted_type(tmp_path):
     """Neither by way of TMPDIR, nor under the type of a mount that it hides."""
-    printed = launched(without_rights(HIDING), python(RECORDS_OVERLAYS), in_place=True, allow_network=True)
-    layers = [line.split() for line in printed.splitlines()]
+    assert not launched(without_rights(HIDING), python(RECORDS_OVERLAYS), in_place=True, allow_network=True)
+    layers = [line.rsplit(":", 2) for line in lines_of("overlays")]
     assert str(tmp_path / "local") in [lower for lower, *_ in layers]
     assert not [lower for lower, *_ in layers if lower.startswith(str(tmp_path / "cluster"))]
     assert all("/memory/" in upper and "/memory/" in work for _, upper, work in layers)

@@ -20,8 +20,11 @@ HOSTILE = '=1+1</script><img src=x onerror="window.hacked=1">```[red]'
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("review")
     write(folder / "s.toml", f"[args]\nmode = ['plain', 'crash', {json.dumps(HOSTILE)}]")
-    script = 'case $0 in plain) echo cost: 4 ;; crash) echo "<b>oops</b>"; exit 1 ;; *) echo cost: 2 ;; esac'
-    shown = tune("--space", "s.toml", *METRIC, "--", "sh", "-c", script, "{mode}", cwd=folder).stdout
+    script = 'case $1 in plain) echo cost: 4 ;; crash) echo "<b>oops</b>"; exit 1 ;; *) echo cost: 2 ;; esac'
+    write(folder / "modes.sh", script)
+    shown = tune(
+        "--study", "sh-metric", "--space", "s.toml", *METRIC, "--", "sh", "modes.sh", "{mode}", cwd=folder
+    ).stdout
     assert HOSTILE in shown
     return folder
 
@@ -52,7 +55,7 @@ def test_the_reports_first_screen_says_what_to_run_at_any_width_in_either_theme(
             page.goto((folder / "report.html").as_uri())
             page.wait_for_selector("#progress .xtick text")
             assert page.evaluate("document.documentElement.scrollWidth") <= width
-            assert page.inner_text("#deploy").startswith("tune run studies/sh-metric/best.env -- sh -c")
+            assert page.inner_text("#deploy").startswith("tune run studies/sh-metric/best.env -- sh modes.sh")
             costs = page.locator("#costs").bounding_box()
             assert costs["y"] + costs["height"] <= 800
             background = page.evaluate(red, ["body", "backgroundColor"])

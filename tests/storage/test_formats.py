@@ -69,7 +69,10 @@ def test_a_study_and_its_env_file_open_whole():
 @pytest.mark.parametrize("name", ["finished", "interrupted"])
 def test_studies_export_what_the_release_exported_and_report(name):
     restore("resumable.sql")
-    assert tune("export", "--study", name).stdout == (FIXTURES / f"{name}.env").read_text()
+    title, *lines = tune("export", "--study", name).stdout.splitlines()
+    # The release's title and record held the command, which no file that travels does now.
+    released = [re.sub(r'"command":.*"\],', "", line) for line in lines_of(FIXTURES / f"{name}.env")[1:]]
+    assert lines == released and title == f"# Study {name}: a program of your own"
     tune("report", "--study", name, "-o", "report.html")
     assert "1 trial(s) failed (crash)" in Path("report.html").read_text()
 
@@ -111,7 +114,9 @@ def test_the_result_survives_the_dashboards_rename():
     tune(*study)
     exported, runs = tune("export").stdout, lines_of("runs")
     rename(1, "renamed")
-    assert tune("export").stdout == exported.replace("Study knob", "Study renamed").replace(':"knob",', ':"renamed",')
+    assert tune("export").stdout == exported.replace("Study knob", "Study renamed").replace(
+        ':"knob",', ':"renamed","filed_as":"knob",'
+    )
     tune("report", "-o", "trials.csv")
     assert len(lines_of("trials.csv")) == 4
     assert tune_json("--study", "renamed", *study[2:])["verdict"] == "faster" and lines_of("runs") == runs

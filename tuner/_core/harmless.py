@@ -31,6 +31,7 @@ _SMALL_NUMBER = re.compile(r"[-+]?(\d{1,3}|\d{0,3}\.\d{1,6})")
 _SPECIAL_TOKEN = re.compile(r"<[\w/|]{1,16}>|\[[A-Z]{1,8}\]|(?i:yes|no|on|off|auto)|\W{1,3}")
 # What a launcher or a shell fills in, and what is masked already.
 _FILLED_IN = re.compile(rf"\{{+\w+\}}+|\$\{{\w+(:?\?)?\}}|\$([A-Z_][A-Z0-9_]*\b|[0-9@])|{re.escape(MASK)}")
+_WITH_A_DEFAULT = re.compile(r"\$\{(\w+):?[-+=]([^{}]*)\}")
 _HEADER_OR_DSN = re.compile(r"[\w-]+: ?(\w+ )?\*\*\*|\w+:\*\*\*@(tcp|unix)\([\w.:/-]+\)/\w*")
 _URL = re.compile(
     r"[a-z][\w+:]*://((?P<user>[^/:@]*)(:\*\*\*)?@)?([\w.{}-]*|\[[0-9a-f:]+\])(:(\d{1,5}|\{\w+\}))?"
@@ -86,7 +87,9 @@ def is_harmless(name: str, value: str) -> bool:
     """`name` is that of its option, or empty. Parts of the value may be masked already."""
     if not value or value == MASK or REFERENCE.fullmatch(value) or _HEADER_OR_DSN.fullmatch(value):
         return True
-    text = _NOTATION.sub("", _FILLED_IN.sub("0", value))
+    if not all(is_harmless(each, given) for own, given in _WITH_A_DEFAULT.findall(value) for each in (name, own)):
+        return False
+    text = _NOTATION.sub("", _FILLED_IN.sub("0", _WITH_A_DEFAULT.sub("0", value)))
     if value.count("=") > _MOST_ASSIGNMENTS or (":" in value and re.fullmatch("u|.*user(-?name)?", plain_name(name))):
         return False
     if suggests_a_secret(name):

@@ -79,15 +79,27 @@ class MemoryUse:
         self.held = held if self._knows_sharing and all(each.is_detailed for each in statuses.values()) else None
         # Mapped files, such as torch's libraries, are much the same ones in each process.
         files = max(each.files for each in statuses.values())
-        # A peak that has risen shows a burst since the last look, however short that was.
-        risen = [each for pid, each in statuses.items() if pid not in earlier or each.peak > earlier[pid].peak]
-        bursts = sum(each.peak - each.resident for each in risen)
+        bursts = sum(self._burst(pid, earlier.get(pid)) for pid in statuses)
         self._peak = max(self._peak, held + files + bursts, *(each.peak for each in statuses.values()))
         self._most_files = max(self._most_files, files)
 
     def note_ends(self, peaks: list[int]) -> None:
         """Takes the kernel's figure for the largest process of each instance, which no look may have seen."""
         self._peak = max(self._peak, *peaks, sum(peaks) - self._most_files * (len(peaks) - 1))
+
+    def _burst(self, pid: int, earlier: Status | None) -> int:
+        """A peak that has risen shows what was taken and freed since the last look, however short that was.
+
+        What it held before is no part of that: a fork that frees its parent's data has not used it a second time.
+        """
+        now = self._statuses[pid]
+        if earlier:
+            held = earlier.resident if now.peak > earlier.peak else now.peak
+        elif self._forked_from(pid) is None and status_of(pid, self._proc):
+            held = 0
+        else:
+            held = max((each.peak for other, each in self._statuses.items() if other != pid), default=0)
+        return max(0, now.peak - max(now.resident, held))
 
     def _read(self, pids: Iterable[int]) -> dict[int, Status]:
         statuses = {pid: status for pid in pids if (status := status_of(pid, self._proc))}
