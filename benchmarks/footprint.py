@@ -14,7 +14,7 @@ from benchmarks.calling import MODELS
 from benchmarks.tables import store, this_machine
 from benchmarks.turns import deployed, each_turn
 
-STARTS, ROUNDS = 3, 12
+STARTS, ROUNDS = 3, 9
 
 
 def measured(name, ways):

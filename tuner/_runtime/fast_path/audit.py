@@ -12,7 +12,7 @@ import torch
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.base import judge
 from tuner._runtime.base.tolerance import Tolerance
-from tuner._runtime.fast_path import outputs
+from tuner._runtime.fast_path import heap, outputs
 from tuner._runtime.fast_path.engine import Declined
 from tuner._runtime.fast_path.task import Tally
 
@@ -32,6 +32,8 @@ _SHRINKAGE = 8
 # A fast path is left once it has taken this many times as long as the original, in this many audits in a row.
 _SLOWER = 1.1
 _SLOWER_AUDITS = 4
+# An original that takes this long has left much in the heap that no fast call reuses, and a trim is cheap beside it.
+_TRIM_SECONDS = 0.05
 
 
 class Slower(Refusal):
@@ -136,6 +138,8 @@ class Audit:
 
     def note_times(self, fast: float, original: float, extra: float) -> None:
         """`extra` is what the audit added to its call. Raises `Slower`."""
+        if original > _TRIM_SECONDS:
+            heap.trim()
         self._audit_seconds, self._calls_an_audit = self._audit_seconds + extra, extra / fast
         while self._next_call <= self._calls + 1:
             self._next_call *= 2
