@@ -116,7 +116,9 @@ def test_gvisor_gives_a_figure_that_stops_no_trial_and_no_figure_is_unknown():
 
 
 def test_forked_workers_meet_a_limit_by_what_they_really_use():
-    code = "import os, time; data = bytes([1]) * (100 << 20); os.fork(); os.fork(); time.sleep(0.2); print('cost: 1')"
+    # One write for each line, since print's two would interleave between the four processes.
+    code = "import os, time; data = bytes([1]) * (100 << 20); os.fork(); os.fork(); time.sleep(0.2)"
+    code += r"; os.write(1, b'cost: 1\n')"
     result = tune_json("--trials", 1, "--max-memory", "200M", *METRIC, "--", sys.executable, "-S", "-c", code)
     assert "over the limit" not in json.dumps(result)
 
