@@ -1,75 +1,19 @@
-"""Thirteen ordinary programs, and two sets of inputs for them: one to tune on, and one to deploy on."""
+"""Nine ordinary programs and a server, with their inputs and the best env file that is known for each by hand."""
 
 import json
 import random
 import re
 import struct
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
-SCRIPTS = Path(__file__).with_name("scripts")
 LINES = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.split()) > 3]
-
-
-@dataclass(frozen=True)
-class Program:
-    title: str
-    # A path within SOURCES, or the name of a file in benchmarks/scripts.
-    source: str
-    arguments: str = ""
-    # For a program that never ends: the line that it prints at regular steps.
-    progress: str | None = None
-
-
-PROGRAMS = {
-    "classify": Program("DistilBERT SST-2, 500 texts", "own/classify.py", "500.jsonl scores.pt"),
-    "embed": Program("MiniLM `encode`, 2,000 texts", "own/embed.py", "2000.jsonl vectors.npy"),
-    "chat": Program("SmolLM2 `generate`, 24 prompts", "own/chat.py", "24.jsonl replies.json"),
-    "ppo": Program("stable-baselines3 PPO, 200,000 steps", "own/ppo.py", "200000"),
-    "timm": Program(
-        "timm's `inference.py`, 800 JPEGs",
-        "timm/inference.py",
-        "--data-dir photos --model resnet18.a1_in1k --device cpu -b 32 -j 1",
-    ),
-    "imagenet": Program(
-        "pytorch/examples `imagenet`", "examples/imagenet/main.py", "--dummy -b 16 -j 1 -p 2 --lr 0.01", r"Loss \S+"
-    ),
-    "dcgan": Program("pytorch/examples `dcgan`", "examples/dcgan/main.py", "--dataset fake --niter 1 --batchSize 32"),
-    "mnist": Program("pytorch/examples `mnist`", "examples/mnist/main.py", "--epochs 1 --log-interval 50 --save-model"),
-    "words": Program(
-        "pytorch/examples `word_language_model`",
-        "examples/word_language_model/main.py",
-        "--data . --epochs 2 --log-interval 40",
-    ),
-    "trainer": Program("DistilBERT under `Trainer`", "trainer.py"),
-    "lightning": Program("ResNet-18 under Lightning", "fit.py"),
-    "chunks": Program("MiniLM `encode`, 128 lines a call", "embed.py"),
-    "whisper": Program("Whisper-tiny in a pipeline, 16 recordings", "transcribe.py"),
-}
-
-
-def write_inputs(folder, seed):
-    """Real text, handwriting and photographs, and synthesised speech, laid out as the programs expect."""
-    draw = random.Random(seed)
-    folder.mkdir(parents=True)
-    lines = draw.sample(LINES, len(LINES))
-    for name, part in (("train", lines[:5000]), ("valid", lines[5000:5400]), ("test", lines[5400:5800])):
-        (folder / f"{name}.txt").write_text("\n".join(part))
-    for count in (24, 500, 2000):
-        (folder / f"{count}.jsonl").write_text(
-            "".join(json.dumps({"text": text}) + "\n" for text in texts(count, draw))
-        )
-    write_digits(folder.parent / "data/MNIST/raw", draw)
-    write_photos(folder / "photos/all", draw)
-    (folder / "speech").mkdir()
-    for index, line in enumerate([line for line in lines if re.fullmatch(r"[A-Z][a-z ,]{55,}", line)][:16]):
-        subprocess.run(["espeak-ng", "-s", "140", "-w", folder / f"speech/{index:02}.wav", line], check=True)
 
 
 def texts(count, draw):
@@ -82,20 +26,106 @@ def texts(count, draw):
         yield " ".join(words[first : first + length])
 
 
-def write_digits(folder, draw):
+def write_texts(folder, count, draw):
+    (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts(count, draw)))
+
+
+def write_digits(folder, count, draw):
+    """As MNIST is stored, with its share of digits to test on."""
+    folder = folder.parent / "data/MNIST/raw"
     folder.mkdir(parents=True)
     digits = load_digits()
     images = np.array([Image.fromarray((image * 15).astype(np.uint8)).resize((28, 28)) for image in digits.images])
-    for name, rows in (("train", draw.choices(range(1500), k=15000)), ("t10k", range(1500, 1797))):
+    parts = {"train": draw.choices(range(1500), k=count), "t10k": draw.choices(range(1500, 1797), k=count // 6)}
+    for name, rows in parts.items():
         header = struct.pack(">4i", 2051, len(rows), 28, 28)
         (folder / f"{name}-images-idx3-ubyte").write_bytes(header + images[rows].tobytes())
         labels = digits.target[rows].astype(np.uint8).tobytes()
         (folder / f"{name}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, len(rows)) + labels)
 
 
-def write_photos(folder, draw):
-    folder.mkdir(parents=True)
+def write_photos(folder, count, draw):
+    (folder / "photos/all").mkdir(parents=True)
     photos = load_sample_images().images
-    for index in range(800):
+    for index in range(count):
         top, left = draw.randrange(100), draw.randrange(200)
-        Image.fromarray(draw.choice(photos)[top : top + 320, left : left + 430]).save(folder / f"{index}.jpg")
+        Image.fromarray(draw.choice(photos)[top : top + 320, left : left + 430]).save(
+            folder / f"photos/all/{index}.jpg"
+        )
+
+
+def write_speech(folder, count, draw):
+    (folder / "speech").mkdir()
+    sentences = [line for line in LINES if re.fullmatch(r"[A-Za-z ,.]{55,}", line)]
+    for index, line in enumerate(draw.sample(sentences, count)):
+        subprocess.run(["espeak-ng", "-s", "140", "-w", folder / f"speech/{index:03}.wav", line], check=True)
+
+
+def write_nothing(folder, count, draw):
+    """The count is the program's argument."""
+
+
+@dataclass(frozen=True)
+class Program:
+    title: str
+    # A path within SOURCES.
+    source: str
+    arguments: str
+    write: Callable
+    # The size of the sample, which takes about 30 s on two Zen 5 cores.
+    count: int
+    # Variables that keep the program's answers. ALLOCATOR stands for tcmalloc's path.
+    by_hand: str
+
+    def write_inputs(self, folder, count, seed):
+        folder.mkdir(parents=True)
+        self.write(folder, count, random.Random(seed))
+
+
+TCMALLOC = "LD_PRELOAD=ALLOCATOR"
+OPENVINO = f"TUNE_BACKEND=openvino {TCMALLOC}"
+UNPADDED = f"{OPENVINO} TUNE_SKIP_PADDING=true"
+PROGRAMS = {
+    "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 500, UNPADDED),
+    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 4096, UNPADDED),
+    "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 40, TCMALLOC),
+    "detect": Program(
+        "YOLO11 `predict`",
+        "own/detect.py",
+        "photos/all boxes.jsonl",
+        write_photos,
+        500,
+        f"{TCMALLOC} TUNE_CHANNELS_LAST=true",
+    ),
+    "transcribe": Program(
+        "Whisper-tiny in a pipeline", "own/transcribe.py", "speech texts.jsonl", write_speech, 40, OPENVINO
+    ),
+    "finetune": Program(
+        "DistilBERT with LoRA under `Trainer`", "own/finetune.py", "texts.jsonl out", write_texts, 300, TCMALLOC
+    ),
+    "ppo": Program(
+        "stable-baselines3 PPO",
+        "own/ppo.py",
+        "{count}",
+        write_nothing,
+        100_000,
+        f"OMP_NUM_THREADS=1 TUNE_FUSED_OPTIMIZER=true {TCMALLOC}",
+    ),
+    "timm": Program(
+        "timm's `inference.py`",
+        "timm/inference.py",
+        "--data-dir photos --model resnet18.a1_in1k --device cpu -b 32 -j 1",
+        write_photos,
+        1600,
+        OPENVINO,
+    ),
+    "mnist": Program(
+        "pytorch/examples `mnist`",
+        "examples/mnist/main.py",
+        "--epochs 1 --log-interval 200 --save-model",
+        write_digits,
+        60_000,
+        f"{TCMALLOC} TUNE_CHANNELS_LAST=true",
+    ),
+}
+SERVER = Program("MiniLM behind FastAPI, p99 of 250 ms", "own/server.py", "", write_texts, 300, OPENVINO)

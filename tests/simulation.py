@@ -1,6 +1,8 @@
 """Simulated runners and a simulated clock, under the real loop and the real search. The benchmarks use it too."""
 
+import itertools
 import math
+import operator
 import random
 
 import optuna
@@ -8,7 +10,7 @@ import optuna
 from tests.machines import EVERYTHING, machine
 from tuner._core.failures import Failed
 from tuner._host.host import Host
-from tuner._measure.interface import Measurement, Sample
+from tuner._measure.interface import Counting, Length, Measurement, Sample, Stop
 from tuner._measure.job import Job
 from tuner._measure.pairing.loop import Loop
 from tuner._measure.pairing.runner import Runner, Work
@@ -19,13 +21,16 @@ from tuner._space.setting import Context
 from tuner._space.space import key_of
 from tuner._space.spec import Entry, SpaceSpec
 from tuner._storage.store import Store
+from tuner._study.budget import Budget
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
 from tuner._study.phases import run_study
+from tuner._worker.facts import FastPath
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 JOB = Job("wall", "python", "/", command=("simulated",))
 STEPS_JOB = Job("workload", "python", "/", "infer", "mlp", "mlp")
+SCRIPT_JOB = Job("steps", "python", "/", command=("script",))
 STEP_SECONDS = 0.02
 
 
@@ -129,7 +134,7 @@ class SimulatedSteps(SimulatedMeasurer):
         return Stepping(self, role)
 
     def pace(self, runners, request):
-        return TURN_SECONDS if request.sliced else UNSLICED_SECONDS
+        return UNSLICED_SECONDS if request.whole else TURN_SECONDS
 
     def round(self, trial, reference, pace):
         turns = trial.turns[-1], reference.turns[-1]
@@ -144,6 +149,48 @@ class SimulatedSteps(SimulatedMeasurer):
         return [Measurement(failure=each.failure) if isinstance(each, Failed) else each for each in outcomes]
 
 
+class SimulatedJob(SimulatedMeasurer):
+    """Measures as a script is measured: a trial sees the first phase of its job, and a claim runs the phases in order.
+
+    Each phase is a count of steps and a function from settings to the seconds of one. `start` gives the seconds before
+    them, with any preparing.
+    """
+
+    def __init__(self, machine, phases, start=lambda settings: 3):
+        super().__init__(machine)
+        self.phases, self.start = phases, start
+
+    def steps(self, settings):
+        return [seconds(settings) for count, seconds in self.phases for _ in range(count)]
+
+    def gain(self, settings, baseline):
+        return sum(self.steps(baseline)) / sum(self.steps(settings))
+
+    def measure(self, request):
+        sides = [plan.settings for plan in (request.plan, request.reference)]
+        steps, count = list(map(self.steps, sides)), min(10, self.phases[0][0])
+        if request.whole and request.stop_at is None:
+            left = request.allowance - sum(map(self.start, sides))
+            count = max(1, sum(each < left for each in itertools.accumulate(map(operator.add, *steps))))
+        elif request.whole:
+            count = int(min(request.stop_at, len(steps[0])))
+        # The sides take turns, so the drift is the same for both.
+        slowness = self.machine.slowness()
+        samples = [self.timed(each, own, count, slowness, request) for each, own in zip(sides, steps, strict=True)]
+        return Measurement(*samples)
+
+    def timed(self, settings, steps, count, slowness, request):
+        luck = self.machine.run(settings) / self.machine.slowness()
+        work, start = sum(steps[:count]) * luck * slowness, self.start(settings)
+        self.machine.now += start + work
+        watched = self.steps((request.baseline or request.reference).settings)
+        length = Length(3 + sum(watched), sum(watched), len(watched)) if sum(watched) < 45 else None
+        stop = Stop(count, count) if count < len(steps) else None
+        counting = Counting("one step", True, None, length, *((work, stop) if request.whole else ()))
+        prepared = FastPath("eager", "fp32", False, False, False, None, 1, None, start - 3, start - 3, 0, None)
+        return Sample(work / count, count / work, start_seconds=start, counting=counting, fast_path=prepared)
+
+
 def space_of(variables, baseline=None):
     spec = SpaceSpec({name: Entry("env", tuple(values)) for name, values in variables.items()}, baseline or {})
     return narrow(spec, Context(machine([[128]]), EVERYTHING, JOB.command), {})
@@ -154,8 +201,7 @@ def simulate(
 ):
     store = store or Store(optuna.storages.InMemoryStorage(), "simulated", None)
     store.begin(job, {}, 0)
-    experiment = Experiment(
-        job, measurer, limits or Limits(), observer or Observer(), timeout, clock=lambda: measurer.machine.now
-    )
+    budget = Budget(timeout, lambda: measurer.machine.now)
+    experiment = Experiment(job, measurer, limits or Limits(), observer or Observer(), budget)
     host = Host("simulated", space.context.hardware, space.context.software)
     return run_study(experiment, space, store, host, total=trials, seed=seed, sampler=sampler), store

@@ -9,9 +9,7 @@ import pytest
 
 from tests.helpers import needs_two_cpus, tune, tune_json, write
 from tests.measuring import applied, measure, program
-from tuner._measure.interface import Purpose
 from tuner._measure.scenarios import scenario_of
-from tuner._measure.scripts import work
 from tuner._measure.scripts.look import look_at
 from tuner._measure.steps.run import Setup
 from tuner._space.plan import LaunchPlan
@@ -239,7 +237,7 @@ def test_a_very_short_program_is_timed_whole():
     measurement = measure(training(steps=20))
     assert applied(measurement) and "all its steps take only" in measurement.sample.counting.whole_runs
     # Importing torch alone takes longer.
-    assert measurement.sample.cost * 20 * 8 > 0.2
+    assert measurement.sample.start_seconds > 0.2 and measurement.sample.counting.work_seconds
 
 
 EXCLUSIVE = "import socket; only = socket.socket(socket.AF_UNIX); only.bind('\\0' + os.getcwd()[-80:])"
@@ -265,22 +263,11 @@ def test_a_study_finds_the_known_ratio_of_steps_and_confirms_it_on_whole_runs():
     write("s.toml", "[args]\npause = [200, 50]")
     shown = tune("--steps", "--space", "s.toml", "--", *job.command, "{pause}").stdout
     assert "pairs of whole runs" in shown and "one call of Sleeper, with 4 sample(s)" in shown
-    assert float(shown.partition("warm steps alone are ")[2].partition("x")[0]) == pytest.approx(4, rel=0.1)
     result = tune_json("--steps", "--space", "s.toml", "--", *job.command, "{pause}")
     assert (result["settings"], result["throughput"]["unit"]) == ({"pause": 50}, "samples/s")
-    # Start-up is the same on both sides, so the job gains less than its steps.
-    assert 1.1 < result["speedup"]["estimate"] < 3.5
+    # The interpreter's exit is the same on both sides, and so is the start, which only the whole job has.
+    assert 1.1 < result["whole_job"] < result["speedup"]["estimate"] < 4 and result["speedup"]["estimate"] > 2
     assert result["latency"]["recommended"]["p50"] == pytest.approx(0.05, rel=0.15)
-
-
-def test_a_job_that_outlasts_the_watch_gets_its_length_from_far_faster_settings(monkeypatch):
-    monkeypatch.setattr(work, "_LENGTH_SECONDS", 2.0)
-    steps = "for _ in range(500):\n    model(torch.ones(4, 1), float(sys.argv[1]))"
-    measurement = measure(program(SLEEPER + steps, "{nap}"), "nap=0.1,0.01", whole=True, fresh=True, likely_gain=5)
-    counting = measurement.sample.counting
-    assert counting.length.steps == 500 and counting.length.stepping_seconds == pytest.approx(50, rel=0.1)
-    assert counting.job_range and speedup(measurement) < 0.95 * counting.step_speedup
-    assert 3 < counting.followed_speedup < counting.step_speedup
 
 
 def test_a_job_that_stops_long_before_its_dataloader_does_is_watched_to_its_end():
@@ -291,7 +278,7 @@ def test_a_job_that_stops_long_before_its_dataloader_does_is_watched_to_its_end(
     assert json.loads(tune("diagnose", "--json", "--", *program(SLEEPER + steps).command).stdout)["job_seconds"] > 12
 
 
-def test_only_a_run_that_checks_a_claim_audits_as_production_does():
+def test_only_the_runs_of_a_claim_audit_as_production_does():
     code = """model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
 torch.set_grad_enabled(False)
 batch = torch.ones(8, 256)
@@ -303,8 +290,8 @@ for _ in range(60):
             audit.noted = audit.Audit.note_times
             audit.Audit.note_times = lambda *args: print("audited", flush=True) or audit.noted(*args)"""
     job = program(code)
-    checked, tried = (measure(job, "backend=eager,traced", purpose=each) for each in (Purpose.CHECK, Purpose.TRIAL))
-    assert applied(checked) and applied(tried) and checked.sample.counting.whole_runs
+    checked, tried = (measure(job, "backend=eager,traced", cutoff=None, whole=whole) for whole in (True, False))
+    assert applied(checked) and applied(tried) and checked.sample.counting.work_seconds
     assert "audited" in checked.log and "audited" not in tried.log
 
 

@@ -18,7 +18,6 @@ from tuner._deploy.formats import FORMATS
 from tuner._deploy.hook_archive import write_archive
 from tuner._host.host import Host
 from tuner._measure.interface import Sample
-from tuner._measure.scripts import work
 from tuner._measure.scripts.agreement import require_agreement
 from tuner._results.result import Confirmed, Interval, Limits, Result
 from tuner._runtime.base.judge import WrongAnswer
@@ -146,12 +145,6 @@ def test_loader_workers_held_to_one_cpu_are_flagged():
     assert applied(measurement) and "DataLoader workers" in measurement.sample.warnings[0].text
 
 
-def test_compiling_is_cut_off_where_the_whole_job_is_shorter(monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "empty"))
-    job = program("model = nn.Linear(8, 8)\nfor _ in range(20): model(torch.ones(2, 8)).relu(); time.sleep(0.04)")
-    assert measure(job, "backend=compile").failure.cause == "preparation"
-
-
 def test_what_a_trial_compiles_outlives_it_in_the_named_cache_and_nothing_else_there_changes(monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.getcwd())
     write("notes", "mine")
@@ -161,8 +154,6 @@ model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Softmax(1))
 while True:
     model(torch.ones(2, 8)).sum().backward()
 """)
-    # The job never ends, so watching it would only take time.
-    monkeypatch.setattr(work, "_LENGTH_SECONDS", 0)
     first, later = (measure(job, "backend=compile", *more).sample.fast_path for more in ([], ["flush_denormal=true"]))
     assert first.backend == later.backend == "compile" and later.first_prepare_seconds >= first.prepare_seconds
     assert {".so", ".gch"} <= {path.suffix for path in Path("tune").rglob("*")}

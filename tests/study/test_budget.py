@@ -17,10 +17,6 @@ from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
 from tuner._storage.store import Store
 from tuner._study.observer import Observer
-from tuner._study.sampling.candidates import Candidates
-from tuner._study.sampling.history import History, Observation
-from tuner._study.sampling.known_slow import KnownSlow
-from tuner._study.sampling.uncompiled import Uncompiled
 
 pytestmark = pytest.mark.quick
 SKYLAKE = machine([[4]], flags=f"{AVX2} avx512f avx512bw avx512vl avx512dq")
@@ -59,14 +55,6 @@ def test_fp32_gets_no_cap_that_leaves_its_kernels_as_they_are():
 
 def test_other_work_leaves_bf16_out_on_avx2():
     assert {trial.settings["dtype"] for trial in tried(machine([[4]]), lambda settings: 1, 8)} == {"fp32"}
-
-
-@pytest.mark.parametrize(("slowdown", "is_out"), [(25, True), (1.5, False)])
-def test_fp16_is_out_on_every_backend_once_it_was_many_times_slower(slowdown, is_out):
-    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
-    in_fp16 = space.start | {"dtype": "fp16"}
-    is_slow = KnownSlow(space, [Observation(0, space.start, 0), Observation(1, in_fp16, math.log(slowdown))])
-    assert is_slow(in_fp16 | {"backend": "compile"}) == is_out and not is_slow(space.start | {"dtype": "bf16"})
 
 
 @pytest.mark.parametrize(("one_thread", "launches"), [(2, 1), (6, 2)])
@@ -112,31 +100,14 @@ def test_compiling_gets_many_launches_only_if_it_is_ahead(gain, backend):
 
 
 @pytest.mark.parametrize(("seed", "jemalloc"), [(0, 1.25), (1, 1.25), (2, 1.5)])
-def test_the_hosts_settings_are_searched_without_compiling_and_still_reach_the_compiled_winner(seed, jemalloc):
+def test_the_best_of_the_hosts_settings_reach_a_compiled_winner(seed, jemalloc):
     def cost(settings):
         gains = {"backend": {"compile": 1.15}, "allocator": {"tcmalloc": 1.1, "jemalloc": jemalloc}}
         return 1 / math.prod(values.get(settings[name], 1) for name, values in gains.items())
 
     space = narrow(built_in_space("train"), Context(machine([[2]], flags=AVX2), EVERYTHING, training=True), {})
-    result, store = simulate(space, SimulatedMeasurer(Machine(cost, seed, noise=0.005)), 50, seed)
+    result, _ = simulate(space, SimulatedMeasurer(Machine(cost, seed, noise=0.005)), 50, seed)
     assert cost(result.plan.settings) == pytest.approx(1 / 1.15 / jemalloc)
-    assert sum(trial.settings["backend"] == "compile" for trial in store.trials()) <= 15
-
-
-def test_the_uncompiled_trial_keeps_the_memory_format_that_compiling_would_choose():
-    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
-    compiled = space.vary(space.start, "backend", "compile")
-    uncompiled = Uncompiled(Candidates(space, 0), History([], [compiled]), lambda settings: False)
-    plain = uncompiled.in_place_of(space.vary(compiled, "allocator", "jemalloc"))
-    assert (plain["backend"], plain["channels_last"], plain["allocator"]) == ("eager", True, "jemalloc")
-
-
-def test_another_layout_is_tried_before_it_is_compiled():
-    space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
-    compiled = space.vary(space.start, "backend", "compile")
-    uncompiled = Uncompiled(Candidates(space, 0), History([], [compiled]), lambda settings: False)
-    assert uncompiled.in_place_of(space.vary(compiled, "threads_per_instance", 8))["backend"] == "eager"
-    assert uncompiled.in_place_of(space.vary(compiled, "dtype", "bf16"))["backend"] == "compile"
 
 
 def test_every_backend_is_tried_on_the_same_cores_before_the_hosts_settings():

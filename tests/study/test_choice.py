@@ -133,7 +133,7 @@ def test_slow_launches_get_fewer_comparisons():
 def test_a_resume_loses_no_measurement(purpose):
     class Interrupted(SimulatedMeasurer):
         def measure(self, request):
-            if request.purpose is purpose and sum(pair.purpose is purpose for pair in store.pairs()) == 2:
+            if request.purpose is purpose and sum(pair.purpose is purpose for pair in store.pairs()) == 1:
                 raise KeyboardInterrupt
             return super().measure(request)
 
@@ -151,7 +151,7 @@ def test_a_resume_loses_no_measurement(purpose):
     chosen_by, resumed = [pair for pair in store.pairs() if pair.purpose is Purpose.CHOICE], Counted(simulated)
     result, _ = simulate(TWO, resumed, 4, store=store)
     assert store.pairs()[: len(chosen_by)] == chosen_by
-    assert resumed.claims == result.winner.pairs - 2 * (purpose is Purpose.CLAIM)
+    assert resumed.claims == result.winner.pairs - (purpose is Purpose.CLAIM)
 
 
 def test_slow_comparisons_end_once_the_rivals_are_within_a_tie():

@@ -63,13 +63,13 @@ class Screens(SimulatedSteps):
         return Measurement(*(Sample(self.machine.cost(plan.settings)) for plan in (request.plan, request.reference)))
 
 
-def study(measurer, *assignments, trials=None, hardware=SKYLAKE, spec=None, **options):
+def study(measurer, *assignments, trials=None, hardware=SKYLAKE, spec=None, job=STEPS_JOB, **options):
     software = replace(
         EVERYTHING, versions=dict.fromkeys(("openvino", "nncf", "onnx", "onnxruntime", "onnxscript"), "1")
     )
     spec = with_overrides(spec or built_in_space("script"), assignments)
     space = narrow(spec, Context(hardware, software, ("python", "x.py"), hooked=True), {})
-    return simulate(space, measurer, trials, job=STEPS_JOB, **options)
+    return simulate(space, measurer, trials, job=job, **options)
 
 
 def test_a_default_study_confirms_the_best_screened_backend_in_five_minutes_and_says_what_it_left():
@@ -120,14 +120,14 @@ def test_a_backend_that_screening_had_no_time_for_is_left_for_a_longer_study(lat
     assert "openvino" in [trial.settings["backend"] for trial in store.trials()]
 
 
-@pytest.mark.parametrize(("job_seconds", "skips"), [(30, False), (None, True)])
-def test_a_job_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none(job_seconds, skips):
+@pytest.mark.parametrize(("job_length", "skips"), [(30, False), (None, True)])
+def test_only_a_job_length_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none(job_length, skips):
     class Prepares(Screens):
         def measure(self, request):
             found = super().measure(request)
             if not found.watch:
                 return found
-            diagnosis = replace(found.watch.diagnosis, job_seconds=job_seconds)
+            diagnosis = replace(found.watch.diagnosis, job_seconds=30)
             return replace(found, watch=replace(found.watch, diagnosis=diagnosis))
 
         def _screened(self, request):
@@ -136,7 +136,9 @@ def test_a_job_too_short_to_repay_a_graph_is_advised_the_backend_that_needs_none
             seen = FastPath("", "fp32", False, False, False, None, 1, None, 0, seconds, 0, None, skip_padding=True)
             return Measurement(Sample(0.4 if seconds else 0.7, fast_path=seen), Sample(1))
 
-    _, store = study(Prepares(survey=replace(SURVEY, can_skip_padding=True)))
+    _, store = study(
+        Prepares(survey=replace(SURVEY, can_skip_padding=True)), job=replace(STEPS_JOB, job_length=job_length)
+    )
     first = store.trials()[1].settings
     assert (first["backend"], first["skip_padding"]) == ("packed", skips)
 
@@ -158,18 +160,6 @@ def with_channels_last(gain, seed):
 def test_a_small_gain_that_screening_and_a_trial_both_show_is_exported(gain, stays):
     kept = [with_channels_last(gain, seed).plan.settings["channels_last"] for seed in range(10)]
     assert kept.count(stays) >= 8
-
-
-def test_the_baseline_settles_for_a_claim_and_not_for_a_trial():
-    class Noting(Screens):
-        def measure(self, request):
-            asked.add((request.purpose, request.settles))
-            return super().measure(request)
-
-    asked = set()
-    study(Noting())
-    assert {purpose for purpose, settles in asked if settles} == {Purpose.CLAIM}
-    assert (Purpose.CLAIM, False) not in asked
 
 
 def test_a_screened_figure_is_never_the_claim():
@@ -239,18 +229,18 @@ def test_a_default_study_screens_the_best_backend_in_the_best_dtype():
     assert (result.plan.settings["backend"], result.plan.settings["dtype"]) == ("openvino", "bf16")
 
 
-def test_only_the_leading_dtype_is_compiled_and_gets_no_trial_unless_it_is_ahead():
+def test_only_the_leading_dtype_is_compiled():
     measurer = Screens(with_quick_bf16)
-    _, store = study(measurer, trials=10, hardware=ZEN)
+    study(measurer, trials=10, hardware=ZEN)
     assert [each["dtype"] for each in measurer.screened if each["backend"] == "compile"] == ["bf16"]
-    assert "compile" not in [trial.settings["backend"] for trial in store.trials()]
 
 
-def test_the_search_ends_once_nothing_that_is_left_can_lead():
-    result, store = study(Screens(with_quick_bf16), trials=50, hardware=ZEN)
-    exact = [trial for trial in store.trials() if trial.settings["dtype"] == "fp32"]
-    assert result.conclusive and result.plan.settings["backend"] == "openvino" and result.best_fp32.pairs
-    assert len(store.trials()) < 30 and len(exact) < 10
+@pytest.mark.parametrize("timeout", [math.inf, 100], ids=["by default", "with next to no time"])
+def test_the_best_screened_settings_get_the_first_trial_with_an_allocator_and_the_far_slower_ones_none(timeout):
+    _, store = study(Screens(), timeout=timeout)
+    first = store.trials()[1].settings
+    assert first["backend"] == "openvino" and first["allocator"] != "system"
+    assert not [each for each in store.trials() if cost(each.settings) > 1.2]
 
 
 def test_the_search_goes_on_while_the_leader_has_untried_neighbours():

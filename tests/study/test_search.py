@@ -11,12 +11,14 @@ from tests.simulation import Machine, SimulatedMeasurer, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Measurement, Sample
 from tuner._measure.job import Job
-from tuner._results.result import Interval, Limits
+from tuner._results.result import Limits
 from tuner._space.narrow import narrow
+from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.space import key_of
 from tuner._space.spec import built_in_space
 from tuner._study.plateau import plateau
+from tuner._study.verdict import ONE_LOOK, Claim, log_error, summary_of
 
 pytestmark = pytest.mark.quick
 
@@ -62,8 +64,10 @@ def test_76_against_78_is_no_confirmed_gain():
     assert result.candidate["A"] == "y"
 
 
-def test_the_interval_is_students():
-    interval = Interval.from_log_ratios([-0.1, -0.2, -0.3])
+def test_the_interval_of_a_fixed_number_of_pairs_is_students():
+    pairs = [Measurement(Sample(math.exp(each)), Sample(1)) for each in (-0.1, -0.2, -0.3)]
+    interval = summary_of(Claim(LaunchPlan(), None, pairs)).speedup
+    assert log_error(interval, 2, ONE_LOOK) == pytest.approx(0.1 / math.sqrt(3))
     assert math.log(interval.high / interval.estimate) == pytest.approx(4.303 * 0.1 / math.sqrt(3), rel=1e-3)
 
 
@@ -152,9 +156,7 @@ def test_repeating_a_finished_study_measures_nothing_and_more_trials_resume_it()
 def test_a_gain_that_only_slicing_shows_is_not_confirmed():
     class Throttled(SimulatedMeasurer):
         def measure(self, request):
-            costs = [
-                one_knob_pays(plan.settings) if request.sliced else 1 for plan in (request.plan, request.reference)
-            ]
+            costs = [1 if request.whole else one_knob_pays(plan.settings) for plan in (request.plan, request.reference)]
             return Measurement(*(Sample(cost * self.machine.run({})) for cost in costs))
 
     job = Job("steps", "python", "/", command=("script",))

@@ -59,6 +59,7 @@ def tune(
     decimal_mark: str | None = None,
     objective: str = "throughput",
     tolerance: float | None = None,
+    job_length: float | str | None = None,
     data_parallel: bool = False,
     one_at_a_time: bool = False,
     in_place: bool = False,

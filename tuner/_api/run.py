@@ -29,6 +29,7 @@ from tuner._measure.scenarios import scenario_of
 from tuner._results.result import Limits, Result, Trial
 from tuner._space.space import INHERITED, Space
 from tuner._storage.files import refuse_database_as_name, study_folder
+from tuner._study.budget import Budget
 from tuner._study.experiment import Experiment
 from tuner._study.observer import Observer
 from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches
@@ -96,8 +97,8 @@ def run(options: StudyOptions, observer: Observer, typed: Sequence[str] = ()) ->
             limits = Limits(
                 options.max_p99, int(options.max_memory) if options.max_memory else None, options.max_first_token
             )
-            deadline = began + (options.timeout or math.inf) - _WRAP_UP_SECONDS
-            finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, deadline), typed)
+            budget = Budget(began + (options.timeout or math.inf) - _WRAP_UP_SECONDS)
+            finished = _run_stored(options, setup, Experiment(setup.job, measurer, limits, observer, budget), typed)
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -27,6 +27,8 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
     options.refuse_all_but(scenario.takes)
     if not scenario.has_steps and (options.objective != "throughput" or limits_latency):
         raise InputError("a latency needs steps to time: use --steps, or print the latency and use --metric.")
+    if options.job_length and not (scenario.has_steps and not scenario.serves and options.objective == "throughput"):
+        raise InputError("--job-length is for the throughput of a script with --steps, a built-in model or a factory.")
     if command and "{" not in command[0] and runs_here and not shutil.which(command[0]):
         raise InputError(
             f"{job.for_storing().command[0]} is not a program that can be run.\n"
@@ -44,7 +46,10 @@ def read_work(options: WorkOptions, *, runs_here: bool = True, limits_latency: b
 
 
 def space_for(job: Job, spec: SpaceSpec, host: Host) -> Space:
-    return narrow(spec, scenario_of(job).context(host), job.inherited)
+    scenario = scenario_of(job)
+    context = scenario.context(host)
+    keeps_answers = (scenario.runs_user_code or context.generates) and job.tolerance is None
+    return narrow(spec, replace(context, keeps_answers=keeps_answers), job.inherited)
 
 
 def _script_of(command: tuple[str, ...]) -> str | None:
@@ -78,6 +83,7 @@ def _common_job(options: WorkOptions) -> Job:
         decimal_mark=options.decimal_mark,
         objective=options.objective,
         tolerance=options.tolerance,
+        job_length=options.job_length,
         data_parallel=options.data_parallel,
         one_at_a_time=options.one_at_a_time,
         in_place=options.in_place,

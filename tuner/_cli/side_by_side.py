@@ -17,8 +17,8 @@ from tuner._results.result import Interval
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import Space
 from tuner._space.values import render
-from tuner._study.confirm import NotConfirmed, compare
-from tuner._study.experiment import Experiment, stopped_by
+from tuner._study.confirm import compare
+from tuner._study.experiment import Experiment
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,7 @@ def measure_rows(job: Job, host: Host, plans: dict[str, LaunchPlan], pairs: int,
         experiment = Experiment(job, measurer, observer=view)
         for name, plan in others:
             view.step(f"measuring {name} beside {first}, on {pairs} fresh pairs")
-            try:
-                measured = compare(experiment, plan, reference, pairs)
-            except NotConfirmed as reason:
-                assert reason.measurement and reason.measurement.failure
-                failure = reason.measurement.failure
-                raise stopped_by(first if failure.in_reference else name, failure, reason.measurement.log) from None
+            measured = compare(experiment, plan, reference, pairs, [name, first])
             rows = rows or [
                 Row(
                     first,

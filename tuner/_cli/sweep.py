@@ -26,6 +26,7 @@ from tuner._space.spec import SpaceSpec, only_named, with_overrides
 from tuner._space.values import as_number, render
 from tuner._storage.files import write_atomically
 from tuner._study.plateau import plateau
+from tuner._study.verdict import ONE_LOOK, log_error
 
 _BAR_WIDTH = 30
 
@@ -60,7 +61,7 @@ def command(
     efficiency = (
         [speedup / best for speedup, best in zip(speedups, ideal, strict=True)] if ideal else [None] * len(rows)
     )
-    error = statistics.median(row.speedup.log_error(row.pairs) for row in rows[1:])
+    error = statistics.median(log_error(row.speedup, row.pairs - 1, ONE_LOOK) for row in rows[1:])
     first, last = plateau([1 / speedup for speedup in speedups], error)
     if output:
         from tuner._report.figures import sweep_figure

@@ -24,6 +24,7 @@ class Cause(str, Enum):
     OPENMP = "openmp"
     # An exception in tune's own code.
     OURS = "tune"
+    # Only earlier formats stored it.
     PREPARATION = "preparation"
     REFUSED = "refused"
     SLOW = "slow"

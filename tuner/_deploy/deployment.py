@@ -12,12 +12,13 @@ from tuner._measure.job import Job
 from tuner._measure.servers.address import PORT
 from tuner._results.result import Result
 from tuner._runtime.base.tolerance import TOLERANCE, Tolerance, is_lossy
+from tuner._runtime.options import HOLD_THREADS
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.openmp import BINDING
 from tuner._space.layout import place
 from tuner._space.placeholders import fill
 from tuner._space.plan import LaunchPlan
-from tuner._space.space import INHERITED
+from tuner._space.space import INHERITED, THREADS
 from tuner._space.values import render
 
 _LAUNCHER = "tune run"
@@ -51,6 +52,8 @@ def deployment_of(result: Result) -> Deployment:
         "job": job,
         "baseline": {name: value for name, value in baseline.items() if name != "settings"},
     }
+    if (counting := result.baseline_sample.counting) and counting.work_seconds:
+        record["run_seconds"] = round(counting.work_seconds + (result.baseline_sample.start_seconds or 0))
     batch, work = result.sample.batch, "a program of your own" if result.job.command else result.scenario.describe()
     notes: tuple[str, ...] = (
         f"Study {result.study}: {textwrap.shorten(work, 100, placeholder=' ...')}"
@@ -82,6 +85,10 @@ def deployment_of(result: Result) -> Deployment:
 def _verdict(result: Result) -> str:
     if result.for_limits:
         return f"No confirmed gain, but the baseline has {result.for_limits}."
+    if result.winner and result.earlier_basis:
+        return f"Gain: {result.speedup}, as {result.earlier_basis}"
+    if result.other_answers and result.plan == result.other_answers.plan:
+        return f"Confirmed gain: {result.speedup}. Warning: these settings change the program's answers."
     if result.winner:
         return f"Confirmed gain: {result.speedup}"
     return f"{'No confirmed gain' if result.conclusive else 'The study was inconclusive'}: this is the baseline."
@@ -91,7 +98,8 @@ def needs(result: Result, name: str) -> str | None:
     """What it takes to apply a setting, beyond setting variables."""
     if name in result.plan.placeholders or name == INHERITED:
         return _LAUNCHER
-    if result.plan.hooked and name in CATALOG and CATALOG[name].by_hook:
+    is_held = name in (THREADS, "OMP_NUM_THREADS") and HOLD_THREADS in result.plan.env
+    if is_held or (result.plan.hooked and name in CATALOG and CATALOG[name].by_hook):
         return _HOOK
     return CATALOG[name].needs if name in CATALOG else None
 

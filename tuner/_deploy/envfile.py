@@ -17,7 +17,7 @@ from tuner._host.libraries import kind_of
 from tuner._runtime.base.agreement import INT8_FOLDER
 from tuner._runtime.base.folders import CONVERTED_MODELS
 from tuner._runtime.base.tolerance import TOLERANCE
-from tuner._runtime.options import HOOK, INT8_MODELS, SHARE_PORT
+from tuner._runtime.options import HOLD_THREADS, HOOK, INT8_MODELS, SHARE_PORT
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import Layout
@@ -39,7 +39,7 @@ _LAYOUT_SWITCHES = {
 }
 _PLAN_SWITCHES = {"TUNE_CLEAR_INHERITED": "clears_inherited", "TUNE_DATA_PARALLEL": "data_parallel"}
 _PARSERS = {s.variable: s.parse for s in CATALOG.values() if s.variable and s.variable.startswith("TUNE_")}
-_PARSERS[SHARE_PORT] = switch
+_PARSERS |= {SHARE_PORT: switch, HOLD_THREADS: switch}
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _ISA = "ONEDNN_MAX_CPU_ISA"
 

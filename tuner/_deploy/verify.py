@@ -27,14 +27,16 @@ from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
 from tuner._space.plan import LaunchPlan, instances_of
 from tuner._storage.files import study_folder
-from tuner._study.confirm import NotConfirmed, confirm, is_gain
+from tuner._study.confirm import confirm, hold_claim
+from tuner._study.estimates import USUAL_PAIR_SECONDS
 from tuner._study.experiment import Experiment, stopped_by
-from tuner._study.holding import held
 from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, UNDECIDED_GAIN
-from tuner._study.worked_out import with_its_error
+from tuner._study.verdict import Claim, is_gain, summary_of
 
 # Hosts of one kind differ, so a file passes while it may still give this share of the logarithm of its gain.
 _KEPT_SHARE = 0.75
+# A pair is given this many times what the baseline ran for in the study, so that it gets as far.
+_RUNS_A_PAIR = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Recorded:
     limits: Limits
     job: Job
     baseline: LaunchPlan
+    run_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -122,16 +125,13 @@ def host_for(deployment: Deployment, host: Host) -> Host:
 def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -> Verification:
     batch = {name: text for name, text in recorded.baseline.env.items() if name == BATCH}
     experiment.observer.step("measuring the file beside its baseline, on fresh processes")
-    try:
-        plan = replace(deployment.plan, env=batch | deployment.plan.env)
-        measured = confirm(experiment, plan, recorded.baseline, recorded.speedup.estimate)
-        measured = replace(measured, sample=held(experiment, plan, measured.sample))
-        measured = with_its_error(experiment, plan, recorded.baseline, measured)
-    except NotConfirmed as reason:
-        assert reason.measurement and reason.measurement.failure
-        failure = reason.measurement.failure
-        what = "the baseline" if failure.in_reference else "a run under the file"
-        raise stopped_by(what, failure, reason.measurement.log) from None
+    claim = Claim(replace(deployment.plan, env=batch | deployment.plan.env))
+    confirm(experiment, [claim], recorded.baseline, max(USUAL_PAIR_SECONDS, _RUNS_A_PAIR * recorded.run_seconds))
+    if not claim.failed:
+        hold_claim(experiment, claim)
+    if claim.failed and (failure := claim.failed.failure):
+        raise stopped_by("the baseline" if failure.in_reference else "a run under the file", failure, claim.failed.log)
+    measured = summary_of(claim)
     now, then, problem = measured.speedup, recorded.speedup, None
     if recorded.verdict != "faster":
         problem = "it is slower than when it was tuned" if now.high < then.low / LEAST_GAIN else None

@@ -24,8 +24,8 @@ class Purpose(StrEnum):
     CHOICE = "choice"
     # A figure that is reported, and so plays no part in choosing.
     CLAIM = "claim"
-    # A program from its start to its exit, as it would be deployed. It can only lower a claim.
-    CHECK = "check"
+    # A claim that an earlier format stored, and that was of another kind than today's.
+    EARLIER = "earlier"
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,6 @@ class Request:
     purpose: Purpose = Purpose.TRIAL
     # Start the reference anew instead of using the resident one, so that the pair is an independent observation.
     fresh: bool = False
-    # False gives each side long turns, since pausing can hide throttling.
-    sliced: bool = True
     # Stop early once the cost ratio is clearly above this.
     cutoff: float | None = None
     # A first run that is far slower than this cost ratio is repeated.
@@ -46,12 +44,11 @@ class Request:
     least_steps: int = 0
     profile: bool = False
     time_limit: float | None = None
-    # Measure what the whole job gains, start-up included, where its length can be found out.
+    # Run both sides as they are deployed, in turns that are long enough to show throttling. A program runs to its exit.
     whole: bool = False
-    # Give the reference's heap some steps to settle before it is timed.
-    settles: bool = False
-    # What earlier runs say that the plan gains.
-    likely_gain: float = 1.0
+    # Both sides of a program's job stop after so many samples. With None, they stop once `allowance` seconds are used.
+    stop_at: float | None = None
+    allowance: float = math.inf
     # Where the sides run one after the other.
     reference_first: bool = True
     # Count the steps that take longer than this many seconds.
@@ -63,8 +60,6 @@ class Request:
     # How long to watch a program from its first step on, and whether screening follows.
     watch_seconds: float = 0.0
     screens: bool = False
-    # The study would like to end within this many seconds, though nothing is stopped for it.
-    spare_time: float = math.inf
 
     def after(self, seconds: float) -> "Request":
         """With the time that is left once so much has been used."""
@@ -86,29 +81,27 @@ class Length:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """Where both sides of a pair were stopped."""
+
+    samples: float
+    steps: int
+
+
+@dataclass(frozen=True)
 class Counting:
-    """How a program's work was counted, and what preparing its models costs it."""
+    """How a program's work was counted."""
 
     step: str
     # Without it, a step stands in for a sample in every figure.
     knows_samples: bool
-    # Why whole runs were timed, if they were.
+    # Why even the trials are whole runs, if they are.
     whole_runs: str | None
+    # If the job was seen to end while it was watched.
     length: Length | None
-    # Seconds for which the job was seen to go on, where its length is not known.
-    longer_than: float
-    # At a first start, in seconds.
-    preparation: float = 0.0
-    # The steps after which the preparation has paid for itself.
-    pays_after: int | None = None
-    # Of the warm steps alone.
-    step_speedup: float | None = None
-    # Where the whole job's gain is worked out: the factors by which the truth may lie below and above it.
-    job_range: tuple[float, float] | None = None
-    # What each pair of whole runs gave that the figure was checked on.
-    whole_speedups: tuple[float, ...] = ()
-    # Where the baseline's length was worked out from a whole run of these settings: the gain by that run.
-    followed_speedup: float | None = None
+    # Of a run of the job, as opposed to some warm steps: the seconds after its start, and where it was cut short.
+    work_seconds: float | None = None
+    stop: Stop | None = None
 
 
 @dataclass(frozen=True)
@@ -177,6 +170,8 @@ class Sample:
     utilisation: dict[int, float] = field(default_factory=dict)
     operators: dict[str, float] = field(default_factory=dict)
     warnings: tuple[StudyWarning, ...] = ()
+    # Until the first call of a model, and all one-off preparation since.
+    start_seconds: float | None = None
     # Against fp32, by the accuracy gate.
     error: float | None = None
     fast_path: FastPath | None = None
@@ -189,7 +184,7 @@ class Sample:
     # What `throughput` counts.
     unit: str = "sample"
     curve: list[LoadPoint] = field(default_factory=list)
-    # In generation: the median time to the first token, and whether greedy text is the baseline's.
+    # In generation: the median time to the first token, and whether the text is the baseline's.
     first_token: float | None = None
     same_text: bool | None = None
 
@@ -238,7 +233,7 @@ class GroupMeasurer(Protocol):
         """How many trials are worth asking for at once."""
 
     def measure_group(self, requests: Sequence[Request]) -> Sequence[Measurement | None]:
-        """The requests have one reference, and none is fresh. None for a trial that must be measured on its own."""
+        """The requests have one reference. None for a trial that must be measured on its own."""
 
 
 @runtime_checkable

@@ -26,6 +26,8 @@ class Job:
     decimal_mark: str | None = None
     objective: str = "throughput"
     tolerance: float | None = None
+    # The seconds that its work takes in production today. Without them, it is taken to be long.
+    job_length: float | None = None
     data_parallel: bool = False
     one_at_a_time: bool = False
     in_place: bool = False

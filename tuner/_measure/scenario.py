@@ -35,7 +35,7 @@ class Scenario(ABC):
     # Whether the work is a server, whose figure is a rate that it must be seen to hold.
     serves: ClassVar[bool] = False
     # What must still be measured after the confirmation takes as long as this many trials.
-    closing_launches: ClassVar[int] = 0
+    closing_launches: ClassVar[float] = 0
     # Seconds that the baseline may take without --trial-timeout.
     baseline_timeout: ClassVar[float] = math.inf
 

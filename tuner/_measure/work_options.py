@@ -59,6 +59,10 @@ class CommonOptions(Options, title="Any work"):
     target: str | None = option("Tune training, inference or text generation.", choices=("train", "infer", "generate"))
     objective: str = option("Default: throughput.", default="throughput", choices=tuple(STEP_OBJECTIVES))
     tolerance: float | None = option("Allowed error against fp32. Default: 0.05.", "SHARE", least=0)
+    job_length: float | None = option(
+        "How long the work takes in production today. Default: long, so that a start's cost does not decide.",
+        quantity=DURATION,
+    )
     data_parallel: bool = option("Several instances of COMMAND share the work as ranks.", default=False)
     one_at_a_time: bool = option("Never keep two copies alive at once (ports, databases).", default=False)
     space: Path | None = option("A space file to use instead.", "FILE")

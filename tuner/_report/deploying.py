@@ -48,16 +48,21 @@ def costs(result: Result) -> list[list[str]]:
             if after.same_text is None
             else "logits"
         )
-        text = ", and greedy text differs" * (after.same_text is False)
+        text = ", and the text differs" if after.same_text is False else ""
         rows.append(["Accuracy", f"{what} moved {after.error:.2%} from the baseline's{text}", "measured"])
     elif (is_fp32(result.plan.settings) or not is_fp32(result.baseline.settings)) and not result.plan.changes_model:
         rows.append(["Accuracy", "no setting lowers the precision; outputs were not compared", "not measured"])
     else:
         rows.append(["Accuracy", "whole outputs could not be compared", "not measured"])
-    if (fast := after.fast_path) is None:
-        return [*rows, ["Start-up", "no model has to be prepared", "not measured"]]
-    first = max(fast.first_prepare_seconds, after.counting.preparation if after.counting else 0)
-    later = first - fast.first_prepare_seconds + fast.prepare_seconds
-    figure = f"{first:.1f} s more at the first start, {later:.1f} s at later ones"
-    figure += "; inputs of other shapes can cost as much again" * result.plan.backend.compiles
-    return [*rows, ["Start-up", figure if first >= _NOTICEABLE_SECONDS else "under half a second more", "measured"]]
+    return [*rows, ["Start-up", *_start_up(result)]]
+
+
+def _start_up(result: Result) -> tuple[str, str]:
+    before, after, fast = result.baseline_sample.start_seconds, result.sample.start_seconds, result.sample.fast_path
+    parts = [f"{after:.1f} s, against {before:.1f} s before"] if before and after else []
+    if fast and fast.first_prepare_seconds >= _NOTICEABLE_SECONDS:
+        parts.append(f"preparing takes {fast.first_prepare_seconds:.1f} s at the first start")
+        parts += ["inputs of other shapes can cost as much again"] if result.plan.backend.compiles else []
+    if parts:
+        return "; ".join(parts), "measured"
+    return ("under half a second more", "measured") if fast else ("no model has to be prepared", "not measured")

@@ -91,10 +91,8 @@ def _drift(result: Result, trials: Sequence[Trial]) -> Figure:
         trial.number: result.scenario.objective.in_unit(trial.baseline_cost) for trial in trials if trial.baseline_cost
     }
     trace = go.Scatter(x=[*costs], y=[*costs.values()], mode="lines+markers", marker_color=_GREY)
-    # A program's trials may have run beside a stand-in.
-    how = "estimated" if result.baseline_sample.counting else "measured"
     return _figure(
-        f"The baseline beside each trial ({how})",
+        "The baseline beside each trial (measured)",
         "trial",
         result.scenario.objective.unit,
         [trace],

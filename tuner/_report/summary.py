@@ -13,6 +13,7 @@ from rich.text import Text
 from tuner._deploy.deployment import deployment_of
 from tuner._measure.interface import Sample
 from tuner._report import diagnosis, wording
+from tuner._report.answers import other_file
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._results.front import Point, pareto_front
 from tuner._results.result import Result, Trial
@@ -44,7 +45,7 @@ def screen(
     yield table(*wording.comparison(result))
     yield Text()
     if result.winner:
-        yield from (Text(f"{name}: {figure}.") for name, figure, _ in costs(result) if name in ("Accuracy", "Start-up"))
+        yield from (Text(f"{name}: {figure}.") for name, figure, _ in costs(result) if name == "Accuracy")
     yield from map(Text, wording.findings(result))
     if backends := wording.backend_rows(result):
         yield Text(f"\nThe backends. {wording.BACKEND_LEGEND}")
@@ -74,8 +75,8 @@ def _latency(sample: Sample) -> dict[str, float | None]:
 
 
 def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str, Any]:
-    fp32, same, sample, baseline = result.best_fp32, result.best_same_text, result.sample, result.baseline_sample
-    other, unit = result.other_text, f"{wording.unit_of_work(sample)}s/s"
+    sample, baseline, other = result.sample, result.baseline_sample, result.other_answers
+    unit = f"{wording.unit_of_work(sample)}s/s"
     rates = {"baseline": baseline.throughput, "recommended": sample.throughput, "unit": unit}
     return {
         "study": result.study,
@@ -85,6 +86,8 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "reason": wording.headline(result),
         "speedup": asdict(result.speedup),
         "basis": wording.basis(result),
+        "start_seconds": {"baseline": baseline.start_seconds, "recommended": sample.start_seconds},
+        "whole_job": result.winner and result.winner.whole_job,
         "agreement": (fast := sample.fast_path) and fast.agreement and asdict(fast.agreement),
         "settings": result.plan.settings,
         "env": deployment_of(result).variables,
@@ -98,12 +101,17 @@ def as_json(result: Result, trials: Sequence[Trial], env_file: Path) -> dict[str
         "latency": sample.p50 and {"baseline": _latency(baseline), "recommended": _latency(sample)},
         "late": sample.lateness and dict(zip(("count", "of"), sample.lateness, strict=True)),
         "same_text": sample.same_text,
-        "best_same_text": same and {"speedup": asdict(same.speedup), "settings": same.settings},
-        "other_text": other and {"speedup": asdict(other.speedup), "settings": other.settings},
+        "other_answers": other
+        and {
+            "settings": other.plan.settings,
+            "speedup": asdict(other.measured.speedup),
+            "error": other.measured.sample.error,
+            "same_text": other.measured.sample.same_text,
+            "env_file": str(other_file(result)),
+        },
         "effects": {effect.name: effect.gain for effect in result.shares},
         "backends": [asdict(row) | {"speedup": row.own_speedup} for row in result.backends],
         "over_recipe": result.over_recipe and asdict(result.over_recipe),
-        "best_fp32": fp32 and {"speedup": asdict(fp32.speedup), "settings": fp32.settings},
         "candidate": result.candidate
         and {
             "speedup": result.candidate_speedup and asdict(result.candidate_speedup),

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from tuner._core.objectives import Objective
 from tuner._core.warnings import HOST_BUSY
 from tuner._measure.interface import Sample
-from tuner._report.counting import about_the_job
-from tuner._report.generating import about_the_text
+from tuner._report.answers import about_other_answers, about_the_text
+from tuner._report.counting import about_the_job, pairs_behind, start_cost, what_gains
 from tuner._report.serving import about_the_server
 from tuner._results.front import pareto_front
-from tuner._results.result import BackendRow, Confirmed, Result, Trial, about_whole_runs
+from tuner._results.result import BackendRow, Confirmed, Result, Trial
 from tuner._space.catalog import CATALOG
 from tuner._space.values import changes, render
 
@@ -31,24 +31,21 @@ def number(value: float) -> str:
 
 
 def headline(result: Result) -> str:
-    busy = f" {HOST_BUSY}" * result.host_busy
-    if not result.winner:
-        verdict = "No confirmed gain: keep what you have." if result.conclusive else "Inconclusive."
-        return f"{verdict} {result.reason}".rstrip() + busy
-    counting = result.winner.sample.counting
-    pairs = f"{result.winner.pairs} " + (
-        "pairs of whole runs" if counting and counting.whole_runs else "fresh pairs of processes"
-    )
-    if result.for_limits:
-        measured = f"They measured {result.speedup} on {pairs}."
-        return (
-            f"No faster, but other settings are exported, since the baseline has {result.for_limits}. {measured}{busy}"
-        )
-    if counting and counting.job_range:
-        steps = f"Its steps were {counting.step_speedup:.2f}x as fast, confirmed on {pairs}."
-        return f"Faster: {result.speedup}, as estimated for the whole job. {steps}{about_whole_runs(counting)}{busy}"
-    where = " in its warm steps" if counting and not counting.whole_runs else ""
-    return f"Faster: {result.speedup}{where}, confirmed on {pairs}.{busy}"
+    return " ".join(filter(None, [*_verdict(result), HOST_BUSY if result.host_busy else None]))
+
+
+def _verdict(result: Result) -> Iterator[str | None]:
+    if (winner := result.winner) is None:
+        yield "No confirmed gain: keep what you have." if result.conclusive else "Inconclusive."
+        yield result.reason
+    elif result.for_limits:
+        yield f"No faster, but other settings are exported, since the baseline has {result.for_limits}."
+        yield f"They measured {result.speedup} on {pairs_behind(winner)}."
+    elif result.earlier_basis:
+        yield f"Faster: {result.speedup}, as {result.earlier_basis}. Repeat the study's command to confirm that."
+    else:
+        yield f"Faster: {result.speedup}{what_gains(result)}, confirmed on {pairs_behind(winner)}."
+        yield start_cost(winner)
 
 
 def _about_the_runs(winner: Confirmed) -> Iterator[str]:
@@ -67,14 +64,14 @@ def unit_of_work(sample: Sample) -> str:
 def figures(sample: Sample, objective: Objective) -> dict[str, str]:
     rows = {objective.unit.replace("sample", unit_of_work(sample)): number(objective.in_unit(sample.cost))}
     if sample.throughput is not None:
-        # A script's cost includes its start-up, where its length is known.
-        only_steps = " in warm steps" if sample.counting and not sample.counting.whole_runs else ""
-        rows[f"{unit_of_work(sample)}s/s{only_steps}"] = number(sample.throughput)
+        rows[f"{unit_of_work(sample)}s/s"] = number(sample.throughput)
     if sample.p50 and sample.p99:
         what = "request" if sample.curve else "step" if sample.same_text is None or sample.counting else "prompt"
         rows[f"ms a {what}, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
     if sample.first_token:
         rows["ms to the first token"] = number(sample.first_token * 1000)
+    if sample.start_seconds:
+        rows["seconds to start"] = f"{sample.start_seconds:.1f}"
     if sample.batch:
         rows["global batch" if sample.training else "batch per instance"] = str(sample.batch)
     memory = number(sample.memory >> 20) if sample.memory else "unknown"
@@ -101,7 +98,8 @@ def effect_rows(result: Result) -> Rows:
 
 
 def is_recommended(result: Result, row: BackendRow) -> bool:
-    return (row.backend, row.dtype) == (result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32"))
+    exported = result.plan.settings.get("backend"), result.plan.settings.get("dtype", "fp32")
+    return result.conclusive and (row.backend, row.dtype) == exported
 
 
 def backend_rows(result: Result) -> Rows:
@@ -131,7 +129,7 @@ def untried_backends(result: Result) -> list[str]:
 
 
 def findings(result: Result) -> list[str]:
-    baseline, lines = result.baseline.settings, list(about_the_job(result))
+    lines = [*about_the_candidate(result), *about_other_answers(result), *about_the_job(result)]
     lines += [*about_the_server(result), *about_the_text(result)]
     lines += _about_the_runs(result.winner) if result.winner else ()
     if result.winner and (fast := result.winner.sample.fast_path) and fast.int8_share:
@@ -139,29 +137,25 @@ def findings(result: Result) -> list[str]:
     if result.winner and (fast := result.winner.sample.fast_path) and fast.agreement:
         lines.append(fast.agreement.describe())
     if result.over_recipe:
-        lines.append(f"Against the defaults of Intel's launcher, ipexrun: {result.over_recipe}.")
-    if result.best_fp32 and not result.best_fp32.pairs:
-        lines.append("No trial in fp32 was faster than the baseline.")
-    elif result.best_fp32:
-        exact = changes(result.best_fp32.settings, baseline)
-        lines.append(f"Best in full precision (fp32): {result.best_fp32.speedup}, with {exact}.")
-    if result.candidate is not None:
-        measured = f" They measured {result.candidate_speedup}." if result.candidate_speedup else ""
-        lines.append(f"The best of the other settings were {changes(result.candidate, baseline)}.{measured}")
-    return lines + [result.untried] * bool(result.untried)
+        lines.append(f"Against the defaults of Intel's launcher, ipexrun, by the search's runs: {result.over_recipe}.")
+    return [*lines, *result.earlier_findings, *filter(None, [result.untried])]
+
+
+def about_the_candidate(result: Result) -> Iterator[str]:
+    if result.candidate is None:
+        return
+    named, measured = changes(result.candidate, result.baseline.settings), ""
+    if result.candidate_speedup:
+        measured = f" They measured {result.candidate_speedup}."
+    elif result.candidate_gain:
+        measured = f" They measured {result.candidate_gain:.2f}x in the search."
+    which = "The best of the other settings were" if result.conclusive else "Unconfirmed, the best settings so far are"
+    yield f"{which} {named}.{measured}"
 
 
 def basis(result: Result) -> str:
     """How the headline's gain is known."""
-    counting = result.sample.counting
-    is_worked_out = counting and counting.length and not counting.whole_runs and result.job.objective == "throughput"
-    return (
-        "estimated for the whole job, from measured steps"
-        if is_worked_out
-        else "confirmed"
-        if result.winner
-        else "measured"
-    )
+    return (result.earlier_basis or "confirmed") if result.winner else "measured"
 
 
 def proof_title(result: Result) -> str:

@@ -18,4 +18,5 @@ def columns(trial: Trial, objective: Objective) -> dict[str, Any]:
         "memory_mb": sample.memory and sample.memory / 2**20,
     }
     rounded = {name: float(f"{value:.4g}") for name, value in figures.items() if value is not None}
+    rounded |= {"changes_answers": True} if trial.changes_answers else {}
     return rounded | {"within_limits": trial.within_limits, "applied": sample.applied}

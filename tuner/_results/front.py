@@ -62,10 +62,10 @@ def pareto_front(result: Result, trials: Sequence[Trial]) -> list[Point]:
 def _may_be_offered(trial: Trial, point: Point, recommended: Point, result: Result) -> bool:
     """A trial that seems to beat the recommendation in the objective itself was lucky, or it would have been chosen."""
     assert trial.sample is not None
-    if trial.state != "complete" or trial.settings in result.crashed:
+    if trial.state != "complete" or trial.changes_answers or trial.settings in result.crashed:
         return False
     if not trial.within_limits:
-        # It may also be out for writing other text.
+        # Earlier formats marked other text so too.
         return trial.sample.same_text is None
     if result.job.objective == "throughput":
         return point.speedup < _REALLY_FASTER * recommended.speedup

@@ -1,16 +1,13 @@
 """What a study finds."""
 
 import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tuner._core.failures import Failure
-from tuner._core.statistics import standard_error
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.host import Host
-from tuner._measure.interface import Counting, Diagnosis, Measurement, Purpose, Sample
+from tuner._measure.interface import Diagnosis, Measurement, Purpose, Sample
 from tuner._measure.job import Job
 from tuner._measure.lateness import shows_p99
 from tuner._measure.scenario import Scenario
@@ -18,9 +15,6 @@ from tuner._measure.scenarios import scenario_of
 from tuner._runtime.base.tolerance import is_lossy
 from tuner._space.plan import LaunchPlan
 from tuner._space.values import Settings, Value
-
-# Of Student's distribution, for an interval of 95% from a number of pairs that was fixed beforehand.
-ONE_LOOK = 0.975
 
 
 @dataclass(frozen=True)
@@ -30,21 +24,6 @@ class Interval:
     estimate: float = 1.0
     low: float = 1.0
     high: float = 1.0
-
-    @classmethod
-    def from_log_ratios(cls, log_ratios: Sequence[float], quantile: float = ONE_LOOK) -> "Interval":
-        """Each ratio must come from its own pair of processes: the steps of one process are not independent."""
-        from scipy.special import stdtrit
-
-        count, gain = len(log_ratios), -statistics.fmean(log_ratios)
-        margin = float(stdtrit(count - 1, quantile)) * standard_error(log_ratios)
-        return cls(math.exp(gain), math.exp(gain - margin), math.exp(gain + margin))
-
-    def log_error(self, pairs: int, quantile: float = ONE_LOOK) -> float:
-        """The standard error that an interval from so many pairs was made from."""
-        from scipy.special import stdtrit
-
-        return math.log(self.high / self.estimate) / float(stdtrit(pairs - 1, quantile))
 
     def __str__(self) -> str:
         return f"{self.estimate:.2f}x (95% interval {self.low:.2f} to {self.high:.2f})"
@@ -99,6 +78,8 @@ class Trial:
     is_baseline: bool = False
     # How many trials ran beside one reference. `seconds` is this one's share of their time.
     group: int = 1
+    # It may be offered beside the export, but not in it.
+    changes_answers: bool = False
 
     @property
     def speedup(self) -> float | None:
@@ -117,7 +98,6 @@ class Pair:
     settings: Settings
     reference: Settings
     purpose: Purpose
-    sliced: bool
     whole: bool
     measurement: Measurement
     # How many trials the study had by then.
@@ -148,6 +128,37 @@ class Confirmed:
     set_aside: int = 0
     # Pairs in which the settings stalled, where that was too often to blame the machine.
     own_stalls: int = 0
+
+    @property
+    def work_gain(self) -> float | None:
+        """Of the work after the start, whatever the objective."""
+        ours, theirs = self.sample.throughput, self.reference.throughput
+        return ours / theirs if ours and theirs else None
+
+    @property
+    def whole_job(self) -> float | None:
+        """From start to exit, if both sides ran that far."""
+        rates = []
+        for side in (self.sample, self.reference):
+            if not (side.counting and side.counting.work_seconds and side.throughput) or side.counting.stop:
+                return None
+            work = side.counting.work_seconds
+            rates.append(side.throughput * work / (work + (side.start_seconds or 0)))
+        return rates[0] / rates[1]
+
+    @property
+    def longer_start(self) -> float | None:
+        """How many seconds more a start takes."""
+        ours, theirs = self.sample.start_seconds, self.reference.start_seconds
+        return ours - theirs if ours and theirs else None
+
+
+@dataclass(frozen=True)
+class OtherAnswers:
+    """Settings that are clearly faster than the export, in a lower precision or with other text."""
+
+    plan: LaunchPlan
+    measured: Confirmed
 
 
 @dataclass(frozen=True)
@@ -184,15 +195,16 @@ class Result:
     winner: Confirmed | None = None
     # The best settings found, where their gain was not confirmed, and what they were seen to run with.
     candidate: Settings | None = None
+    # By the search's runs, which flatter them; and by fresh pairs, if they had any.
+    candidate_gain: float | None = None
     candidate_speedup: Interval | None = None
     candidate_applied: dict[str, str] = field(default_factory=dict)
     effects: tuple[Effect, ...] = ()
     over_recipe: Interval | None = None
-    best_fp32: Confirmed | None = None
-    # In generation, where the winner's greedy text is not the baseline's.
-    best_same_text: Confirmed | None = None
-    # Faster settings that are not exported, since they may change the text. Without pairs, that is one trial's figure.
-    other_text: Confirmed | None = None
+    other_answers: OtherAnswers | None = None
+    # Of an earlier format's result: how its gain was known, if not as today; and what it said that has no field now.
+    earlier_basis: str | None = None
+    earlier_findings: tuple[str, ...] = ()
     backends: tuple[BackendRow, ...] = ()
     warnings: tuple[StudyWarning, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
@@ -250,9 +262,3 @@ class Result:
 
 def is_fp32(settings: Settings) -> bool:
     return not is_lossy(settings)
-
-
-def about_whole_runs(counting: Counting) -> str:
-    """A sentence with a space before it, or nothing."""
-    gains = ", ".join(f"{gain:.2f}x" for gain in counting.whole_speedups)
-    return f" From start to exit it measured {gains}." if gains else ""

@@ -15,6 +15,8 @@ HOOK = "TUNE_HOOK"
 EXPECTS_APPLY = "TUNE_EXPECTS_APPLY"
 # Has the hook let the instances of a server listen on one port.
 SHARE_PORT = "TUNE_SHARE_PORT"
+# Has the hook keep the OMP_NUM_THREADS that the program was started with, whatever count the program sets.
+HOLD_THREADS = "TUNE_HOLD_THREADS"
 # The same in all instances of one launch. Only those may share a port.
 LAUNCH = "TUNE_LAUNCH"
 # The env files of earlier releases may hold these.

@@ -6,6 +6,7 @@ from tuner._core.errors import InputError
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.machine import Hardware
 from tuner._host.sysfs import format_list
+from tuner._runtime.options import HOLD_THREADS
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import Instance, LaunchPlan
 from tuner._space.proof import Proof
@@ -37,11 +38,6 @@ def mismatches(plan: LaunchPlan, instance: Instance, proof: Proof, *, memory_bou
 
 def observations(instance: Instance, proof: Proof) -> Iterator[StudyWarning]:
     """What deserves a warning, though it breaks no plan."""
-    for override in proof.work.overrides:
-        yield StudyWarning(
-            WarningKind.THREADS_OVERRIDDEN,
-            f"The script sets its own thread count, with {override}; only that count can be tried.",
-        )
     if (fast := proof.fast_path) and fast.refusal:
         text = f"{fast.share or 0:.0%} of the model's time was on the fast path: {fast.refusal}."
         yield StudyWarning(WarningKind.FELL_BACK, text)
@@ -54,10 +50,11 @@ def observations(instance: Instance, proof: Proof) -> Iterator[StudyWarning]:
 
 
 def _rewritten(plan: LaunchPlan, proof: Proof) -> list[str]:
+    held = ("OMP_NUM_THREADS",) if HOLD_THREADS in plan.env else ()
     return [
         f"os.environ has {name}={proof.environment.get(name)!r} instead of {value!r}"
         for name, value in plan.env.items()
-        if proof.environment.get(name) != value and not name.endswith(("PATH", "PRELOAD"))
+        if proof.environment.get(name) != value and not name.endswith(("PATH", "PRELOAD", *held))
     ]
 
 

@@ -8,6 +8,8 @@ from tuner._host.libraries import kind_of
 from tuner._host.sysfs import format_list
 from tuner._worker.facts import Evidence
 
+OWN_THREADS = "the program's own threads"
+
 
 @dataclass(frozen=True)
 class Proof(Evidence):
@@ -47,6 +49,7 @@ class Proof(Evidence):
         fast = self.fast_path
         facts = {
             "threads": self.compute_threads,
+            OWN_THREADS: ", ".join(self.work.overrides) or None,
             "thread masks": " ".join(sorted({format_list(mask) for mask in self.thread_masks})),
             "memory": f"node {format_list(self.memory_nodes)}" if self.memory_nodes else "unbound",
             "openmp": self.openmp,

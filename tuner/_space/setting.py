@@ -28,6 +28,8 @@ class Context:
     takes_batch_size: bool = True
     serves: bool = False
     generates: bool = False
+    # Whether best.env must keep the answers, as for the user's own code and for text, unless a tolerance was given.
+    keeps_answers: bool = False
 
 
 def _none(*_: object) -> None:

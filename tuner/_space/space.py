@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tuner._runtime.options import SHARE_PORT
+from tuner._runtime.base.tolerance import is_lossy
+from tuner._runtime.options import HOLD_THREADS, SHARE_PORT
 from tuner._space.catalog import CATALOG
 from tuner._space.catalog.model import backend_in
 from tuner._space.catalog.placement import layout_of
@@ -75,6 +76,8 @@ class Space:
     own_dtype: str = "fp32"
     # The model's settings that screening found best. None where nothing was screened.
     advice: tuple[Settings, ...] | None = None
+    # All that it timed, each with the logarithm of its cost over the baseline's.
+    screened: tuple[tuple[Settings, float], ...] = ()
     _places: dict[Layout, tuple[Place, ...] | str] = field(default_factory=dict, compare=False, init=False)
 
     @cached_property
@@ -90,6 +93,11 @@ class Space:
     @cached_property
     def baseline_plan(self) -> LaunchPlan:
         return self.plan(self.baseline)
+
+    @property
+    def own_threads(self) -> int | None:
+        """The count that the program sets for itself, if it does."""
+        return self.survey.own_threads if self.survey else None
 
     @cached_property
     def _implied(self) -> Settings:
@@ -133,8 +141,21 @@ class Space:
         left_out = (LeftOut(name, (value,), why) for value, why in new.items())
         return replace(self, axes=axes, left_out=(*self.left_out, *left_out))
 
-    def advised(self, advice: Sequence[Settings]) -> "Space":
-        return replace(self, advice=tuple(advice))
+    def advised(self, advice: Sequence[Settings], screened: Sequence[tuple[Settings, float]]) -> "Space":
+        return replace(self, advice=tuple(advice), screened=tuple(screened))
+
+    def changes_answers(self, settings: Settings, same_text: bool | None = None) -> bool:
+        """Whether they must stay out of best.env: for a lower precision that the user has not named, or other text.
+
+        Another precision that writes the same for a few prompts does not for all, so it counts as other text.
+        """
+        if not self.context.keeps_answers:
+            return False
+        generates = self.context.generates or bool(self.survey and self.survey.generates)
+        changed = self.changes(settings).items()
+        if rough := [name for name, value in changed if is_lossy({name: value}) or (name == "dtype" and generates)]:
+            return not all(self.axes[name].explicit for name in rough)
+        return same_text is False
 
     def setting(self, name: str) -> Setting | None:
         """The built-in setting of that name, unless the user's own entry has taken the name."""
@@ -207,6 +228,8 @@ class Space:
                 env[name] = render(value)
         # The hook keeps an allocator from the program's children.
         hooked |= bool(self.context.hooked and self.context.command and set(preload) - {"iomp"})
+        if self.own_threads and "OMP_NUM_THREADS" in env and key_of(settings) != key_of(self.baseline):
+            env[HOLD_THREADS], hooked = "true", True
         layout = self._layout(settings)
         if self.context.serves and self.instances(settings) > 1:
             env[SHARE_PORT], hooked = "true", True
@@ -230,7 +253,7 @@ class Space:
     def cores(self, settings: Settings) -> float:
         """How many CPUs the settings keep busy."""
         threads = as_number(settings.get(THREADS) or settings.get("OMP_NUM_THREADS"))
-        return self.instances(settings) * (threads or len(self.context.hardware.cores))
+        return self.instances(settings) * (threads or self.own_threads or len(self.context.hardware.cores))
 
     def changes(self, settings: Settings) -> Settings:
         """Where the settings differ from the baseline."""

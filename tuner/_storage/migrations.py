@@ -2,15 +2,23 @@
 
 Format 1 kept a study's records in system attributes, which the dashboard's Rename drops, and warnings as plain text.
 Format 2 kept only the pairs that followed the latest trial, without their purpose. Neither says which of a space's
-settings the user named.
+settings the user named. Up to format 3, the claim for a script could be an estimate, or be of its first steps alone,
+and a result had fields for the best settings in fp32, with the same text and with other text.
 """
 
 from typing import Any
 
 from tuner._core.warnings import WarningKind
 from tuner._measure.interface import Purpose
+from tuner._space.values import changes
 
-FORMAT = 3
+FORMAT = 4
+_CLAIMS, _EARLIER = ("claim", "check"), {"purpose": Purpose.EARLIER.value}
+_ALTERNATIVES = {
+    "best_fp32": "Best in full precision (fp32)",
+    "best_same_text": "Best with identical text",
+    "other_text": "Not exported, since it may change the text",
+}
 _FORMAT_1_RECORDS = ("tune:identity", "tune:job", "tune:used", "tune:result")
 
 
@@ -19,6 +27,13 @@ def records_of(user_attrs: dict[str, Any], system_attrs: dict[str, Any]) -> dict
     records = {key: system_attrs[key] for key in _FORMAT_1_RECORDS if key in system_attrs} | user_attrs
     if isinstance(old := records.get("tune:pairs"), dict):
         records["tune:pairs"] = [_pair(pair, old["trials"]) for pair in old["pairs"]]
+    if (
+        records.get("tune_format") in (2, 3)
+        and isinstance(job := records.get("tune:job"), dict)
+        and job["mode"] == "steps"
+    ):
+        pairs = records.get("tune:pairs", [])
+        records["tune:pairs"] = [pair | _EARLIER if pair["purpose"] in _CLAIMS else pair for pair in pairs]
     return records
 
 
@@ -39,4 +54,22 @@ def upgraded(record: Any) -> Any:
             {"kind": WarningKind.UNCLASSIFIED, "text": warning} if isinstance(warning, str) else warning
             for warning in record["warnings"]
         ]
-    return record
+    return _result(record) if "baseline_sample" in record and "other_answers" not in record else record
+
+
+def _result(old: dict[str, Any]) -> dict[str, Any]:
+    """A script's result is open again, so that resuming its study confirms it on the job itself."""
+    findings = [f"{what}: {_alternative(old[key], old)}." for key, what in _ALTERNATIVES.items() if old.get(key)]
+    if old["job"]["mode"] != "steps":
+        return old | {"earlier_findings": findings}
+    counting = (old["winner"] and old["winner"]["sample"].get("counting")) or {}
+    basis = "estimated for the whole job" if counting.get("length") else "measured in its first steps"
+    if counting.get("whole_runs"):
+        basis = "measured from start to exit"
+    elif counting.get("step_speedup"):
+        findings.append(f"Its warm steps alone were {counting['step_speedup']:.2f}x as fast.")
+    return old | {"earlier_findings": findings, "earlier_basis": f"{basis} by an earlier release", "is_final": False}
+
+
+def _alternative(old: dict[str, Any], result: dict[str, Any]) -> str:
+    return f"{old['speedup']['estimate']:.2f}x, with {changes(old['settings'], result['baseline']['settings'])}"

@@ -12,10 +12,11 @@ from tuner._results.result import Effect
 from tuner._space.space import INHERITED, Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._study.contest import Contest, Price
+from tuner._study.estimates import pair_seconds, pairs_for
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Sides
-from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS, PAIRS, RESERVED_LAUNCHES, TIE
+from tuner._study.thresholds import LEAST_LOW, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
@@ -37,8 +38,6 @@ _MIXES = 12
 _TAKEN = 0.75
 # Settings with less chance of a gain than this are not confirmed. It is low, since the noise is known only roughly.
 _LEAST_CHANCE = 0.002
-# A smaller gain usually takes a second round of pairs to confirm.
-_QUICKLY_CONFIRMED = 1.15
 
 
 class Choice:
@@ -57,7 +56,8 @@ class Choice:
         """The best of the settings that have been measured, other than the baseline's."""
         while incumbent := self._incumbent():
             # Many rivals that are each within a tie could keep slow comparisons going for a long time.
-            least = TIE if self._comparisons * self._ledger.pair_seconds() > _SPARED_SECONDS else 0.0
+            is_quick = self._comparisons * self._ledger.pair_seconds() <= _SPARED_SECONDS
+            least = 0.0 if is_quick and self._experiment.budget.can_spare(self._seconds_for_one(incumbent)) else TIE
             has_compared = self._compare(incumbent, self._rivals(incumbent), self._price, least)
             if not (has_compared or self._checks_loser(incumbent)):
                 fewest = self._on_fewest_cores(incumbent)
@@ -67,12 +67,8 @@ class Choice:
                     return simplest if self._contest.may_win(simplest) else fewest
         return None
 
-    def gain(self, settings: Settings) -> float:
-        """By the runs that chose them, which flatter them."""
-        return math.exp(-self._contest.model.differences([settings], self._space.baseline).mean[0])
-
     def may_gain(self, settings: Settings) -> bool:
-        return bool(self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE)
+        return self._contest.gain(settings) > LEAST_LOW and self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE
 
     def effects(self, settings: Settings) -> tuple[Effect, ...]:
         effects = [self._effect(settings, name) for name in self._space.changes(settings)]
@@ -80,7 +76,7 @@ class Choice:
 
     def _price(self, settings: Settings) -> float:
         # A short study cannot tell its settings apart, and would drop several that pay together.
-        most = _LEAST_PRICE if self._experiment.is_short else _MOST_PRICE
+        most = _LEAST_PRICE if self._experiment.budget.is_usual else _MOST_PRICE
         each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), most)
         return each * self._variants.changes_in(settings)
 
@@ -102,7 +98,8 @@ class Choice:
 
     def _checks_loser(self, incumbent: Settings) -> bool:
         """Before a study ends without a confirmation, one more pair shows that this was not down to a stall."""
-        if self.may_gain(incumbent) or self._has_checked_loser or not self._experiment.has_time_for(1):
+        has_time = self._experiment.budget.allows(self._ledger.pair_seconds())
+        if self.may_gain(incumbent) or self._has_checked_loser or not has_time:
             return False
         self._has_checked_loser = True
         self._measure(incumbent, self._space.baseline)
@@ -123,7 +120,7 @@ class Choice:
         worth /= [max(_LEAST_SECONDS, contest.seconds(pair)) for pair in pairs]
         if worth.max() < _WORTH_A_SECOND:
             return False
-        if not self._has_time(incumbent):
+        if not self._experiment.budget.allows(self._seconds_for_one(incumbent)):
             self.out_of_time = True
             return False
         one, other = pairs[int(worth.argmax())]
@@ -133,12 +130,11 @@ class Choice:
             self._measure(one, other)
         return True
 
-    def _has_time(self, leader: Settings) -> bool:
-        """For one more comparison and then the confirmation, which may run past an aim but not past --timeout."""
-        reserved = RESERVED_LAUNCHES
-        if self._experiment.is_short:
-            reserved = FEWEST_CONFIRMING_PAIRS if self.gain(leader) > _QUICKLY_CONFIRMED else 2 * PAIRS
-        return self._experiment.can_spare_time_for(1 + reserved)
+    def _seconds_for_one(self, leader: Settings) -> float:
+        """For one more comparison, and then the confirmation."""
+        experiment, gain = self._experiment, self._contest.gain(leader)
+        confirming = pairs_for(gain) * pair_seconds(self._ledger.trials[0], gain, experiment.launch_seconds)
+        return self._ledger.pair_seconds() + confirming / experiment.measurer.slots + experiment.closing_seconds
 
     def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
         """Pairs that share out the small changes of several rivals. Each tells as much as a pair of its own would."""
@@ -168,7 +164,7 @@ class Choice:
         self._comparisons += 1
         self._contest.read()
         self._has_failed |= bool(failure)
-        if failure and not failure.in_reference and experiment.time_left > 0:
+        if failure and not failure.in_reference and not experiment.budget.is_over:
             self._contest.leave_out(settings)
         return measurement.log_ratio
 
@@ -192,9 +188,10 @@ class Choice:
         contest = self._contest
         # The model knows a count that never ran only from its neighbours, and a plateau begins abruptly.
         is_unknown = contest.may_win(smaller) and key_of(smaller) not in contest.measured
-        if is_unknown and self._comparisons < self._most and self._has_time(fastest):
+        has_time = self._experiment.budget.can_spare(self._seconds_for_one(fastest))
+        if is_unknown and self._comparisons < self._most and has_time:
             self._measure(smaller, fastest)
-        while contest.may_win(smaller) and self._compare(fastest, [smaller], price):
+        while contest.may_win(smaller) and has_time and self._compare(fastest, [smaller], price):
             pass
         if not contest.may_win(smaller) or key_of(smaller) not in contest.measured:
             return False

@@ -9,16 +9,21 @@ from scipy.special import ndtr
 
 from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Purpose, Sample
+from tuner._results.result import Interval
+from tuner._space.narrow import recipe
 from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Array, Model, Sides
-from tuner._study.same_text import is_held_back
 from tuner._study.thresholds import LEAST_GAIN
 
 # What hangs on a figure that stands alone: about one in fifty is a stall or a freak, and hides a gain of 2%.
 _ON_ONE_FIGURE = 0.02 * 0.02
+
+# Other answers are confirmed only if the search has them this far ahead of the settings that keep the answers.
+_WORTH_OTHER_ANSWERS = 1.1
+_ERRORS_OF_95 = 1.96
 
 Price = Callable[[Settings], float]
 
@@ -48,7 +53,8 @@ class Contest:
         failed = [trial.settings for trial in ledger.trials if trial.failure and not trial.failure.is_passing]
         failed += [pair.settings for pair in pairs if pair.measurement.failure]
         failed += [settings for settings, _ in experiment.crashes]
-        failed += [settings for settings, sample in seen if sample and not self._is_allowed(settings, sample)]
+        failed += [settings for settings, sample in seen if sample and experiment.limits.broken_by(sample)]
+        self._other_texts = {key_of(settings) for settings, sample in seen if sample and sample.same_text is False}
         self._out = self._crashed | set(map(key_of, failed))
 
     def leave_out(self, settings: Settings) -> None:
@@ -58,7 +64,26 @@ class Contest:
     def may_win(self, settings: Settings) -> bool:
         if self._keeps_model and self._space.plan(settings).changes_model:
             return False
-        return key_of(settings) not in self._out and bool(self._space.changes(settings))
+        is_open = key_of(settings) not in self._out and bool(self._space.changes(settings))
+        return is_open and not self._changes_answers(settings)
+
+    def gain(self, settings: Settings) -> float:
+        """By the runs that chose them, which flatter them."""
+        return math.exp(-self.model.differences([settings], self._space.baseline, is_open=True).mean[0])
+
+    def best_with_other_answers(self, exported: Settings | None) -> Settings | None:
+        others = [each for key, each in self.measured.items() if key not in self._out and self._changes_answers(each)]
+        best = max(others, key=self.gain, default=None)
+        return (
+            best if best and self.gain(best) > _WORTH_OTHER_ANSWERS * (self.gain(exported) if exported else 1) else None
+        )
+
+    def over_recipe(self, settings: Settings) -> Interval | None:
+        if (beside := recipe(self._space)) is None or key_of(beside) not in self.measured:
+            return None
+        found = self.model.differences([settings], beside, is_open=True)
+        gain, margin = math.exp(-found.mean[0]), math.exp(_ERRORS_OF_95 * math.sqrt(found.variance[0]))
+        return Interval(gain, gain / margin, gain * margin)
 
     def ranked(self, candidates: Iterable[Settings], price: Price) -> list[Settings]:
         """Those that may win, by their time and their price. Any that gain enough to be exported come first."""
@@ -105,9 +130,8 @@ class Contest:
     def seconds(self, pair: Sides) -> float:
         return self._ledger.pair_seconds() * sum(map(self._ledger.relative_seconds, pair)) / 2
 
-    def _is_allowed(self, settings: Settings, sample: Sample) -> bool:
-        experiment = self._experiment
-        return not (experiment.limits.broken_by(sample) or is_held_back(experiment.job, self._space, settings, sample))
+    def _changes_answers(self, settings: Settings) -> bool:
+        return self._space.changes_answers(settings, False if key_of(settings) in self._other_texts else None)
 
 
 def _expected_lead(behind: Array, variance: Array) -> Array:

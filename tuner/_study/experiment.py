@@ -1,11 +1,9 @@
 """What every phase measures through: the work, its measurer, its limits and the time left."""
 
-import contextlib
 import logging
 import math
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +21,9 @@ from tuner._results.result import Limits
 from tuner._space.plan import LaunchPlan
 from tuner._space.space import SettingsKey, key_of
 from tuner._space.values import Settings, changes, describe
+from tuner._study.budget import Budget
+from tuner._study.estimates import typical_seconds
+from tuner._study.job_length import for_the_job
 from tuner._study.observer import Observer
 from tuner._study.thresholds import share_in_group
 
@@ -38,7 +39,6 @@ _CONFIRMED_LATENCY_STEPS = 100
 # The next launch is expected to take as long as the latest few did, and this much more.
 _RECENT_LAUNCHES = 8
 _TIME_MARGIN = 1.2
-_FAR_LONGER = 2.5
 # The clock of the CPUs' load ticks a hundred times a second, so less crowding than this may be rounding.
 _CROWDED_SECONDS = 0.2
 
@@ -56,10 +56,7 @@ class Experiment:
     measurer: Measurer
     limits: Limits = field(default_factory=Limits)
     observer: Observer = field(default_factory=Observer)
-    deadline: float = math.inf
-    clock: Callable[[], float] = time.monotonic
-    # When the study would like to end. Nothing that it needs is cut short for that.
-    aim: float = math.inf
+    budget: Budget = field(default_factory=Budget)
     durations: list[float] = field(default_factory=list)
     phases: Counter[str] = field(default_factory=Counter)
     baseline: LaunchPlan | None = None
@@ -71,24 +68,10 @@ class Experiment:
     warnings: dict[StudyWarning, None] = field(default_factory=dict)
     # Over the whole study, and since each confirmation began.
     crowding: list[float] = field(default_factory=lambda: [0.0])
-    _reserved: float = field(default=0.0, init=False)
 
     @cached_property
     def scenario(self) -> Scenario:
         return scenario_of(self.job)
-
-    @property
-    def time_left(self) -> float:
-        return self.deadline - self.clock()
-
-    @property
-    def spare_time(self) -> float:
-        return min(self.deadline, self.aim) - self._reserved - self.clock()
-
-    @property
-    def is_short(self) -> bool:
-        """Whether it aims at a few minutes, as a study does that was given neither --trials nor --timeout."""
-        return self.aim < math.inf
 
     @property
     def can_screen(self) -> bool:
@@ -101,11 +84,12 @@ class Experiment:
     @property
     def launch_seconds(self) -> float:
         """What the next measurement is likely to take, on the safe side."""
-        latest = sorted(self.durations[-_RECENT_LAUNCHES:])
-        # A first compilation is not repeated.
-        if len(latest) > 2 and latest[-1] > _FAR_LONGER * latest[-2]:
-            latest.pop()
-        return _TIME_MARGIN * sum(latest) / len(latest) if latest else 0.0
+        return _TIME_MARGIN * typical_seconds(self.durations[-_RECENT_LAUNCHES:])
+
+    @property
+    def closing_seconds(self) -> float:
+        """For what must still be measured after a confirmation's pairs."""
+        return self.scenario.closing_launches * self.launch_seconds
 
     @property
     def group_size(self) -> int:
@@ -118,25 +102,6 @@ class Experiment:
     def watch_the_host_anew(self) -> None:
         """A quiet search must not hide a crowded confirmation."""
         self.crowding.append(0.0)
-
-    @contextlib.contextmanager
-    def reserving(self, seconds: float) -> Iterator[None]:
-        """So many seconds are not spare, since a later step needs them."""
-        self._reserved = seconds
-        try:
-            yield
-        finally:
-            self._reserved = 0.0
-
-    def has_time_for(self, measurements: int) -> bool:
-        return self.time_left > self._seconds_for(measurements)
-
-    def can_spare_time_for(self, measurements: int) -> bool:
-        """For what the result can do without."""
-        return self.spare_time > self._seconds_for(measurements)
-
-    def _seconds_for(self, measurements: int) -> float:
-        return (math.ceil(measurements / self.measurer.slots) + self.scenario.closing_launches) * self.launch_seconds
 
     def watch(
         self, plan: LaunchPlan, seconds: float, what: str, *, screens: bool = False, is_needed: bool = True
@@ -162,14 +127,12 @@ class Experiment:
         return measurements
 
     def stopped(self, what: str, failure: Failure, log: str) -> TuneError:
-        if failure.cause is Cause.TIMEOUT and self.time_left <= 0:
+        if failure.cause is Cause.TIMEOUT and self.budget.is_over:
             failure = replace(failure, detail=f"--timeout ran out before it had been measured: {failure.detail}")
         return stopped_by(what, failure, log)
 
     def request(self, plan: LaunchPlan, reference: LaunchPlan, **options: Any) -> Request:
-        request = Request(
-            plan, reference, late_after=self.limits.p99, baseline=self.baseline, spare_time=self.spare_time, **options
-        )
+        request = Request(plan, reference, late_after=self.limits.p99, baseline=self.baseline, **options)
         if STEP_OBJECTIVES[self.job.objective].is_tail or self.limits.p99 is not None:
             return replace(request, least_steps=_CONFIRMED_LATENCY_STEPS if request.fresh else _LATENCY_STEPS)
         return request
@@ -186,10 +149,10 @@ class Experiment:
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
             return
-        began, stored = self.clock(), list(map(self._stored, requests))
+        began, stored = self.budget.clock(), list(map(self._stored, requests))
         grouped = iter(self._grouped([request for request, each in zip(requests, stored, strict=True) if not each]))
         for request, each in zip(requests, stored, strict=True):
-            yield self._noted(request, each or next(grouped) or self._new(request.after(self.clock() - began)))
+            yield self._noted(request, each or next(grouped) or self._new(request.after(self.budget.clock() - began)))
 
     def _noted(self, request: Request, measurement: Measurement) -> Measurement:
         self._take_warnings(measurement)
@@ -220,52 +183,51 @@ class Experiment:
                 self.observer.notice(f"warning: {warning}")
 
     def _stored(self, request: Request) -> Measurement | None:
-        stored = self.ledger.take(request) if self.ledger else None
-        if stored and not stored.failure:
-            self.durations.append(stored.seconds)
-        return stored
+        return self.ledger.take(request) if self.ledger else None
 
     def _new(self, request: Request) -> Measurement:
         """A failed reference or a fault of ours gets one more chance, as in the finals a launch that was lost does."""
-        first_began = self.clock()
+        first_began = self.budget.clock()
         for attempt in range(2):
-            began = self.clock()
+            began = self.budget.clock()
             measurement = self.measurer.measure(self._in_time(request))
             self._take_warnings(measurement)
             self._note_crash_of_reference(request, measurement.failure)
             if not measurement.failure:
-                self.durations.append(self.clock() - began)
+                self.durations += [] if request.whole else [self.budget.clock() - began]
                 break
             is_bad_luck = measurement.failure.in_reference or (
                 request.purpose is not Purpose.TRIAL and self.ledger and measurement.failure.is_passing
             )
             may_pass = measurement.failure.cause is Cause.OURS or (is_bad_luck and self.durations)
-            if not may_pass or attempt or self.time_left <= 0:
+            if not may_pass or attempt or self.budget.is_over:
                 break
-        return self._kept(request, replace(measurement, seconds=self.clock() - first_began))
+        return self._kept(request, replace(measurement, seconds=self.budget.clock() - first_began))
 
     def _grouped(self, requests: Sequence[Request]) -> list[Measurement | None]:
-        """None for each that is left to run on its own. Fresh pairs must be independent, so they share nothing."""
-        measurer, began = self.measurer, self.clock()
-        can_share = len(requests) > 1 and not any(request.fresh for request in requests)
+        """None for each that is left to run on its own. A choice's pairs must be independent, so they share nothing."""
+        measurer, began = self.measurer, self.budget.clock()
+        can_share = len(requests) > 1 and all(request.whole or not request.fresh for request in requests)
         if not (can_share and isinstance(measurer, GroupMeasurer) and measurer.group_size > 1):
             return [None] * len(requests)
         measured = measurer.measure_group(list(map(self._in_time, requests)))
         group = sum(map(bool, measured))
-        seconds = (self.clock() - began) / max(1, group)
-        self.durations += [seconds / share_in_group(group) for each in measured if each and each.sample]
+        seconds = (self.budget.clock() - began) / max(1, group)
+        if not requests[0].whole:
+            self.durations += [seconds / share_in_group(group) for each in measured if each and each.sample]
         return [
             each and self._kept(request, replace(each, group=group, seconds=seconds))
             for request, each in zip(requests, measured, strict=True)
         ]
 
     def _in_time(self, request: Request) -> Request:
-        limit = min(self.time_left, request.time_limit or math.inf)
+        limit = min(self.budget.limit, request.time_limit or math.inf)
         return replace(request, time_limit=None if limit == math.inf else limit)
 
     def _kept(self, request: Request, measurement: Measurement) -> Measurement:
         if measurement.failure and measurement.failure.cause is Cause.INPUT:
             raise InputError(f"{self.scenario.describe()}: {measurement.failure.detail}.")
+        measurement = for_the_job(self.job, request, measurement, self.ledger.trials if self.ledger else ())
         self.phases.update(measurement.phases)
         _log.debug("%s", _describe(request, measurement))
         if self.ledger:
@@ -287,5 +249,5 @@ def _describe(request: Request, measurement: Measurement) -> str:
 def stopped_by(what: str, failure: Failure, log: str) -> TuneError:
     """The error for a failure that leaves nothing to compare with, with the end of the output."""
     lines = quoted_end(log, _OUTPUT_LINES)
-    advice = "Raise --trial-timeout or --timeout." * (failure.cause is Cause.TIMEOUT)
+    advice = "Raise --trial-timeout or --timeout." if failure.cause is Cause.TIMEOUT else ""
     return TuneError("\n".join(filter(None, [f"{what} failed: {failure.detail}.", *lines, advice])))

@@ -5,7 +5,7 @@ import math
 from tuner._measure.job import Job
 from tuner._space.space import Space
 from tuner._study.screening import can_be_screened
-from tuner._study.thresholds import DEFAULT_TRIALS, aimed_seconds, expected_launches
+from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches, usual_seconds
 
 # Rough: start-up and turns on a server core of the last years, for ResNet-50 and for a program of its size.
 _LAUNCH_SECONDS = {"train": 14, "infer": 11}
@@ -22,8 +22,8 @@ def forecast(job: Job, space: Space, trials: int | None, timeout: float | None) 
     """The seconds, where they can be told, and a sentence."""
     count, context = measurements(space, trials), space.context
     if trials is None and timeout is None and can_be_screened(space):
-        seconds = aimed_seconds(context)
-        return seconds, f"It should take about {_in_words(seconds)}, and longer if the work is slow to start."
+        seconds = usual_seconds(context)
+        return seconds, f"It should take at most {_in_words(seconds)}, and longer if the work is slow to start."
     if context.command and not context.hooked:
         limit = f", within {_in_words(timeout)}" if timeout else ""
         return timeout, f"It takes up to about {2 * count} times as long as one run of the command{limit}."

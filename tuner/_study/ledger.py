@@ -11,11 +11,10 @@ from tuner._space.catalog.model import backend_in
 from tuner._space.space import key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
-from tuner._study.budget import FRESH_PAIR, seconds_alone
+from tuner._study.estimates import FRESH_PAIR, seconds_alone
 
 # Fitting is cubic in the observations, and a long study's slow trials say little about its best.
 _MOST_TRIALS = 100
-_OF_A_CLAIM = Purpose.CLAIM, Purpose.CHECK
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Ledger:
         # Once a result is final, any later claim needs pairs of its own.
         stored = store.result()
         spent = sum(stored.trials.values()) if stored and stored.is_final else -1
-        self._unused = [pair for pair in self._pairs if pair.purpose in _OF_A_CLAIM and pair.after_trials > spent]
+        self._unused = [pair for pair in self.pairs(Purpose.CLAIM) if pair.after_trials > spent]
 
     def pairs(self, purpose: Purpose) -> list[Pair]:
         return [pair for pair in self._pairs if pair.purpose is purpose]
@@ -81,7 +80,7 @@ class Ledger:
         if request.purpose in (Purpose.WATCH, Purpose.TRIAL) or (is_passing and not is_late):
             return
         sides, kept = (request.plan.settings, request.reference.settings), replace(measurement, log="")
-        pair = Pair(*sides, request.purpose, request.sliced, request.whole, kept, len(self.trials))
+        pair = Pair(*sides, request.purpose, request.whole, kept, len(self.trials))
         with self._lock:
             self._pairs.append(pair)
             self._store.save_pairs(self._pairs)
@@ -91,7 +90,7 @@ class Ledger:
         sides = key_of(request.plan.settings), key_of(request.reference.settings)
         with self._lock:
             for pair in self._unused:
-                is_alike = (pair.purpose, pair.sliced, pair.whole) == (request.purpose, request.sliced, request.whole)
+                is_alike = (pair.purpose, pair.whole) == (request.purpose, request.whole)
                 if is_alike and (key_of(pair.settings), key_of(pair.reference)) == sides:
                     self._unused.remove(pair)
                     return pair.measurement

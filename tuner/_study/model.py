@@ -16,6 +16,7 @@ from tuner._core.statistics import SURPRISE
 from tuner._space.space import SettingsKey, Space, key_of
 from tuner._space.values import Settings, render
 from tuner._study.ledger import Observation
+from tuner._study.thresholds import USUAL_NOISE
 
 Array = NDArray[np.float64]
 Sides = tuple[Settings, Settings]
@@ -25,7 +26,7 @@ _SHARES = np.array([[0.85, 0.08, 0.07], [0.985, 0.005, 0.01]])
 # Screening has already seen the settings that it advises do something.
 _ADVISED_SHARES = np.array([0.6, 0.25, 0.15])
 # The noise of one measurement. What is expected of it, and of the shares, counts as so many observations.
-_NOISE, _NOISE_FROM, _SHARES_FROM = 0.04, 2, 10
+_NOISE, _NOISE_FROM, _SHARES_FROM = USUAL_NOISE, 2, 10
 _LEAST_NOISE = 0.003
 # A few figures can agree by chance, so their spread counts as larger by this, divided by their number.
 _AGREE_BY_CHANCE = 8

@@ -45,9 +45,12 @@ class Observer:
     def outcome(self, trial: Trial) -> str:
         """With the number that warnings, logs and the dashboard know the trial by."""
         outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x as fast"
-        writes = trial.sample and trial.sample.same_text is not None
-        why_not = " (over a limit, or may change the text)" if writes else " (over a limit)"
-        outcome += " (stopped early)" * (trial.state == "pruned") + why_not * (not trial.within_limits)
+        remarks = {
+            "stopped early": trial.state == "pruned",
+            "over a limit": not trial.within_limits,
+            "other answers": trial.changes_answers and not trial.failure,
+        }
+        outcome += "".join(f" ({remark})" for remark, holds in remarks.items() if holds)
         if trial.is_baseline and trial.state == "pruned":
             return f"trial {trial.number}, the baseline: --timeout left no time to run it beside itself"
         if trial.is_baseline and trial.speedup:

@@ -9,12 +9,12 @@ from tuner._space.space import Space
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.screening import SLOW_TO_PREPARE, Ranking, can_be_screened, screen
-from tuner._study.thresholds import aimed_seconds
+from tuner._study.thresholds import usual_seconds
 
 # A program is watched for this long after its first step, or for this share of the study's time.
 _WATCH_SECONDS = 45.0
 _WATCH_SHARE = 0.15
-# A study with this much more time than it would aim at also tries compiling.
+# A study with this much more time than the usual also tries compiling.
 _LONGER_SECONDS = 300.0
 _NAMED = 4
 _NO_SAMPLE = (
@@ -27,17 +27,18 @@ _NO_BOUND = 10
 def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is_open_ended: bool) -> Space:
     """The space as those leave it. A resumed study reads both from its ledger.
 
-    Without --trials and --timeout, a study that needs no trial for each backend aims at a few minutes.
+    Without --trials and --timeout, a study that needs no trial for each backend keeps to a few minutes.
     """
-    aim = experiment.clock() + aimed_seconds(space.context)
+    budget, usual = experiment.budget, usual_seconds(space.context)
     screens = experiment.can_screen and can_be_screened(space)
-    if screens and is_open_ended and experiment.deadline == math.inf:
-        experiment.aim = aim
+    is_short = is_open_ended and not (usual + _LONGER_SECONDS < budget.limit < math.inf)
+    if screens and is_open_ended and budget.limit == math.inf:
+        budget.keep_to(usual)
     is_program = bool(space.context.command and space.context.hooked)
     is_new = not ledger.trials and experiment.can_screen and (screens or is_program)
     if is_new:
         experiment.observer.step("watching one run of the baseline")
-        seconds = min(_WATCH_SECONDS, _WATCH_SHARE * experiment.spare_time)
+        seconds = min(_WATCH_SECONDS, _WATCH_SHARE * budget.left)
         # A program's dtype is not known yet, and may give it something to screen.
         experiment.watch(
             space.baseline_plan, seconds, "the baseline", screens=screens or "dtype" in space.axes, is_needed=False
@@ -52,14 +53,13 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
             screen(experiment, space, ledger)
         elif is_new and can_be_screened(space):
             experiment.observer.notice(_NO_SAMPLE)
-    ranking = Ranking(space, ledger)
-    is_short = is_open_ended and min(experiment.aim, experiment.deadline) < aim + _LONGER_SECONDS
+    ranking = Ranking(space, ledger, experiment.job.job_length)
     names_backends = "backend" in space.axes and space.axes["backend"].explicit
     has_nothing_to_screen = screens and not can_be_screened(space) and not names_backends
     if ranking.has_screened or (is_short and has_nothing_to_screen):
         return ranking.narrowed(is_short=is_short)
     # Each backend needs a trial of its own, which a few minutes would not hold.
-    experiment.aim = math.inf
+    budget.keep_to(math.inf)
     return space
 
 

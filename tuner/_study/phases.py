@@ -37,14 +37,17 @@ def run_study(
     sampler: str | BaseSampler = "tune",
 ) -> Result:
     """Without `total`, the search ends when more trials are unlikely to pay."""
-    began, most = experiment.clock(), total or DEFAULT_TRIALS
+    began, most = experiment.budget.clock(), total or DEFAULT_TRIALS
     experiment.baseline = space.baseline_plan
     ledger = experiment.ledger = Ledger(store)
     stored = store.result()
     space = watch_and_screen(experiment, space, ledger, is_open_ended=total is None)
-    screened = experiment.clock()
-    if stored and stored.is_final and experiment.is_short:
-        # The study has had the time that it aims at.
+    screened = experiment.budget.clock()
+    if stored and space.changes_answers(stored.plan.settings):
+        # An earlier release exported a lower precision unasked.
+        stored = replace(stored, is_final=False, winner=None)
+    if stored and stored.is_final and experiment.budget.is_usual:
+        # The study has had its usual time.
         most = len(ledger.trials)
     search = Search(
         experiment,
@@ -58,7 +61,7 @@ def run_study(
     search.run()
     trials = search.trials
     # Screening has answered most questions, so a search that has tried its advice may end with the time.
-    has_enough = total is None and space.advice is not None and len(trials) >= search.first_guesses
+    has_enough = total is None and space.advice is not None and len(trials) > 1
     is_cut_short = search.out_of_time and not has_enough
     wanted = search.wanted if is_cut_short else len(trials)
     counts = {state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")}
@@ -67,7 +70,7 @@ def run_study(
         text = f"This is the stored result{_of_date(stored)}; nothing was measured now. --study NAME starts anew."
         return stored.warned(WarningKind.STORED, text)
     assert trials[0].sample is not None
-    searched, baseline = experiment.clock(), space.baseline_plan
+    searched, baseline = experiment.budget.clock(), space.baseline_plan
     result = Result(store.name, experiment.job, host, experiment.limits, baseline, baseline, trials[0].sample, counts)
     result = replace(
         result,
@@ -83,7 +86,13 @@ def run_study(
         )
     result = Finals(experiment, space, store, ledger, began, wanted).run(result)
     seconds = (
-        Counter({"screening": screened - began, "search": searched - screened, "finals": experiment.clock() - searched})
+        Counter(
+            {
+                "screening": screened - began,
+                "search": searched - screened,
+                "finals": experiment.budget.clock() - searched,
+            }
+        )
         + experiment.phases
     )
     result = replace(result, seconds=dict(seconds), finished_at=time.time(), host_busy=experiment.host_was_busy)
@@ -102,7 +111,7 @@ def _of_date(result: Result) -> str:
 
 def _still_stands(stored: Result, new: Result) -> bool:
     """A confirmed result yields to another that is as good, to a new measurement of its settings, or to their crash."""
-    if stored.winner is None or stored.host_busy:
+    if stored.winner is None or stored.host_busy or stored.earlier_basis:
         return False
     own = key_of(stored.plan.settings)
     if own in map(key_of, new.crashed):

@@ -1,10 +1,11 @@
 """Ranks every backend and dtype on a sample of the baseline's calls, so that only the best cost a start."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tuner._measure.interface import Diagnosis, Purpose, Request
+from tuner._measure.interface import Purpose, Request
 from tuner._results.result import Pair, is_fp32
 from tuner._space.catalog.model import backend_in
 from tuner._space.space import SettingsKey, Space, key_of
@@ -19,13 +20,11 @@ _SHARE = 0.3
 _LAST_SECONDS = 15.0
 # Compiling is screened only with this many seconds to spend, and for a job that can make up for them.
 _COMPILING_SECONDS = 180.0
-# No setting of the host's makes up for a model that is this much slower than the best.
-_FAR_BEHIND = 1.25
 # A candidate that is surely this much behind the best gets no more turns.
 _CLEARLY_WORSE = 1.1
-# A preparation that takes this share of the model's time in the job may cost more than it brings.
+# A preparation that takes this share of the job may cost more than it brings.
 _COSTLY_PREPARATION = 0.15
-# So many of the best get a trial before anything else does.
+# So many of the best get a trial before anything else does, and are screened in the other dtypes that gain.
 _ADVISED = 2
 SLOW_TO_PREPARE = "it takes long to prepare, and is left for a longer study"
 
@@ -40,10 +39,11 @@ def can_be_screened(space: Space) -> bool:
 
 
 def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
-    ends = experiment.clock() + _SHARE * experiment.spare_time
+    clock = experiment.budget.clock
+    ends = clock() + _SHARE * experiment.budget.left
     skipped: list[Settings] = []
-    while (left := ends - experiment.clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
-        ranking = Ranking(space, ledger)
+    while (left := ends - clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
+        ranking = Ranking(space, ledger, experiment.job.job_length)
         done = {key_of(each) for each in (*skipped, *(pair.settings for pair in ranking.pairs))}
         wanted = _next_candidates(space, ranking, done, left)
         if not (batch := wanted[: experiment.screened_at_once]):
@@ -81,13 +81,16 @@ def name_of(settings: Settings) -> str:
 class Ranking:
     """What the screened pairs say of each backend and dtype."""
 
-    def __init__(self, space: Space, ledger: Ledger) -> None:
+    def __init__(self, space: Space, ledger: Ledger, job_length: float | None) -> None:
         self._space, asked = space, ledger.pairs(Purpose.SCREEN)
         self.has_screened = bool(asked)
         self.pairs = [pair for pair in asked if not was_late(pair.measurement)]
         self._late_backends = {pair.settings.get("backend") for pair in asked if was_late(pair.measurement)}
-        self.job_seconds = _model_seconds(ledger.watch.diagnosis if ledger.watch else None)
+        diagnosis = ledger.watch.diagnosis if ledger.watch else None
+        self._model_share = diagnosis.shares["model"] if diagnosis else 1.0
+        self.job_seconds = job_length or math.inf
         self._ran = sorted((pair for pair in self.pairs if pair.measurement.sample), key=self._cost)
+        self._exportable = [pair for pair in self._ran if not space.changes_answers(pair.settings)]
 
     @property
     def best_ratio(self) -> float:
@@ -101,37 +104,38 @@ class Ranking:
                 yield self._space.try_resolve(pair.settings | {"skip_padding": False})
 
     def combinations(self) -> Iterator[Settings]:
-        """Each backend that may still win, in each dtype that may."""
-        space = self._space
-        dtypes = [each for each in _values(space, "dtype") if not self._reason_against("dtype", each)]
-        backends = [pair.settings.get("backend") for pair in self._ran] + _values(space, "backend")
-        for backend in (each for each in backends if not self._reason_against("backend", each)):
-            found = filter(None, (for_the_model(space, backend, dtype) for dtype in dtypes))
-            yield from (each for each in found if space.plan(each).changes_model)
+        """The best backends that have it, in each dtype that has gained."""
+        space, backends = self._space, dict.fromkeys(pair.settings.get("backend") for pair in self._ran)
+        for dtype in dict.fromkeys(pair.settings.get("dtype") for pair in self._ran if self._cost(pair) < 1):
+            found = filter(None, (for_the_model(space, backend, dtype) for backend in backends))
+            yield from itertools.islice((each for each in found if space.plan(each).changes_model), _ADVISED)
 
     def compiled(self) -> Iterator[Settings | None]:
         """Each backend that compiles, in the best dtype that it has."""
         space = self._space
-        leading = [pair for pair in self._ran if self._cost(pair) < 1 and not backend_in(pair.settings).compiles]
+        leading = [pair for pair in self._exportable if self._cost(pair) < 1 and not backend_in(pair.settings).compiles]
         dtypes = [pair.settings.get("dtype") for pair in leading] + _values(space, "dtype")
         for name in _values(space, "backend"):
             if backend_in({"backend": name}).compiles:
                 yield next(filter(None, (for_the_model(space, name, dtype) for dtype in dtypes)), None)
 
     def narrowed(self, *, is_short: bool) -> Space:
-        """The space without the values that have lost, and with the best ones as its advice."""
+        """The space without the values that failed, with the figures of the others, and with the best as its advice."""
         space = self._space
         for name in ("backend", "dtype"):
-            reasons = {value: why for value in _values(space, name) if (why := self._reason_against(name, value))}
-            space = space.without(name, reasons)
+            space = space.without(
+                name, {value: why for value in _values(space, name) if (why := self._failure(name, value))}
+            )
         if is_short:
             screened = {backend_in(pair.settings).name for pair in self.pairs}
             left = (each for each in _values(space, "backend") if each not in screened)
             slow = filter(self._is_slow_to_prepare, left)
             space = space.without("backend", dict.fromkeys(slow, SLOW_TO_PREPARE))
-        gaining = [_as_it_ran(pair) for pair in self._ran if self._cost(pair) < 1]
-        # The best fp32 settings are always reported.
-        return space.advised(distinct([*gaining[:_ADVISED], next(filter(is_fp32, gaining), None)]))
+        best = self._exportable[:_ADVISED]
+        # The fastest of all may change the answers, and is then offered beside the export.
+        advised = [pair for pair in (*best[:1], *self._ran[:1], *best[1:]) if self._cost(pair) < 1]
+        figures = [(_as_it_ran(pair), math.log(self._cost(pair))) for pair in self._ran]
+        return space.advised(distinct(map(_as_it_ran, advised)), figures)
 
     def _is_slow_to_prepare(self, backend: Value) -> bool:
         is_late = backend in self._late_backends and not self._is_kept("backend", backend)
@@ -142,31 +146,18 @@ class Ranking:
         return value == self._space.baseline.get(name) or self._space.axes[name].explicit
 
     def _cost(self, pair: Pair) -> float:
-        """Of the model's part of the job, as a multiple of the baseline's. A job that ends pays for the preparing."""
-        return math.exp(pair.measurement.log_ratio) + self._preparing(pair)
+        """Of the job, as a multiple of the baseline's."""
+        return 1 + self._model_share * (math.exp(pair.measurement.log_ratio) - 1) + self._preparing(pair)
 
     def _preparing(self, pair: Pair) -> float:
         sample = pair.measurement.sample
         return sample.fast_path.first_prepare_seconds / self.job_seconds if sample and sample.fast_path else 0.0
 
-    def _reason_against(self, name: str, value: Value) -> str | None:
-        """None for a value that was not screened."""
-        own = [pair for pair in self.pairs if pair.settings.get(name) == value]
-        if not own or self._is_kept(name, value):
-            return None
-        best = min(own, key=self._cost)
-        if failure := best.measurement.failure:
-            return f"in screening, {failure.detail}"
-        # fp32 competes only with fp32.
-        rivals = [pair for pair in self._ran if is_fp32(pair.settings) or not any(is_fp32(p.settings) for p in own)]
-        leading = min([1.0, *map(self._cost, rivals)])
-        counted = ", with its preparation counted" * (self.job_seconds < math.inf)
-        # Compiling costs every trial, and later every start.
-        if name == "backend" and backend_in(best.settings).compiles:
-            return f"it was not ahead in screening{counted}" if self._cost(best) > leading else None
-        # A lower precision that gains nothing in itself gains nothing on any backend.
-        is_behind = self._cost(best) > _FAR_BEHIND * (1 if name == "dtype" else leading)
-        return f"it was far behind in screening{counted}" if is_behind else None
+    def _failure(self, name: str, value: Value) -> str | None:
+        failures = [pair.measurement.failure for pair in self.pairs if pair.settings.get(name) == value]
+        if failures and failures[0] and all(failures) and not self._is_kept(name, value):
+            return f"in screening, {failures[0].detail}"
+        return None
 
 
 def _as_it_ran(pair: Pair) -> Settings:
@@ -205,10 +196,3 @@ def _values(space: Space, name: str) -> list[Value]:
     if axis is None or not space.setting(name) or axis.held:
         return [space.start.get(name)]
     return [value for value in axis.values if value not in axis.ruled_out]
-
-
-def _model_seconds(diagnosis: Diagnosis | None) -> float:
-    """Of the whole job, where it was seen to end."""
-    if diagnosis is None or diagnosis.job_seconds is None:
-        return math.inf
-    return max(1e-3, diagnosis.watched_seconds * diagnosis.shares["model"])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import optuna
@@ -13,22 +13,20 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from tuner._core.errors import InputError, TuneError
 from tuner._core.failures import Cause
 from tuner._measure.interface import Measurement, Request
-from tuner._results.result import Trial, is_fp32
+from tuner._results.result import Trial
 from tuner._space.narrow import recipe
 from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._storage.winners import Winners
-from tuner._study.budget import finals_seconds, seconds_alone, seconds_left, trials_until_settled
+from tuner._study.estimates import finals_seconds, seconds_alone, trials_until_settled, typical_seconds
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
-from tuner._study.same_text import is_held_back
 from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.enqueued import enqueued_settings
 from tuner._study.sampling.first_guesses import needed_trials
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.steady_reference import SteadyReference, steady_reference
-from tuner._study.thresholds import FEWEST_CONFIRMING_PAIRS
+from tuner._study.thresholds import share_in_group
 
 # A trial that is surely this much behind the best cannot become a finalist, so it is stopped.
 _CLEARLY_WORSE = 1.06
@@ -36,8 +34,6 @@ _CLEARLY_WORSE = 1.06
 _MOST_LUCK = 1.1
 # Of --timeout, the search leaves the finals what they need, but no more than this share.
 _FINALS_SHARE = 0.6
-# After screening, comparing the leaders again tells more than further trials do.
-_AIMED_FINALS_SHARE = 0.75
 # One thread waits for each Dask worker.
 _MOST_WORKERS = 1024
 _RECIPE_AFTER = 2
@@ -70,9 +66,9 @@ class Search:
         self._running: dict[Future[Measurement], _Asked] = {}
         # Asked for, and to be measured together in this thread, so that a signal interrupts them.
         self._group: list[_Asked] = []
-        self._allowance = experiment.spare_time
+        self._budget, self._most_for_finals = experiment.budget, _FINALS_SHARE * experiment.budget.limit
         self.trials = ledger.trials
-        self.out_of_time, self._has_hope = False, True
+        self.out_of_time = False
         self.first_guesses = needed_trials(space)
         store.study.sampler = self._sampler = sampler_for(space)
         self._narrow()
@@ -83,12 +79,6 @@ class Search:
         return (
             min(self._total, trials_until_settled(self._space, self.trials)) if self._stops_by_itself else self._total
         )
-
-    @cached_property
-    def _steady(self) -> SteadyReference | None:
-        launch = self._experiment.launch_seconds
-        in_time = (1 - _FINALS_SHARE) * self._experiment.spare_time / launch if launch else math.inf
-        return steady_reference(self._experiment, self._space, min(self.wanted - len(self.trials), in_time))
 
     def run(self) -> None:
         experiment = self._experiment
@@ -110,8 +100,6 @@ class Search:
                     break
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        if not self._has_hope:
-            experiment.observer.notice("The search ends here, since all untried settings are known to be far slower.")
 
     def _narrow(self) -> None:
         """The baseline's trial shows which settings cannot matter to the model."""
@@ -146,9 +134,13 @@ class Search:
         return None
 
     def _has_time_for_one_more(self) -> bool:
-        experiment = self._experiment
-        is_needed = experiment.is_short and len(self._started()) < self.first_guesses
-        return is_needed or self._spare_time() >= experiment.launch_seconds * (1 + len(self._group))
+        """The best screened settings are tried however little is left, and with no --timeout all the first guesses."""
+        needed = self.first_guesses if self._budget.is_usual else 2 if self._space.advice else 0
+        if len(self._started()) < needed:
+            return not self._budget.is_over
+        return self._budget.can_spare(
+            self._experiment.launch_seconds * (1 + len(self._group)) + self._kept_for_finals()
+        )
 
     def _has_room(self) -> bool:
         if not self._group:
@@ -168,7 +160,8 @@ class Search:
     def _earlier_winner(self) -> Settings | None:
         started = self._started()
         may_compile = len(started) >= min(_COMPILING_AFTER, self._total - 1)
-        untried = distinct(self._earlier_winners, set(map(key_of, started)))
+        is_their_turn = len(started) > len(self._space.advice or ())
+        untried = distinct(self._earlier_winners if is_their_turn else (), set(map(key_of, started)))
         return next((each for each in untried if may_compile or not self._space.plan(each).backend.compiles), None)
 
     def _is_the_recipes_turn(self) -> bool:
@@ -192,10 +185,7 @@ class Search:
         tried = set(map(key_of, started))
         if self._recipe and key_of(self._recipe) not in tried:
             return True
-        if next(self._sampler.candidates.untried(started, tried), None) is None:
-            return False
-        self._has_hope = bool(self._store.call(lambda: self._sampler.has_hope(self._store.study)))
-        return self._has_hope
+        return next(self._sampler.candidates.untried(started, tried), None) is not None
 
     def _settings_for(self, trial: optuna.Trial) -> Settings:
         if (wanted := self._store.enqueued_params(trial.number)) is not None:
@@ -207,17 +197,12 @@ class Search:
             raise TuneError("no combination of the listed values can run here.\nSee them with --dry-run.")
         return settings
 
-    def _spare_time(self) -> float:
+    def _kept_for_finals(self) -> float:
         experiment = self._experiment
         if not any(trial.sample for trial in self.trials[1:]):
-            return experiment.spare_time
-        launch = experiment.launch_seconds
-        seconds = (
-            finals_seconds(self._space, self.trials, len(self.trials), launch)
-            + experiment.scenario.closing_launches * launch
-        )
-        share = _AIMED_FINALS_SHARE if experiment.is_short else _FINALS_SHARE
-        return experiment.spare_time - min(seconds, share * self._allowance)
+            return 0.0
+        seconds = finals_seconds(self._space, self.trials, len(self.trials), experiment.launch_seconds)
+        return min(seconds + experiment.closing_seconds, self._most_for_finals)
 
     def _start(self, asked: _Asked, pool: ThreadPoolExecutor) -> None:
         settings = asked.settings
@@ -225,49 +210,35 @@ class Search:
         if self._experiment.measurer.slots == 1 and not self._running:
             self._group.append(asked)
         else:
-            request = self._request(settings)
-            self._running[pool.submit(lambda: self._against_baseline(request, self._experiment.measure(request)))] = (
-                asked
-            )
+            self._running[pool.submit(self._experiment.measure, self._request(settings))] = asked
 
     def _measure_group(self) -> None:
         group, self._group = self._group, []
         requests = [self._request(asked.settings) for asked in group]
-        ends = self._experiment.clock() + (requests[0].time_limit or math.inf)
-        for asked, request, measurement in zip(group, requests, self._experiment.measure_all(requests), strict=True):
-            self._finish(asked, self._against_baseline(request, measurement), is_late=self._experiment.clock() >= ends)
+        ends = self._budget.clock() + (requests[0].time_limit or math.inf)
+        for asked, measurement in zip(group, self._experiment.measure_all(requests), strict=True):
+            self._finish(asked, measurement, is_late=self._budget.clock() >= ends)
 
     def _request(self, settings: Settings) -> Request:
         request = self._experiment.request(self._space.plan(settings), self._space.baseline_plan)
         if self.trials:
-            steady = self._steady
-            # fp32 trials compete among themselves too, since the best of them is always reported.
-            rivals = [trial.score for trial in self.trials if is_fp32(trial.settings) or not is_fp32(settings)]
+            # Settings that change the answers are no rivals to those that keep them.
+            is_other = self._space.changes_answers(settings)
+            rivals = [trial.score for trial in self.trials if is_other or not trial.changes_answers]
             first, second, *_ = sorted([*rivals, math.inf, math.inf])
             # The best single figure is partly luck, and would cut off its equals.
             best = min(second, first + math.log(_MOST_LUCK))
             cutoff = _CLEARLY_WORSE * math.exp(best) if best < math.inf else None
             by_fewer_cores = self._space.cores(self._space.baseline) / self._space.cores(settings)
             request = replace(request, cutoff=cutoff, expected=max(1, by_fewer_cores))
-            if self._experiment.deadline < math.inf:
-                request = replace(request, time_limit=self._spare_time() + 2 * self._experiment.launch_seconds)
-            request = steady.asked_of(request) if steady else request
+            if (spare := self._budget.limit - self._kept_for_finals()) < math.inf:
+                request = replace(request, time_limit=spare + 2 * self._experiment.launch_seconds)
         return request
-
-    def _against_baseline(self, request: Request, measurement: Measurement) -> Measurement:
-        if request.reference == self._space.baseline_plan:
-            return measurement
-        failure = measurement.failure
-        if self._steady and not (failure and failure.in_reference and failure.cause is not Cause.TIMEOUT):
-            return self._steady.against_baseline(measurement)
-        # The stand-in has failed, which says nothing about the baseline.
-        self._steady = None
-        return self._experiment.measure(self._request(request.plan.settings))
 
     def _finish(self, asked: _Asked, measurement: Measurement, *, is_late: bool = False) -> None:
         experiment, number = self._experiment, asked.trial.number
         sample, failure = measurement.sample, measurement.failure
-        has_run_out = is_late or (experiment.deadline < math.inf and self._spare_time() <= 0)
+        has_run_out = is_late or self._budget.limit <= self._kept_for_finals()
         if failure and failure.cause is Cause.TIMEOUT and self.trials and has_run_out:
             # The study's clock ran out, which says nothing about these settings.
             self._store.interrupt_trial(number)
@@ -275,7 +246,6 @@ class Search:
         if failure and (failure.in_reference or not self.trials):
             self._store.write_log(str(number), measurement.log)
             raise experiment.stopped("the baseline", failure, measurement.log)
-        is_held = is_held_back(experiment.job, self._space, asked.settings, sample)
         trial = Trial(
             number,
             asked.settings,
@@ -284,7 +254,8 @@ class Search:
             sample=sample and replace(sample, timeline=[]),
             baseline_cost=measurement.reference.cost if measurement.reference else None,
             failure=failure,
-            within_limits=sample is None or not (experiment.limits.broken_by(sample) or is_held),
+            within_limits=sample is None or not experiment.limits.broken_by(sample),
+            changes_answers=self._space.changes_answers(asked.settings, sample.same_text if sample else None),
             seconds=measurement.seconds,
             group=measurement.group,
             phases=measurement.phases,
@@ -293,12 +264,17 @@ class Search:
         )
         self.trials.append(trial)
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
-        best = math.exp(-min([0, *(each.score for each in self.trials[1:])]))
-        left = seconds_left(self._space, self.trials, self.wanted, experiment.group_size) / experiment.measurer.slots
-        left = min(left, max(FEWEST_CONFIRMING_PAIRS * experiment.launch_seconds, experiment.spare_time))
-        experiment.observer.trial(trial, best, self.wanted, max(0, min(left, experiment.time_left)))
+        best = math.exp(-min([0, *(each.score for each in self.trials[1:] if not each.changes_answers)]))
+        experiment.observer.trial(trial, best, self.wanted, self._seconds_left())
         if trial.is_baseline:
             self._narrow()
+
+    def _seconds_left(self) -> float:
+        experiment = self._experiment
+        typical = typical_seconds(list(map(seconds_alone, self.trials[1:] or self.trials)))
+        search = typical * max(0, self.wanted - len(self.trials)) * share_in_group(experiment.group_size)
+        seconds = (search + finals_seconds(self._space, self.trials, self.wanted, typical)) / experiment.measurer.slots
+        return max(0, min(seconds, self._budget.left))
 
 
 def _suggest(trial: optuna.Trial, name: str, shape: BaseDistribution) -> Any:

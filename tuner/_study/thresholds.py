@@ -14,21 +14,14 @@ LEAST_LOW = 1.01
 TIE = 0.01
 # A smaller lead may be luck.
 CLEAR_LEAD = 0.06
-# Fresh pairs in a confirmation: with fewer, Student's interval widens quickly.
-PAIRS = 6
-# An undecided confirmation goes on, six pairs at a time, up to this many.
-MOST_PAIRS = 24
-# It is undecided while its interval holds both no gain and one of this size.
+# How much two processes with the same settings are expected to differ, until a study has seen that for itself.
+USUAL_NOISE = 0.04
+# The fresh pairs of a confirmation: for a clear gain, for most others, and at the very most.
+FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 6, 24
+# A confirmation is undecided while its interval holds both no gain and one of this size.
 UNDECIDED_GAIN = 1.1
-# The fewest that give an interval of any use, and the fewest that a verdict rests on.
-FEWEST_PAIRS = 3
-FEWEST_CONFIRMING_PAIRS = 4
-# The choice stops while there is still time for this many launches, which the confirmation needs.
-RESERVED_LAUNCHES = 7
-# About how many measurements the choice and the confirmation take in a full study.
-_FINALS_LAUNCHES = 35
-# A short study has fewer settings to compare.
-_FINALS_PER_TRIAL = 2.5
+# About how many measurements the choice and the confirmation take: at the least, for each trial, and at the most.
+_FINALS_LAUNCHES = 9, 2.5, 35
 # This much of a trial's time is the reference's turns and waiting for imports, which a group shares.
 _SHARED = 0.35
 
@@ -39,9 +32,10 @@ def share_in_group(group: int) -> float:
 
 
 def expected_launches(trials: int) -> int:
-    return trials + min(_FINALS_LAUNCHES, max(RESERVED_LAUNCHES + 2, round(_FINALS_PER_TRIAL * trials)))
+    least, each, most = _FINALS_LAUNCHES
+    return trials + min(most, max(least, round(each * trials)))
 
 
-def aimed_seconds(context: Context) -> float:
-    """Four minutes on two cores. More cores have more layouts to try, and a server's rate must be held."""
-    return 240 * (max(1.0, math.log2(len(context.hardware.cores))) + context.serves)
+def usual_seconds(context: Context) -> float:
+    """Under six minutes on two cores. More cores have more layouts to try, and a server's rate must be held."""
+    return 330 + 240 * (max(1.0, math.log2(len(context.hardware.cores))) - 1 + context.serves)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from tuner._core.warnings import HOST_BUSY, StudyWarning, WarningKind
 from tuner._results.result import Result, Trial, is_fp32
 from tuner._space.space import Space
-from tuner._space.values import describe
 
 _Found = Iterator[tuple[WarningKind, str]]
 
@@ -15,7 +14,6 @@ def warnings_about(result: Result, space: Space, trials: Sequence[Trial]) -> lis
     found = [*_about_the_space(result, space), *_about_trials(trials), *_about_limits(result)]
     found += [
         *_about_the_winner(result, space),
-        *_about_exact_settings(result, space, trials),
         *_about_the_host(result),
     ]
     return [StudyWarning(*each) for each in dict.fromkeys(found)]
@@ -27,23 +25,6 @@ def _about_the_host(result: Result) -> _Found:
             "Tune again on a quiet host, under a new --study name." if result.is_final else "Resume on a quiet host."
         )
         yield WarningKind.HOST_BUSY, f"{HOST_BUSY} {advice}"
-
-
-def _about_exact_settings(result: Result, space: Space, trials: Sequence[Trial]) -> _Found:
-    """Where there was no time to confirm them."""
-    faster = sorted((trial for trial in trials[1:] if trial.score < 0), key=lambda trial: trial.score)
-    wanted = {}
-    if result.winner and not is_fp32(space.changes(result.winner.settings)) and not result.best_fp32:
-        wanted["fp32 trial"] = [trial for trial in faster if is_fp32(trial.settings)]
-    if result.sample.same_text is False and not result.best_same_text:
-        wanted["trial with identical text"] = [trial for trial in faster if trial.sample and trial.sample.same_text]
-    for what, found in wanted.items():
-        for best in found[:1]:
-            settings = describe(space.changes(best.settings))
-            counting = best.sample and best.sample.counting
-            scope = ", not counting start-up," if counting and counting.length and not counting.whole_runs else ""
-            text = f"The best {what}, unconfirmed, gave {best.speedup:.2f}x{scope} with {settings}."
-            yield WarningKind.NOT_CONFIRMED, text
 
 
 def _about_the_space(result: Result, space: Space) -> _Found:
@@ -86,7 +67,7 @@ def _about_the_winner(result: Result, space: Space) -> _Found:
     if winner is None:
         return
     for warning in winner.sample.warnings:
-        if warning.kind not in (WarningKind.THREADS_OVERRIDDEN, WarningKind.UNCOMPARED):
+        if warning.kind is not WarningKind.UNCOMPARED:
             yield warning.kind, f"In confirmation: {warning}"
     if winner.sample.training and winner.sample.batch != winner.reference.batch:
         yield (

@@ -15,3 +15,8 @@ def keep_contexts(*, schedules_audits: bool) -> None:
         CONTEXTS.append(context)
 
     Context.on_new = keep
+
+
+def one_off_seconds() -> float:
+    """What importing, preparing and first checking have taken so far. A longer job would not spend more on those."""
+    return sum(context.setup_seconds - context.audit_seconds for context in CONTEXTS)

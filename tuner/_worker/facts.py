@@ -81,6 +81,10 @@ class ModelSurvey(Message):
     can_skip_padding: bool = False
     # The classes of the models whose batch is the second dimension of their input.
     sequence_first: list[str] = field(default_factory=list)
+    # How many numbers its models multiply by.
+    weights: int | None = None
+    # The thread count that it runs with, if it sets one for itself.
+    own_threads: int | None = None
     # Why this torch allows no fast path, if it does not. It is told of any model.
     unknown_torch: str | None = None
 
@@ -144,3 +148,7 @@ class Answers(Message):
     losses: list[float] = field(default_factory=list)
     # How far each weight had moved, at each of a few moments.
     moves: dict[str, list[float]] = field(default_factory=dict)
+    # A checksum of the tokens that each call was given, while the program was generating text.
+    texts: list[int] = field(default_factory=list)
+    # The backward passes, of some from all along the run, whose loss was not finite.
+    broken_losses: list[int] = field(default_factory=list)

@@ -29,7 +29,7 @@ from tuner._worker.survey import survey
 
 
 class Loop:
-    has_optimizer, first_call_at, seconds_ahead = False, 0.0, 0.0
+    has_optimizer, first_call_at = False, 0.0
 
     def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
         self._workload, self._model = workload, workload.model

@@ -104,6 +104,7 @@ class Fork(Message):
 
     number: int
     variables: dict[str, str]
+    cpus: list[int]
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ class Lap(Message):
     latency: float
     # Seconds spent on preparing and checking fast paths.
     prepared: float
+    # At its end: the seconds of work since the first call of a model, without pauses and one-off preparation.
+    worked: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,8 @@ class Tally(Message):
     batch: int | None
     first_at: float
     last_at: float
+    # Gaps far longer than a step, as for an evaluation: the steps before each, when it began, and its seconds.
+    interludes: list[tuple[int, float, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -163,8 +168,9 @@ class Progress(Message):
     # CPU seconds of the stepping thread since its last order.
     computed: float
     process_group: int
-    # The job is known to go on for this long.
-    seconds_ahead: float
+    # When it first called a model, and the seconds of one-off preparation since then.
+    began_at: float
+    one_off: float
     # About once a second, while it is watched.
     watched: Watched | None
 

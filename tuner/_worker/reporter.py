@@ -19,6 +19,7 @@ from tuner._runtime.backends.support.signals import is_from_signal_handler
 from tuner._runtime.base.messages import Message, decode
 from tuner._runtime.fast_path.reasons import own_fault
 from tuner._worker import evidence
+from tuner._worker.contexts import one_off_seconds
 from tuner._worker.facts import Watched
 from tuner._worker.protocol import CHANNEL, Brief, Fork, GaveUp, Go, Held, Hold, Lap, Progress, Prove, Report, Tally
 
@@ -28,6 +29,9 @@ _SEND_SECONDS = 0.05
 _WATCHED_SECONDS = 0.5
 # A pool ends its workers without notice, and a watched program may stop stepping, so they report after these steps.
 _EARLY_REPORTS = (1, 4)
+# A gap between steps is an interlude if it takes these seconds, and this many of the other steps.
+_INTERLUDE_SECONDS, _INTERLUDE_STEPS = 0.2, 5
+_MOST_INTERLUDES = 64
 
 
 class Step(NamedTuple):
@@ -55,9 +59,6 @@ class Subject(Protocol):
         """The part of the setting up that is never a step's own time."""
 
     @property
-    def seconds_ahead(self) -> float: ...
-
-    @property
     def problem(self) -> GaveUp | None: ...
 
     def observing(self) -> contextlib.AbstractContextManager[bool]:
@@ -75,8 +76,13 @@ class _Count:
     def __init__(self, step: Step, now: float) -> None:
         self.what, self.steps, self.batch, self.first_at, self.last_at = step.what, 0, step.samples, now, now
         self.samples: int | None = 0
+        self.interludes: list[tuple[int, float, float]] = []
 
     def add(self, step: Step, now: float) -> None:
+        if (gap := now - self.last_at) > _INTERLUDE_SECONDS and self.steps > 2:
+            stepping = self.last_at - self.first_at - sum(seconds for _, _, seconds in self.interludes)
+            if gap > _INTERLUDE_STEPS * stepping / (self.steps - 1) and len(self.interludes) < _MOST_INTERLUDES:
+                self.interludes.append((self.steps, self.last_at, gap))
         self.what, self.steps, self.last_at = step.what, self.steps + 1, now
         self.batch = step.samples if self.steps <= 2 else self.batch
         self.samples = None if self.samples is None or step.samples is None else self.samples + step.samples
@@ -100,6 +106,7 @@ class Reporter:
         # An order that takes some steps to carry out. It is sent the samples of each.
         self._task: Generator[None, int, None] | None = None
         self._has_ended = False
+        self._began_at, self._one_off_before = time.monotonic(), one_off_seconds()
         self._order, self._computed, self._watched_at = Go(0), 0.0, 0.0
 
     def clock(self) -> float:
@@ -225,6 +232,10 @@ class Reporter:
                 start_fork(order)
 
     @property
+    def _one_off(self) -> float:
+        return one_off_seconds() - self._one_off_before
+
+    @property
     def _is_paced(self) -> bool:
         return self._brief.paced and not self._is_concurrent
 
@@ -238,7 +249,8 @@ class Reporter:
         latency = latency or (now - began) / self._lap_steps
         checked, self._check_seconds = self._subject.check_seconds - self._check_seconds, self._subject.check_seconds
         began = min(now, began + checked)
-        self._laps.append(Lap(began, now, self._lap_steps, self._lap_samples, latency, setup - self._setup_seconds))
+        worked, prepared = now - self._began_at - self._overhead - self._one_off, setup - self._setup_seconds
+        self._laps.append(Lap(began, now, self._lap_steps, self._lap_samples, latency, prepared, worked))
         self._lap_began, self._lap_steps, self._lap_samples, self._setup_seconds = now, 0, 0, setup
 
     def _talk(self) -> None:
@@ -305,7 +317,8 @@ class Reporter:
                 self._overhead,
                 computed,
                 os.getpgrp(),
-                subject.seconds_ahead,
+                self._began_at,
+                self._one_off,
                 watched,
             )
         )

@@ -26,6 +26,8 @@ _LEAST_SLICED_ROUNDS = 3
 _ENOUGH_SLICED_SECONDS = 2.5
 # A few rounds can agree by chance, so their error is taken to be at least this, divided by their number.
 _ROUND_ERROR = 0.06
+# A process is slower in its first steps, until its heap has grown. A claim rests on so many steps, or long turns.
+_CLAIMED_STEPS, _CLAIMED_ROUNDS = 16, 6
 # A trial that is this far within its cutoff is 3% ahead of the best ones.
 LEADING = 1.09
 
@@ -51,6 +53,7 @@ class Rounds:
     log_ratios: list[float] = field(default_factory=list)
     seconds: float = 0.0
     finely_sliced: bool = True
+    steps: int = 0
     are_over: bool = False
     is_pruned: bool = False
 
@@ -62,7 +65,7 @@ class Rounds:
             self.are_over = self.is_pruned or new.is_last
             return
         self.log_ratios.append(new.log_ratio)
-        self.seconds += new.seconds
+        self.seconds, self.steps = self.seconds + new.seconds, new.steps
         self.finely_sliced &= new.is_fine
         self.is_pruned = bool(cutoff and self.clearly_above(cutoff))
         self.are_over = self.is_pruned or (new.steps >= request.least_steps and self.are_enough(request))
@@ -80,7 +83,9 @@ class Rounds:
     def are_enough(self, request: Request) -> bool:
         # Whole turns come in mirrored pairs, so that a trend cancels.
         are_balanced = len(self) > 1 and (self.finely_sliced or len(self) % 2 == 0)
-        return are_balanced and (not request.sliced or self._are_precise or self._cannot_lead(request.cutoff))
+        if request.whole:
+            return are_balanced and (self.steps >= _CLAIMED_STEPS or len(self) >= _CLAIMED_ROUNDS)
+        return are_balanced and (self._are_precise or self._cannot_lead(request.cutoff))
 
     def _cannot_lead(self, cutoff: float | None) -> bool:
         """Most trials are about as good as the best ones, and more rounds would only rank them by chance."""

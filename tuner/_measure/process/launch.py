@@ -21,7 +21,7 @@ from tuner._host.memory_use import MemoryUse
 from tuner._measure import int8_models
 from tuner._measure.process.memory_guard import MemoryGuard
 from tuner._measure.process.output import Output
-from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Started, Unprotected
 from tuner._measure.scenario import Scenario
 from tuner._protection.kept import Keeps
 from tuner._protection.waiting import Idleness
@@ -75,6 +75,8 @@ class Launch:
         self.memory_room, self.memory_bound = float("inf"), True
         self.host_cpus = host.hardware.cpus
         self.started_at = time.monotonic()
+        # Once their protection has been set up.
+        self.executed_at = self.started_at
         self.processes: dict[int, int] = {}
         self.on_look: Callable[[], None] = lambda: None
         self._slowest_look = _WATCHFUL_LOOK if job.watches_memory else _SLOWEST_LOOK
@@ -238,6 +240,8 @@ class Launch:
             if problem := self._protection.note(event):
                 raise self.failed(*problem)
             self.memory_bound &= not isinstance(event, MemoryUnbound)
+            if isinstance(event, Started):
+                self.executed_at = event.at
             if isinstance(event, Exit):
                 self.exits[event.instance] = event
                 self._memory_use.note_ends([end.peak_memory for end in self.exits.values()])

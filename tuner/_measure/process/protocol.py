@@ -41,6 +41,11 @@ class MemoryUnbound(Message):
 
 
 @dataclass(frozen=True)
+class Started(Message):
+    at: float
+
+
+@dataclass(frozen=True)
 class Exit(Message):
     instance: int
     code: int

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 
-from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Unprotected
+from tuner._measure.process.protocol import CannotStart, Exit, MemoryUnbound, Process, Start, Started, Unprotected
 from tuner._protection.lookout import Lookout
 from tuner._protection.messages import Rules
 from tuner._protection.network import Network
@@ -83,6 +83,7 @@ def _run_instances(order: Start, watcher: Watcher, starting: threading.Lock, clo
             processes = [_start(instance, order.folder) for instance in order.processes]
         except OSError as error:
             return _report(CannotStart(f"{error.filename} cannot be started: {error.strerror}"))
+    _report(Started(started_at))
     pids = [process.pid for process in processes]
     # In a blocking wait: a SIGCHLD handler would also run at each stop and continue, in the trial's time.
     with contextlib.suppress(ChildProcessError):

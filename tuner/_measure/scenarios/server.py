@@ -26,8 +26,8 @@ class ServerScenario(UserProgram):
     takes = (ServerOptions,)
     has_steps = True
     serves = True
-    # Both sides' rates are held.
-    closing_launches = 4
+    # The winner's rate is held.
+    closing_launches = 1.5
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,13 +30,18 @@ def have_same_first_input(got: Answers, want: Answers) -> bool:
     return all(_input_distance(*pair) <= _SAME.limit for pair in _pairs(got, want) if pair[1].number == 1)
 
 
+def with_the_same_inputs(got: Answers, want: Answers) -> Answers:
+    """Without the calls that were given something else, as where a program feeds on its own rounded outputs."""
+    return replace(
+        got, calls=[ours for ours, theirs in _pairs(got, want) if _input_distance(ours, theirs) <= _SAME.limit]
+    )
+
+
 def first_other_tokens(got: Answers, want: Answers) -> int | None:
-    """The number of the first recorded call that was given other tokens."""
-    return next((theirs.number for ours, theirs in _pairs(got, want) if ours.tokens != theirs.tokens), None)
-
-
-def have_same_tokens(got: Answers, want: Answers) -> bool:
-    return first_other_tokens(got, want) is None
+    """The number of the first call that is known to have been given other tokens."""
+    numbers = [theirs.number for ours, theirs in _pairs(got, want) if ours.tokens != theirs.tokens]
+    texts = enumerate(zip(got.texts, want.texts, strict=False), 1)
+    return min([*numbers, *(number for number, (ours, theirs) in texts if ours != theirs)], default=None)
 
 
 def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
@@ -43,10 +49,10 @@ def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
     if want.losses:
         count = min(len(got.losses), len(want.losses))
         return judge.whole_error(np.array(got.losses[:count]), np.array(want.losses[:count])) if count else math.inf
-    errors = []
+    errors, parted = [], first_other_tokens(got, want) or math.inf
     for ours, theirs in _pairs(got, want):
         # Texts that have parted ways are reported as such. A later token may be the same by chance, after other words.
-        if ours.tokens != theirs.tokens:
+        if theirs.number >= parted:
             break
         tables = zip(ours.outputs, theirs.outputs, strict=False)
         errors += [judge.error(np.array(one), np.array(other), tolerance) for one, other in tables]
@@ -55,13 +61,16 @@ def error_of(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
 
 def repeats(one: Answers, other: Answers) -> bool:
     error = error_of(one, other, _SAME)
-    return have_same_first_input(one, other) and error is not None and error <= _SAME.limit
+    has_same_inputs = have_same_first_input(one, other) and first_other_tokens(one, other) is None
+    return has_same_inputs and error is not None and error <= _SAME.limit
 
 
 def require_agreement(got: Answers, want: Answers, tolerance: Tolerance) -> float | None:
     """The error, if anything was recorded. Raises `WrongAnswer`."""
     if (error := error_of(got, want, tolerance)) is not None:
         judge.require_within(error, tolerance, "its first losses" if want.losses else "its outputs")
+    if got.broken_losses and not want.broken_losses:
+        raise judge.WrongAnswer(f"the loss of its backward pass number {got.broken_losses[0]} is not a finite number")
     for moment in want.moves.keys() & got.moves.keys():
         theirs = want.moves[moment]
         typical = math.hypot(*theirs) / math.sqrt(len(theirs) or 1)

@@ -10,6 +10,7 @@ from tuner._core.failures import Cause
 from tuner._measure.interface import Length
 from tuner._measure.job import Job
 from tuner._measure.scripts.program_run import ProgramRun
+from tuner._measure.scripts.typical import typical_steps
 from tuner._measure.steps.run import Setup
 from tuner._space.placeholders import fill, placeholders_in
 from tuner._space.plan import LaunchPlan
@@ -29,9 +30,19 @@ _LONGEST_WAIT = 45.0
 # So that the first answers have all been recorded, and a second worker has been seen.
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 30.0
+# Fewer calls that write a whole text are too few to take turns over.
+_FEWEST_TEXTS = 4
 _LEAST_PATIENCE = 5.0
 _STEPS_OF_PATIENCE = 3
 WHOLE_RUN = "run"
+
+
+@dataclass(frozen=True)
+class Text:
+    step: str
+    batch: int | None
+    # The prompts or recordings for each row of the model's calls. A beam search has several rows for one.
+    samples_a_row: float
 
 
 @dataclass(frozen=True)
@@ -48,12 +59,13 @@ class Look:
     start_seconds: float
     step_seconds: float
     length: Length | None
-    # For how long it was seen to run, where its length is not known.
-    longer_than: float
-    # For how long it would then go on if it read its DataLoader to the end. Many programs stop before that.
-    seconds_ahead: float
+    # After how many steps a trial has seen enough of the job, where its first steps are not typical of it.
+    typical_steps: float | None
+    # Where a step is one token of a text: what a call that writes a whole text is.
+    text: Text | None
     survey: ModelSurvey | None
     answers: Answers | None
+    as_deployed: bool
 
     @property
     def knows_samples(self) -> bool:
@@ -81,12 +93,10 @@ def end_look(setup: Setup, run: ProgramRun) -> None:
         setup.scenario.protection.prune_kept(min(first_calls))
 
 
-def look_at(
-    setup: Setup, plan: LaunchPlan, deadline: float, seconds: float = 0.0, *, as_deployed: bool = False
-) -> Look:
+def look_at(setup: Setup, plan: LaunchPlan, deadline: float, *, as_deployed: bool = False) -> Look:
     run = start_look(setup, plan, deadline, as_deployed=as_deployed)
     with contextlib.closing(run):
-        look = look_within(run, setup.job, seconds, Prove(trace_step=False, survey_model=True))
+        look = look_within(run, setup.job, 0.0, Prove(trace_step=False, survey_model=True))
     end_look(setup, run)
     return look
 
@@ -97,7 +107,7 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
     # A limit on one launch is for those that are measured.
     run.deadline = math.inf
     run.wait(lambda: run.is_held or _watched_for(run) >= seconds)
-    watched, holds = run.age, isinstance(last_order, Hold)
+    looked_until, holds = time.monotonic(), isinstance(last_order, Hold)
     if not (run.is_held or run.has_ended or (run.report and not holds)):
         run.order(last_order)
         # It hears of the order at its next step, which may never come.
@@ -118,6 +128,7 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
     whole_runs = _why_whole_runs(job, knows_samples, steps if length else None, last - first)
     if whole_runs and job.objective != "throughput":
         raise run.launch.failed(Cause.INPUT, f"a latency needs steps to time, but {whole_runs}")
+    survey = run.report.evidence.survey if run.report else None
     return Look(
         run.plan,
         kind,
@@ -129,11 +140,25 @@ def look_within(run: ProgramRun, job: Job, seconds: float, last_order: Prove | H
         first - run.launch.started_at,
         (last - first) / max(1, steps - 1),
         length,
-        0.0 if length else watched,
-        max(process.progress.seconds_ahead for process in run.processes.values()),
-        run.report.evidence.survey if run.report else None,
+        _typical_steps(run, tallies[0], length, looked_until),
+        _text(run) if kind == FORWARD and survey and survey.generates and not job.samples_per_step else None,
+        survey,
         run.report.answers if run.report else None,
+        run.brief.as_deployed,
     )
+
+
+def _typical_steps(run: ProgramRun, tally: Tally, length: Length | None, until: float) -> float | None:
+    """Only training has phases of another kind: evaluations, checkpoints, and the rollouts between updates."""
+    began = min(process.progress.began_at for process in run.processes.values())
+    return typical_steps(tally, began, until if length else None) if run.trains else None
+
+
+def _text(run: ProgramRun) -> Text | None:
+    calls, rows = run.tallies(CALL), sum(each.samples or 0 for each in run.tallies(FORWARD))
+    if not (calls and rows and all(each.samples for each in calls) and run.steps(CALL) >= _FEWEST_TEXTS):
+        return None
+    return Text(calls[0].what, calls[0].batch, sum(each.samples or 0 for each in calls) / rows)
 
 
 def _step_seconds(tallies: list[Tally]) -> float:

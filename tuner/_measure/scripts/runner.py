@@ -1,11 +1,11 @@
-"""Times a program on a stretch of its work: in short turns beside others, on its own, or from start to exit."""
+"""Times a program on a stretch of its work: in turns beside others, or on its own."""
 
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tuner._core.failures import Cause, Failed
+from tuner._core.failures import Cause
 from tuner._host.load import busy_seconds
 from tuner._measure.interface import Request
 from tuner._measure.pairing.runner import CannotTakeTurns, Runner
@@ -19,8 +19,6 @@ _ALONE_SECONDS = 2.5
 _ALONE_STEPS = 4
 # To reach the point where the other side stopped, it may go on for this many times as long.
 _CATCHING_UP = 4
-# A whole run that has taken this many times its reference's time, times the cutoff, cannot win.
-_HOPELESS = 3.0
 
 
 @dataclass(frozen=True)
@@ -30,19 +28,12 @@ class Pace:
     start: float
     previous: float
     goal: float
-
-
-@dataclass
-class Deadline:
-    """By when a run must have made its first step, in seconds from its start, and what it means if it has not."""
-
-    seconds: float = math.inf
-    detail: str = ""
+    is_last: bool = False
 
 
 class ProgramRunner(Runner):
-    def __init__(self, run: ProgramRun, first_step: Deadline) -> None:
-        self.run, self.stretch, self._first_step = run, Stretch(0, 0), first_step
+    def __init__(self, run: ProgramRun) -> None:
+        self.run, self.stretch = run, Stretch(0, 0)
 
     @property
     def cost(self) -> float:
@@ -64,33 +55,26 @@ class ProgramRunner(Runner):
     def close(self) -> None:
         self.run.close()
 
-    def _too_slow(self) -> Failed:
-        return self.run.launch.failed(Cause.PREPARATION, self._first_step.detail)
-
 
 class PacedRunner(ProgramRunner):
     """It waits for orders between its steps, and goes through the work together with the others."""
 
-    def __init__(self, run: ProgramRun, first_step: Deadline) -> None:
-        super().__init__(run, first_step)
+    # Looking at its memory takes a little from the turns, which only long ones can bear.
+    looks = False
+
+    def __init__(self, run: ProgramRun) -> None:
+        super().__init__(run)
         # Samples a step, and a second.
         self.batch = self.rate = 0.0
         self.pace: Pace | None = None
-
-    @property
-    def position(self) -> float:
-        return sum(lap.samples for laps in self.run.laps() for lap in laps) / self.run.replicas
 
     def load(self) -> None:
         self.run.wait(self.run.is_waiting)
         self.run.launch.look()
         self.run.pause()
-        self._first_step.seconds -= self.run.age
 
     def warm(self) -> None:
         run = self.run
-        if not run.is_concurrent and not run.go(1, time.monotonic() + self._first_step.seconds):
-            raise self._too_slow()
         while not run.is_concurrent and run.warm_up() is None and not run.has_ended:
             run.go(1)
         if run.is_concurrent:
@@ -101,7 +85,7 @@ class PacedRunner(ProgramRunner):
             raise run.launch.failed(Cause.NO_STEPS, "it ended without a step of the kind that the baseline makes")
         self.batch = sum(lap.samples / lap.steps for lap in laps) / run.replicas
         self.rate = self.batch / max(lap.latency or TURN_SECONDS for lap in laps)
-        self.stretch.start = self.stretch.end = self.position
+        self.stretch.start = self.stretch.end = self.run.position
 
     def turn(self, pace: Pace) -> Iterator[None]:
         self.pace = pace
@@ -110,29 +94,25 @@ class PacedRunner(ProgramRunner):
         self._advance_to(pace.goal)
 
     def _advance_to(self, goal: float) -> None:
-        while (position := self.position) < goal and not self.run.has_ended:
+        while (position := self.run.position) < goal and not self.run.has_ended:
             steps, before, began = math.ceil((goal - position) / self.batch), busy_seconds(), time.monotonic()
-            self.run.go(steps)
+            self.run.go(steps, look=self.looks)
             if self.run.is_concurrent:
                 raise CannotTakeTurns
             seconds, stretch = time.monotonic() - began, self.stretch
-            stretch.seconds, stretch.end = stretch.seconds + seconds, self.position
+            stretch.seconds, stretch.end = stretch.seconds + seconds, self.run.position
             for cpu, busy in busy_seconds().items():
                 stretch.busy[cpu] = stretch.busy.get(cpu, 0) + busy - before.get(cpu, busy)
-            if done := self.position - position:
+            if done := self.run.position - position:
                 self.batch, self.rate = done / steps, done / seconds
 
 
 class FreeRunner(ProgramRunner):
     """It runs freely, with the CPUs to itself. Its time starts anew whenever one more process begins to step."""
 
-    def __init__(self, run: ProgramRun, first_step: Deadline, request: Request, after: ProgramRunner | None) -> None:
-        super().__init__(run, first_step)
+    def __init__(self, run: ProgramRun, request: Request, after: ProgramRunner | None) -> None:
+        super().__init__(run)
         self._request, self._after = request, after
-
-    def warm(self) -> None:
-        if not self.run.wait(lambda: bool(self.run.processes), self.run.launch.started_at + self._first_step.seconds):
-            raise self._too_slow()
 
     def turn(self, pace: None) -> Iterator[None]:
         self.stretch = self._timed()
@@ -158,18 +138,3 @@ class FreeRunner(ProgramRunner):
         share = stretch.seconds / (time.monotonic() - began)
         stretch.busy = {cpu: (busy - before.get(cpu, busy)) * share for cpu, busy in busy_seconds().items()}
         return stretch
-
-
-class WholeRunner(FreeRunner):
-    """It runs freely to its end."""
-
-    @property
-    def cost(self) -> float:
-        return self.run.seconds
-
-    def _timed(self) -> Stretch:
-        run, cutoff = self.run, self._request.cutoff
-        bound = _HOPELESS * max(1, cutoff) * self._after.run.seconds if cutoff and self._after else math.inf
-        if not run.wait(lambda: False, time.monotonic() + bound):
-            raise run.launch.failed(Cause.SLOW, "it was so much slower than the baseline that it was cut off")
-        return (stretch_so_far(run) if run.laps() else None) or Stretch(0, 0)

@@ -34,20 +34,15 @@ def prove(run: ProgramRun, *, profile: bool) -> None:
         raise run.launch.failed(Cause.MISMATCH, "it ended before it could show what it ran with")
 
 
-def preparation_of(run: ProgramRun) -> float:
-    """What its warm-up spent on fast paths, as it would with empty caches."""
-    fast = run.report.evidence.fast_path if run.report else None
-    spent = max((sum(lap.prepared for lap in laps) for laps in run.warm_up() or ()), default=0.0)
-    return spent + (fast.first_prepare_seconds - fast.prepare_seconds if fast else 0)
-
-
 def sample_of(
     run: ProgramRun, look: Look, stretch: Stretch, times: StepTimes, cost: float, counting: Counting
 ) -> Sample:
     assert run.report is not None
     launch, proof = run.launch, Proof(**vars(run.report.evidence))
     proofs = proofs_of(run)
-    batches = [tally.batch or 1 for tally in run.tallies(look.kind)]
+    batches = [tally.batch or 1 for tally in run.tallies(str(run.brief.kind))]
+    if look.text:
+        batches = [look.text.batch or 1]
     drawn = {each.instance: each.laps[-_DRAWN_STEPS:] for each in run.processes.values()}
     return Sample(
         cost=cost,
@@ -68,6 +63,7 @@ def sample_of(
         },
         operators=run.operators or {},
         warnings=warnings_from(launch, run.plan, proofs),
+        start_seconds=run.start_seconds,
         fast_path=proof.fast_path,
         survey=look.survey,
         counting=counting,

@@ -16,13 +16,13 @@ _MOST_WARM_STEPS = 10
 _INSTANT = 1e-9
 
 
-def warm_laps(laps: Sequence[Lap], extra_steps: int) -> int | None:
+def warm_laps(laps: Sequence[Lap]) -> int | None:
     """How many of a process's laps are its warm-up. None while that is not over."""
     steps = clean = 0
     for count, lap in enumerate(laps[1:], 2):
         steps, clean = steps + lap.steps, 0 if lap.prepared else clean + lap.steps
         needed = 1 if lap.latency > _LONG_STEP else _CLEAN_STEPS
-        if clean >= needed + extra_steps or steps >= _MOST_WARM_STEPS + extra_steps:
+        if clean >= needed or steps >= _MOST_WARM_STEPS:
             return count
     return None
 

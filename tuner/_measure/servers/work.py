@@ -131,6 +131,7 @@ class ServerWork(Work[ServerRunner]):
             p50=point.p50,
             p99=point.p99,
             memory=launch.memory,
+            start_seconds=runner.server.run.start_seconds,
             instance_cpus=[list(instance.cpus) for instance in launch.instances],
             warnings=(*runner.evidence.warnings, *self._warnings(search.points[1:])),
             survey=self._survey,

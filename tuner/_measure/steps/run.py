@@ -42,6 +42,7 @@ class Process:
     instance: int
     progress: Progress
     laps: list[Lap] = field(default_factory=list)
+    samples: int = 0
     report: Report | None = None
     is_waiting: bool = False
     held: Held | None = None
@@ -114,6 +115,16 @@ class Run:
     @property
     def age(self) -> float:
         return time.monotonic() - self.launch.started_at
+
+    @property
+    def start_seconds(self) -> float | None:
+        """Until the first call of a model, and all one-off preparation since. None if no model has been called."""
+        reported = [process.progress for process in self.processes.values()]
+        if not reported:
+            return None
+        return (
+            min(each.began_at for each in reported) - self.launch.executed_at + max(each.one_off for each in reported)
+        )
 
     @property
     def report(self) -> Report | None:
@@ -204,6 +215,7 @@ class Run:
             process = self.processes.setdefault(connection, Process(instance, message))
             process.progress, process.is_waiting = message, message.is_waiting
             process.laps += message.laps
+            process.samples += sum(lap.samples for lap in message.laps)
             process.watched = message.watched or process.watched
         elif isinstance(message, Report):
             self.processes[connection].report = message

@@ -11,7 +11,6 @@ from tuner._core.warnings import StudyWarning
 from tuner._host.load import busy_seconds
 from tuner._measure.interface import Request
 from tuner._measure.pairing.runner import Runner
-from tuner._measure.pairing.settling import settling_steps
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS
 from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.patience import Patience
@@ -43,6 +42,10 @@ class Pace:
     # The shortest of the runners' steps.
     shortest: float = 0.0
 
+    @property
+    def is_short(self) -> bool:
+        return self.seconds <= TURN_SECONDS
+
 
 class StepRunner(Runner):
     def __init__(
@@ -57,9 +60,7 @@ class StepRunner(Runner):
     ) -> None:
         self.plan, self.is_reference, self._scenario, self._patience = plan, is_reference, scenario, patience
         self.run = Run(setup, plan, scenario.argv(plan), scenario.variables, patience.deadline(requests))
-        # Only the search has a cutoff, and only what comes before the confirmation is sliced.
-        self._is_brief = requests[0].cutoff is not None or requests[0].sliced
-        self._settles = is_reference and requests[0].settles
+        self._is_brief = not requests[0].whole
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps
         self.phases: dict[str, float] = {}
         self.step_seconds = self._ran = self._computed = 0.0
@@ -123,8 +124,6 @@ class StepRunner(Runner):
             if previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS):
                 break
             previous = self.step_seconds
-        if self._settles and (steps := settling_steps(self.step_seconds)):
-            self._whole_turn(Turns(), steps * self.step_seconds)
         self.run.launch.look()
         self.phases["warm-up"] = time.monotonic() - began - self.phases["build"]
         self._patience.learn(time.monotonic() - self.run.launch.started_at, self.step_seconds)
@@ -140,7 +139,7 @@ class StepRunner(Runner):
             self.was_sliced = self._finish_turn(self.turns, 0)
         is_counted = self.was_sliced
         while not is_counted:
-            before = busy_seconds() if pace.seconds > TURN_SECONDS else {}
+            before = {} if pace.is_short else busy_seconds()
             is_counted = self._whole_turn(self.turns, pace.seconds)
             for cpu, busy in busy_seconds().items() if before and is_counted else ():
                 self.turns.busy[cpu] = self.turns.busy.get(cpu, 0) + busy - before.get(cpu, busy)

@@ -71,7 +71,7 @@ class StepWork(Work[StepRunner]):
         return StepRunner(self._setup, self._scenario, role.plan, role.requests, self._patience, is_reference=is_kept)
 
     def pace(self, runners: Sequence[StepRunner], request: Request) -> Pace:
-        if not request.sliced or len(runners) == 1:
+        if request.whole or len(runners) == 1:
             return Pace(UNSLICED_SECONDS)
         if not self._may_stop_in_mid_step(runners):
             return Pace(TURN_SECONDS)
@@ -91,7 +91,7 @@ class StepWork(Work[StepRunner]):
         return Round(
             math.log(costs[0] / costs[1]),
             seconds=sum(side.turns.seconds[-1] for side in sides),
-            steps=min(side.turns.steps for side in sides[: 2 if objective.is_tail else 1]),
+            steps=min(side.turns.steps for side in sides[: 2 if objective.is_tail or not pace.is_short else 1]),
             is_fine=has_short_slices and all(side.was_sliced for side in sides),
         )
 
@@ -128,6 +128,7 @@ class StepWork(Work[StepRunner]):
             memory=runner.peak_memory,
             batch=sum(runner.batches) if runner.plan.data_parallel else runner.batches[0],
             training=run.trains,
+            start_seconds=run.start_seconds,
             instance_cpus=[list(instance.cpus) for instance in run.launch.instances],
             timeline=turns.timeline if busy else [],
             utilisation={cpu: min(1.0, seconds / sum(turns.seconds)) for cpu, seconds in busy.items()},

@@ -30,8 +30,9 @@ class HeldRun:
         return cls(run, held[0]) if held and run.launch.is_open and not run.has_ended else None
 
     def fork(self, variables: dict[str, str]) -> ForkState:
+        cpus = list(self.run.launch.instances[self._source.instance].cpus)
         self.run.forks.append(ForkState())
-        self.run.send_to(self._source, Fork(len(self.run.forks) - 1, variables))
+        self.run.send_to(self._source, Fork(len(self.run.forks) - 1, variables, cpus))
         self._signal_source(signal.SIGCONT)
         return self.run.forks[-1]
 

@@ -49,8 +49,8 @@ class Context:
         self._printed: dict[str, set[str]] = {}
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
-        # The part of that which `checking_once` took.
-        self.check_seconds = 0.0
+        # The parts of that which `checking_once` and `auditing` took.
+        self.check_seconds = self.audit_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: set[str] = set()
         self.fast_seconds = self.all_seconds = 0.0
@@ -127,6 +127,16 @@ class Context:
                 yield
         finally:
             self.check_seconds = earlier + time.monotonic() - began
+
+    @contextlib.contextmanager
+    def auditing(self) -> Iterator[None]:
+        """For a check that recurs for as long as the program runs."""
+        began, earlier = time.monotonic(), self.audit_seconds
+        try:
+            with self.setting_up():
+                yield
+        finally:
+            self.audit_seconds = earlier + time.monotonic() - began
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:

@@ -103,7 +103,7 @@ class Graph:
             # Against the model's own Python, an audit also finds what the capture has missed.
             if not is_new and self.returns_results and prepared.program.is_pure and not torch.is_grad_enabled():
                 raise _Answered(self, prepared.audit, prepared.run(inputs, extremes))
-            with self._auditing, self._context.setting_up():
+            with self._auditing, self._context.auditing():
                 answers = self._audit(prepared, inputs)
             if answers is not None:
                 prepared.audit.count(0.0)

@@ -20,6 +20,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _ROOT = _HERE if os.path.isfile(_HERE) else os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 # A later `from package import module` would look for the top package, so this one is imported beforehand.
 _IMPORTED_LATE = "tuner._runtime.backends.support.cache"
+# The program may change the variable before it imports torch.
+THREADS_AT_START = os.environ.get("OMP_NUM_THREADS", "")
 _PRELOADED = ("libjemalloc", "libtcmalloc", "libmimalloc", "libiomp5")
 
 

@@ -9,7 +9,8 @@ from optuna import Study
 from optuna.trial import FrozenTrial
 
 from tuner._measure.interface import Purpose
-from tuner._results.result import is_fp32
+from tuner._space.catalog.model import backend_in, model_of
+from tuner._space.futile import is_futile
 from tuner._space.narrow import recipe
 from tuner._space.space import key_of
 from tuner._space.values import Settings
@@ -19,9 +20,7 @@ from tuner._study.sampling.candidates import Candidates, distinct
 from tuner._study.sampling.first_guesses import GUESSES
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
-from tuner._study.sampling.known_slow import KnownSlow
 from tuner._study.sampling.space_sampler import SpaceSampler
-from tuner._study.sampling.uncompiled import Uncompiled
 
 # A third of the trials are seeds, within these bounds: enough to fit a model, and no more than it needs.
 _FEWEST_SEEDS = 3
@@ -33,10 +32,10 @@ _MOST_NEIGHBOURS = 600
 _RANDOM_CANDIDATES = 150
 # The last trials go to the leader's neighbours: there is no time left to follow up a distant guess.
 _NEIGHBOUR_SHARE = 0.15
-# The best fp32 settings are always reported, so one trial in this many goes to them while a reduced dtype leads.
-_FP32_EVERY = 6
-# So many trials have given the first guesses and the best fp32 settings their turns.
-_FEWEST_TO_END = 18
+# Compiling takes about as long as this many trials.
+_COMPILING_TRIALS = 10
+# One trial in this many goes to settings that change the answers, while those lead.
+_OTHER_ANSWERS_EVERY = 6
 
 
 class DefaultSampler(SpaceSampler):
@@ -49,64 +48,64 @@ class DefaultSampler(SpaceSampler):
         self._spread = distinct(candidates.spread(own, max(_FEWEST_SEEDS, min(_MOST_SEEDS, total // 3)))) if own else []
 
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
-        history = self._history(study)
-        tried, is_slow = history.tried, KnownSlow(self.space, history.finished)
-
-        def open_among(candidates: Iterable[Settings | None]) -> list[Settings]:
-            return [settings for settings in distinct(candidates, tried) if not is_slow(settings)]
-
+        space, history = self.space, self._history(study)
+        tried = history.tried
         # A study that is resumed with more trials is past its seeds, though it would now draw others.
         spread = self._spread if len(tried) <= len(self._spread) + 1 else []
-        guesses = [guess for _, step in self._steps(history, is_slow) for guess in step]
-        if seeds := open_among([*spread, *guesses]):
+        guesses = [guess for _, step in self._steps(history) for guess in step]
+        # Screening's best go first, since a study may have time for little else.
+        if seeds := self._open_among([*guesses[: len(space.advice or ())], *spread, *guesses], history):
             return seeds[0]
-        ranked = self._model.rank(history)
-        uncompiled = Uncompiled(self.candidates, history, is_slow)
-        if compiled := open_among([uncompiled.best_with_compiling(ranked)]):
-            return compiled[0]
+        ranked = self._model.rank(history, self._prior(history))
+        is_others_turn = len(tried) % _OTHER_ANSWERS_EVERY == 0 and ranked and space.changes_answers(ranked[0].settings)
 
-        def to_explore(candidates: Iterable[Settings | None]) -> list[Settings]:
-            return open_among(map(uncompiled.in_place_of, candidates))
+        def in_turn(candidates: Iterable[Settings | None]) -> list[Settings]:
+            found = self._open_among(candidates, history)
+            return found if is_others_turn else list(itertools.filterfalse(space.changes_answers, found))
 
-        if len(tried) % _FP32_EVERY == 0 and (alternatives := to_explore(self._fp32_candidates(ranked))):
-            return alternatives[int(np.argmin(self._model.predict(alternatives)[0]))]
-
-        def may_lead(candidates: Iterable[Settings]) -> list[Settings]:
-            return list(itertools.filterfalse(is_slow.cannot_lead, candidates))
-
+        leaders = [each for each in ranked if is_others_turn or not space.changes_answers(each.settings)]
         found = []
-        if ranked and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
-            found = may_lead(to_explore(self.candidates.neighbours(ranked[0].settings)))
-        found = found or may_lead(to_explore(self._around(ranked[:_LEADERS])))
+        if leaders and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
+            found = in_turn(self.candidates.neighbours(leaders[0].settings))
+        found = found or in_turn(self._around(leaders[:_LEADERS]))
         if not found:
             rest = distinct(self.candidates.untried(history.settings, tried))
-            found = may_lead(rest) or open_among(rest) or rest
+            found = in_turn(rest) or self._open_among(rest, history) or rest
         if not found:
             return None
-        worth = self._model.predict(found)[1] / list(map(self._ledger.relative_seconds, found))
+        worth = self._model.improvements(found, leaders[:1]) / list(map(self._relative_seconds, found))
         return found[int(np.argmax(worth))]
-
-    def has_hope(self, study: Study) -> bool:
-        """Backends and dtypes that the user has named are tried to the end."""
-        axes = [self.space.axes.get(name) for name in ("backend", "dtype")]
-        if any(axis and axis.explicit for axis in axes):
-            return True
-        history = self._history(study)
-        untried = self.candidates.untried(history.settings, history.tried)
-        is_slow = KnownSlow(self.space, history.finished)
-        return len(history.tried) < _FEWEST_TO_END or not all(map(is_slow.cannot_lead, untried))
 
     def can_choose_now(self, study: Study) -> bool:
         history = self._history(study)
-        running, is_slow = set(map(key_of, history.running)), KnownSlow(self.space, history.finished)
+        running = set(map(key_of, history.running))
         if len(history.tried) <= len(self._spread) + 1 and distinct(self._spread, history.tried):
             return True
-        for earlier, guesses in self._steps(history, is_slow):
+        for earlier, guesses in self._steps(history):
             if running & set(map(key_of, earlier)):
                 return False
-            if not all(map(is_slow, distinct(guesses, history.tried))):
+            if self._open_among(guesses, history):
                 return True
         return True
+
+    def _open_among(self, candidates: Iterable[Settings | None], history: History) -> list[Settings]:
+        untried, refused = distinct(candidates, history.tried), history.refused_models
+        return [each for each in untried if model_of(each) not in refused and not is_futile(self.space, each)]
+
+    def _prior(self, history: History) -> list[Observation]:
+        """Screening's figures stand in for the trials of each backend and dtype that has had none."""
+        scale = next((each.score for each in history.finished if each.settings == self.space.baseline), np.inf)
+        ran = {model_of(each.settings) for each in history.finished}
+        figures = [(settings, cost) for settings, cost in self.space.screened if model_of(settings) not in ran]
+        return [Observation(-1, settings, scale + cost) for settings, cost in figures if scale < np.inf]
+
+    def _relative_seconds(self, settings: Settings) -> float:
+        """Compiling for another layout or dtype begins anew."""
+        seconds = self._ledger.relative_seconds(settings)
+        if not backend_in(settings).compiles:
+            return seconds
+        compiled = {self.space.plan(trial.settings).compilation for trial in self._ledger.trials if trial.sample}
+        return seconds if self.space.plan(settings).compilation in compiled else seconds + _COMPILING_TRIALS
 
     def _history(self, study: Study) -> History:
         """Where an earlier run of the study has compared its best settings, their scores follow from that too."""
@@ -120,12 +119,12 @@ class DefaultSampler(SpaceSampler):
             history, finished=[replace(each, score=mean) if each.score < np.inf else each for each, mean in pairs]
         )
 
-    def _steps(self, history: History, is_slow: KnownSlow) -> Iterator[tuple[list[Settings], list[Settings]]]:
+    def _steps(self, history: History) -> Iterator[tuple[list[Settings], list[Settings]]]:
         """The settings whose best a step starts from, and its guesses, which so differ in one thing."""
         scores = {key_of(each.settings): each.score for each in history.finished}
         earlier = [self.space.start, *self._spread]
         for step in GUESSES:
-            leader = min(earlier, key=lambda settings: (is_slow(settings), scores.get(key_of(settings), np.inf)))
+            leader = min(earlier, key=lambda each: (self.space.changes_answers(each), scores.get(key_of(each), np.inf)))
             guesses = distinct(map(self.candidates.listed, step(self.space, leader)))
             yield earlier, guesses
             # The start has no advice in it, and leads only by chance where that does nothing.
@@ -144,9 +143,3 @@ class DefaultSampler(SpaceSampler):
             yield candidates.drawn()
             if near:
                 yield candidates.any_neighbour(candidates.random.choice(near))
-
-    def _fp32_candidates(self, ranked: Sequence[Observation]) -> Iterator[Settings]:
-        if ranked and self.space.setting("dtype") and not is_fp32(ranked[0].settings):
-            origins = [ranked[0], *[each for each in ranked if is_fp32(each.settings)][:2]]
-            near = (settings for origin in origins for settings in self.candidates.neighbours(origin.settings))
-            yield from filter(is_fp32, near)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from tuner._host.isa import lacks_bf16
 from tuner._space.catalog.model import backend_in
-from tuner._space.space import INSTANCES, Space
+from tuner._space.space import INSTANCES, THREADS, Space
 from tuner._space.values import Settings, Value, as_number
 
 # Each is the first of its values that is still searched. None of them takes long to prepare.
@@ -26,6 +26,8 @@ _HOST: _Wanted = {"openmp": ("intel",), "kmp_affinity": ("compact",), "huge_page
 _FAST_MATH: _Wanted = {"onednn_fpmath": ("bf16",), "ideep_cache": (1024,)}
 # Of the instance counts, this many are tried before the model of the search takes over.
 _LAYOUTS = 3
+# The products of a model with fewer weights take less time than waking a second thread does.
+_TINY_MODEL = 100_000
 
 
 def _choice(space: Space, wanted: _Wanted) -> Settings:
@@ -52,8 +54,20 @@ def _with_an_allocator(space: Space, settings: Settings) -> Settings | None:
     return space.try_resolve(settings | _choice(space, {"allocator": wanted}))
 
 
+def _with_good_threads(space: Space, settings: Settings) -> Settings:
+    """All the cores where the program sets a count of its own, and one for a tiny model."""
+    counts = sorted(filter(None, _listed(space, THREADS)), key=lambda count: as_number(count) or 0)
+    weights = space.survey.weights if space.survey else None
+    is_tiny = weights is not None and 0 < weights < _TINY_MODEL
+    if not counts or not (is_tiny or space.own_threads) or settings.get(THREADS):
+        return settings
+    count = counts[0] if is_tiny else counts[-1]
+    return settings if count == space.own_threads else space.vary(settings, THREADS, count) or settings
+
+
 def _usual(space: Space, leader: Settings) -> Iterator[Settings | None]:
-    """What screening found best, or else with bf16 and without, since the best fp32 settings are always reported."""
+    """What screening found best, and then the allocator alone; or else the usual advice, with bf16 and without."""
+    leader = _with_good_threads(space, leader)
     if space.advice is not None:
         of_the_model = (space.changes(each) for each in (*space.advice, space.start))
         yield from (_with_an_allocator(space, leader | each) for each in of_the_model)
@@ -73,7 +87,7 @@ def _layouts(space: Space, leader: Settings) -> Iterator[Settings | None]:
 
 
 def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
-    """No model can guess how an untried backend does. Those that are likely to win, and quick to prepare, go first."""
+    """No model can guess how an unscreened backend does. Those that are likely to win, and quick, go first."""
 
     def place(name: Value) -> tuple[bool, ...]:
         backend = backend_in({"backend": name})
@@ -87,7 +101,8 @@ def _backends(space: Space, leader: Settings) -> Iterator[Settings | None]:
             choice |= _choice(space, {"dtype": ("fp32",)})
         if backend.needs_system_malloc:
             choice |= _choice(space, {"allocator": ("glibc_tuned", "system")})
-        if name != leader.get("backend"):
+        is_screened = any(settings.get("backend") == name for settings, _ in space.screened)
+        if name != leader.get("backend") and (space.axes["backend"].explicit or not is_screened):
             yield space.try_resolve(choice)
 
 

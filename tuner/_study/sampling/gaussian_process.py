@@ -100,14 +100,16 @@ class GaussianProcess:
         self._parameters = self._prior.copy()
         self._size = len(relevance)
 
-    def rank(self, history: History) -> list[Observation]:
+    def rank(self, history: History, prior: Sequence[Observation]) -> list[Observation]:
         """Fit the model, and order the trials that may win by its estimate of them."""
         by_score = sorted(history.finished, key=lambda each: each.score)
         kept = by_score[:_BEST_KEPT] + sorted(by_score[_BEST_KEPT:], key=lambda each: each.number)[-_LATEST_KEPT:]
         rows, scores = [each.settings for each in kept], [each.score for each in kept]
         # Running trials count as middling, which steers parallel ones apart.
-        self._fit(rows + history.running, scores + [by_score[len(by_score) // 2].score] * len(history.running))
-        return [kept[index] for index in np.argsort(self.predict(rows)[0]) if kept[index].score < math.inf]
+        middling = [by_score[len(by_score) // 2].score] * len(history.running)
+        known = [*rows, *history.running, *(each.settings for each in prior)]
+        self._fit(known, [*scores, *middling, *(each.score for each in prior)])
+        return [kept[index] for index in np.argsort(self._predict(rows)[0]) if kept[index].score < math.inf]
 
     def _fit(self, rows: Sequence[Settings], scores: Sequence[float]) -> None:
         """An infinite score, that of a failure, counts as worse than any seen."""
@@ -143,18 +145,22 @@ class GaussianProcess:
             gradient -= (self._parameters - self._prior) / _PRIOR_SPREAD**2
             momentum, spread = 0.7 * momentum + 0.3 * gradient, 0.9 * spread + 0.1 * gradient**2
             self._parameters += _LEARNING_RATE * momentum / (np.sqrt(spread / (1 - 0.9**step)) + 0.1)
-        self._best = float((kernel @ self._alpha).min())
 
-    def predict(self, rows: Sequence[Settings]) -> tuple[Array, Array]:
-        """The mean, lower being better, and the expected improvement over the best so far."""
+    def improvements(self, rows: Sequence[Settings], leaders: Sequence[Observation]) -> Array:
+        """What each is expected to gain over the best of the leaders."""
+        mean, deviation = self._predict(rows)
+        best = self._predict([each.settings for each in leaders])[0].min() if leaders else mean.min()
+        lead = (best - mean) / deviation
+        return np.asarray(deviation * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi)))
+
+    def _predict(self, rows: Sequence[Settings]) -> tuple[Array, Array]:
+        """The mean, lower being better, and the standard deviation."""
         distances = self._features.distances(self._features.encode(rows), self._seen)
         _, cross = self._kernel(distances, np.exp(-3 * distances))
         _, weights, joint, _ = self._unpacked()
         mean = cross @ self._alpha
         variance = joint + weights.sum() + 1 - np.sum(cross @ self._inverse * cross, axis=1)
-        deviation = np.sqrt(np.maximum(variance, 1e-9))
-        lead = (self._best - mean) / deviation
-        return mean, deviation * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
+        return mean, np.sqrt(np.maximum(variance, 1e-9))
 
     def _unpacked(self) -> tuple[Array, Array, float, float]:
         values = np.exp(self._parameters)

@@ -7,11 +7,12 @@ import optuna
 from optuna.study import StudyDirection
 
 from tuner._core.failures import Cause
+from tuner._space.catalog.model import model_of
 from tuner._space.space import SettingsKey, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import INTERRUPTED
 
-_REFUSALS = (f"{Cause.ACCURACY}:", f"{Cause.PREPARATION}:", f"{Cause.MISMATCH}: asked for backend=")
+_REFUSALS = (f"{Cause.ACCURACY}:", f"{Cause.MISMATCH}: asked for backend=")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class History:
     @property
     def settings(self) -> list[Settings]:
         return [*(observation.settings for observation in self.finished), *self.running]
+
+    @property
+    def refused_models(self) -> set[tuple[object, ...]]:
+        """Each backend and dtype that has run only to be refused."""
+        ran = {model_of(each.settings) for each in self.finished if not each.is_refused}
+        return {model_of(each.settings) for each in self.finished} - ran
 
     @property
     def tried(self) -> set[SettingsKey]:

@@ -26,10 +26,6 @@ class SpaceSampler(BaseSampler):
     def choose(self, study: Study, trial: FrozenTrial) -> Settings | None:
         """Settings that can run and have not been tried, if there are any."""
 
-    def has_hope(self, study: Study) -> bool:
-        """Whether any settings that are still untried might take the lead."""
-        return True
-
     def can_choose_now(self, study: Study) -> bool:
         """Whether the next choice is about as good without the results of the trials that are running."""
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from contextlib import AbstractContextManager
@@ -23,6 +24,8 @@ _FIRST_CALLS = 48
 # After those, the gap between two recorded calls is this share of the calls so far.
 _GAP = 0.1
 _LOSSES = 6
+# A report must not grow with a server's life.
+_MOST_TEXTS = 100_000
 # The third step is the first to use both updated weights and an optimizer's state that was itself updated.
 _UPDATES = 3
 # This many numbers of a tensor tell its distance from another to within a few percent of that distance.
@@ -57,10 +60,23 @@ def _table(tensor: torch.Tensor) -> list[list[float]]:
     return table
 
 
+def _first_input(call: Call) -> torch.Tensor:
+    return next(filter(_is_readable, tensors_in(call)), torch.empty(0))
+
+
+def _checksum(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_floating_point() else hash(tuple(_sample(tensor).tolist()))
+
+
 def _answer_to(number: int, call: Call) -> Answer:
-    first = next(filter(_is_readable, tensors_in(call)), torch.empty(0))
-    tokens = None if first.is_floating_point() else hash(tuple(_sample(first).tolist()))
-    return Answer(number, _unmasked(_sample(first)), tokens)
+    first = _first_input(call)
+    return Answer(number, _unmasked(_sample(first)), _checksum(first))
+
+
+def _tokens_in(call: Call) -> int:
+    """A speech model's first tensor holds the recording, and its tokens come later."""
+    tensors = (each for each in tensors_in(call) if _is_readable(each) and not each.is_floating_point())
+    return _checksum(next(tensors, torch.empty(0))) or 0
 
 
 def _telling(outputs: Any) -> list[torch.Tensor]:
@@ -80,7 +96,7 @@ class Recorder(Listener):
         # Whether the model was called by a `generate` method.
         self.generates = False
         self._calls = self._passes = self._updates = 0
-        self._next_recorded = 1.0
+        self._next_recorded = self._next_pass = 1.0
         self._thread = threading.local()
         self._models_in_order: list[weakref.ref[Module]] = []
         self._starts: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -96,6 +112,9 @@ class Recorder(Listener):
             with self._aside():
                 self.generates = self.generates or units.is_generating()
                 self._thread.answer = _answer_to(self._calls, call)
+        if self.generates and not self._passes and len(self.answers.texts) < _MOST_TEXTS:
+            with self._aside():
+                self.answers.texts.append(_tokens_in(call))
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
         if answer := self._thread.answer:
@@ -105,10 +124,15 @@ class Recorder(Listener):
 
     def before_backward(self, loss: Any) -> None:
         self._passes += 1
-        if self._passes > _LOSSES:
+        if self._passes < self._next_pass:
             return
+        self._next_pass = self._passes + (1 if self._passes < _LOSSES else _GAP * self._passes)
         with self._aside():
-            self.answers.losses.extend(float(each.detach().sum()) for each in tensors_in(loss) if _is_readable(each))
+            losses = [float(each.detach().sum()) for each in tensors_in(loss) if _is_readable(each)]
+            if self._passes <= _LOSSES:
+                self.answers.losses.extend(losses)
+            if not all(map(math.isfinite, losses)):
+                self.answers.broken_losses.append(self._passes)
             if self._passes == 1:
                 models = [model for reference in self._models_in_order if (model := reference()) is not None]
                 weights = [weight for model in models for weight in model.parameters() if weight.requires_grad]

@@ -78,6 +78,7 @@ class Surveyor(Listener):
             dtype=self._autocast_dtype or max(self._weights, key=self._weights.__getitem__, default="fp32"),
             generates=recorder.generates,
             can_skip_padding=self._can_skip_padding,
+            weights=sum(self._weights.values()),
             unknown_torch=lacking(),
         )
 

@@ -19,6 +19,8 @@ import torch
 from tuner._core.failures import Cause
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.hook.events import Listener
+from tuner._runtime.hook.start import held_threads
+from tuner._runtime.hook.threads import OwnThreads
 from tuner._runtime.options import ModelOptions
 from tuner._worker import evidence
 from tuner._worker.contexts import CONTEXTS
@@ -35,7 +37,7 @@ class Trial(Listener):
     def __init__(self, brief: Brief) -> None:
         self._brief, self._rank = brief, int(os.environ.get("RANK") or 0)
         self.has_optimizer, self.first_call_at = False, 0.0
-        self._overrides: list[str] = []
+        self._threads = OwnThreads(held_threads())
         self._reporter: Reporter | None = None
         self._lock = threading.Lock()
         self._recorder, self._dimensions = Recorder(self._aside), BatchDimensions(brief.sequence_first)
@@ -61,7 +63,6 @@ class Trial(Listener):
             typical_order.patch()
         self._seed()
         _before(torch.optim.Optimizer, "__init__", self._on_optimizer)
-        _before(torch, "set_num_threads", self._on_set_num_threads)
         os.register_at_fork(after_in_child=self._on_fork)
         atexit.register(self._end)
 
@@ -76,10 +77,6 @@ class Trial(Listener):
     @property
     def check_seconds(self) -> float:
         return sum(context.check_seconds for context in CONTEXTS)
-
-    @property
-    def seconds_ahead(self) -> float:
-        return self._watcher.split.seconds_ahead if self._watcher else 0.0
 
     @property
     def problem(self) -> GaveUp | None:
@@ -100,10 +97,13 @@ class Trial(Listener):
     def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report:
         # Only the controller can tell whether the text is the baseline's.
         generation = Generated(None, same_text=True) if self._recorder.generates else None
-        facts = WorkFacts(self.trains, overrides=self._overrides, generation=generation)
+        overrides = [self._threads.line] if self._threads.line else sys.modules["tune_own_variables"].LINES
+        facts = WorkFacts(self.trains, overrides=overrides, generation=generation)
         fast_path = self._witness.observation.fast_path() if self._witness else None
         survey = self._surveyor.survey() if self._surveyor else None
-        survey = survey and replace(survey, sequence_first=sorted(self._dimensions.sequence_first))
+        if survey:
+            own_threads = torch.get_num_threads() if overrides else None
+            survey = replace(survey, sequence_first=sorted(self._dimensions.sequence_first), own_threads=own_threads)
         found = evidence.collect(facts, step_trace, fast_path, survey)
         return Report(found, self._recorder.answers, self._rank)
 
@@ -137,11 +137,6 @@ class Trial(Listener):
 
     def _on_optimizer(self, *_: object) -> None:
         self.has_optimizer = True
-
-    def _on_set_num_threads(self, threads: int) -> None:
-        caller = sys._getframe(2)
-        where = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
-        self._overrides = [f"torch.set_num_threads({threads}) at {where}"]
 
     def _on_fork(self) -> None:
         if self._reporter:

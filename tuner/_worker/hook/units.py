@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -53,6 +54,9 @@ def samples_of(unit: FrameType) -> int | None:
         return 1
     if shape := shape_of_batch(first):
         return shape[0]
+    # A pipeline takes several inputs only as a list or a stream, so a recording's array or a question's fields are one.
+    if unit.f_code.co_name == "__call__" and (isinstance(first, Mapping) or hasattr(first, "ndim")):
+        return 1
     return len(first) if isinstance(first, list) else None
 
 

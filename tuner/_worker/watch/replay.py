@@ -64,6 +64,7 @@ class Forks:
 
     def _replay(self, order: Fork) -> None:
         os.environ.update(order.variables)
+        os.sched_setaffinity(0, order.cpus)
         events.silence()
         api.was_applied = False
         for option, value in _MALLOC.items():
@@ -71,13 +72,22 @@ class Forks:
         # GNU's OpenMP would wait for the forking thread's pool, which a fork leaves behind. A new thread gets its own.
         threading.stack_size(_STACK_BYTES)
         threads = torch.get_num_threads()
-        thread = threading.Thread(target=_Replay(self._sample, self._import_seconds).run, args=(order.number, threads))
+        thread = threading.Thread(target=_Replay(self._sample, self._import_seconds).run, args=(order, threads))
         thread.start()
         thread.join()
 
 
+def _unbind(cpus: list[int]) -> None:
+    """An inherited binding holds this thread to one CPU from its first parallel work on. Trials run without it.
+
+    Another runtime's threads would all share that CPU, while torch's have one each.
+    """
+    torch.ones(1 << 20).add_(1)
+    os.sched_setaffinity(0, cpus)
+
+
 class _Replay:
-    has_optimizer, trains, first_call_at, setup_seconds, seconds_ahead, problem = False, False, 0.0, 0.0, 0.0, None
+    has_optimizer, trains, first_call_at, setup_seconds, problem = False, False, 0.0, 0.0, None
     check_seconds = 0.0
 
     def __init__(self, sample: CallSample, import_seconds: float) -> None:
@@ -86,11 +96,12 @@ class _Replay:
         self._observation = Observation()
         self._error: float | None = None
 
-    def run(self, number: int, threads: int) -> NoReturn:
+    def run(self, order: Fork, threads: int) -> NoReturn:
         reporter = self._reporter
-        reporter.send(Forked(number, os.getpid()))
+        reporter.send(Forked(order.number, os.getpid()))
         try:
             torch.set_num_threads(threads)
+            _unbind(order.cpus)
             passes = Passes(self._sample, reporter.aside)
             self._prepare(passes)
             reporter.begin()

@@ -38,7 +38,6 @@ class TimeSplit(Listener):
                 return original(iterator)
             finally:
                 self._switch("batch", False)
-                self._note_batch(iterator)
 
         _BaseDataLoaderIter.__next__ = timed  # type: ignore[method-assign,assignment]
 
@@ -48,11 +47,8 @@ class TimeSplit(Listener):
         self.seconds = dict.fromkeys((MODEL, DATA, OTHER), 0.0)
         # Pairs of a time and the resident bytes then.
         self.memory: list[tuple[float, int]] = []
-        # How much longer the DataLoader that is being read will take, at its pace so far.
-        self.seconds_ahead = 0.0
         self._open: set[tuple[int, str]] = set()
         self._since, self._thread = 0.0, 0
-        self._epoch = (0, 0.0)
         self._functions: collections.Counter[str] = collections.Counter()
 
     def before_call(self, model: Any, call: Call) -> None:
@@ -106,16 +102,6 @@ class TimeSplit(Listener):
                 self.seconds[self._part] += max(0.0, now - self._since)
                 self._since = now
             (self._open.add if is_open else self._open.discard)((threading.get_ident(), kind))
-
-    def _note_batch(self, iterator: Any) -> None:
-        now, done = time.monotonic(), iterator._num_yielded
-        if done == 2:
-            self._epoch = id(iterator), now
-        elif done > 2 and self._epoch[0] == id(iterator):
-            try:
-                self.seconds_ahead = (len(iterator) - done) * (now - self._epoch[1]) / (done - 2)
-            except TypeError:
-                self.seconds_ahead = 0.0
 
     def _sample(self) -> None:
         for samples, _ in enumerate(random_moments(self._stopped), 1):

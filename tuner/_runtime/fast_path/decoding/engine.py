@@ -155,7 +155,7 @@ class DecodingEngine(Engine[_Work]):
             if not math.isfinite(results.output.sum()):
                 raise Declined
         if is_audited:
-            with self._context.checking_once() if is_new else self._context.setting_up():
+            with self._context.checking_once() if is_new else self._context.auditing():
                 audit.compare(lambda: self._compared(own, results, want), None if want else seconds)
             audit.note_checked(extremes)
         return results
