@@ -11,6 +11,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from PIL import Image
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 from sklearn.datasets import load_digits, load_sample_images
 
 LINES = [line.strip() for text in topics.values() for line in text.splitlines() if len(line.split()) > 3]
@@ -58,7 +60,10 @@ def write_speech(folder, count, draw):
     (folder / "speech").mkdir()
     sentences = [line for line in LINES if re.fullmatch(r"[A-Za-z ,.]{55,}", line)]
     for index, line in enumerate(draw.sample(sentences, count)):
-        subprocess.run(["espeak-ng", "-s", "140", "-w", folder / f"speech/{index:03}.wav", line], check=True)
+        file = folder / f"speech/{index:03}.wav"
+        subprocess.run(["espeak-ng", "-s", "140", "-w", file, line], check=True)
+        rate, sound = wavfile.read(file)
+        wavfile.write(file, 16000, resample_poly(0.9 * sound, 16000, rate).astype(np.int16))
 
 
 def write_nothing(folder, count, draw):
@@ -86,29 +91,29 @@ TCMALLOC = "LD_PRELOAD=ALLOCATOR"
 OPENVINO = f"TUNE_BACKEND=openvino {TCMALLOC}"
 UNPADDED = f"{OPENVINO} TUNE_SKIP_PADDING=true"
 PROGRAMS = {
-    "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 500, UNPADDED),
-    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 4096, UNPADDED),
-    "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 40, TCMALLOC),
+    "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 400, UNPADDED),
+    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 2560, UNPADDED),
+    "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 36, TCMALLOC),
     "detect": Program(
         "YOLO11 `predict`",
         "own/detect.py",
         "photos/all boxes.jsonl",
         write_photos,
         500,
-        f"{TCMALLOC} TUNE_CHANNELS_LAST=true",
+        f"{TCMALLOC} TUNE_CHANNELS_LAST=true OMP_NUM_THREADS=2 TUNE_HOLD_THREADS=true",
     ),
     "transcribe": Program(
         "Whisper-tiny in a pipeline", "own/transcribe.py", "speech texts.jsonl", write_speech, 40, OPENVINO
     ),
     "finetune": Program(
-        "DistilBERT with LoRA under `Trainer`", "own/finetune.py", "texts.jsonl out", write_texts, 300, TCMALLOC
+        "DistilBERT with LoRA under `Trainer`", "own/finetune.py", "texts.jsonl out", write_texts, 260, TCMALLOC
     ),
     "ppo": Program(
         "stable-baselines3 PPO",
         "own/ppo.py",
         "{count}",
         write_nothing,
-        100_000,
+        50_000,
         f"OMP_NUM_THREADS=1 TUNE_FUSED_OPTIMIZER=true {TCMALLOC}",
     ),
     "timm": Program(
@@ -116,7 +121,7 @@ PROGRAMS = {
         "timm/inference.py",
         "--data-dir photos --model resnet18.a1_in1k --device cpu -b 32 -j 1",
         write_photos,
-        1600,
+        1000,
         OPENVINO,
     ),
     "mnist": Program(
@@ -124,7 +129,7 @@ PROGRAMS = {
         "examples/mnist/main.py",
         "--epochs 1 --log-interval 200 --save-model",
         write_digits,
-        60_000,
+        40_000,
         f"{TCMALLOC} TUNE_CHANNELS_LAST=true",
     ),
 }

@@ -1,6 +1,7 @@
-"""Default studies of ordinary programs with empty caches, and then their exports, timed from outside on other inputs.
+"""Default studies of ordinary programs on a sample, with empty caches. Their exports are then timed from outside, on
+other inputs that are four times as many, beside the plain program and an env file that was written by hand.
 
-SOURCES holds clones of pytorch/examples as `examples` and of timm as `timm`, and in `own` the four scripts that
+SOURCES holds clones of pytorch/examples as `examples` and of timm as `timm`, and in `own` the scripts that
 docs/benchmarks.md describes. It needs espeak-ng, the [bench] extra, and the programs' models in Hugging Face's cache.
 FOLDER keeps each study, its log and its row, so a run can be resumed.
 
@@ -9,90 +10,124 @@ python -m benchmarks.programs SOURCES FOLDER [NAME...]
 
 import json
 import os
-import re
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.corpus import PROGRAMS, SCRIPTS, write_inputs
+from benchmarks.corpus import PROGRAMS, SERVER
 from benchmarks.tables import store, this_machine
 from tests.helpers import TUNE, environment
+from tuner._host.libraries import find_libraries
 from tuner._space.values import render
 
-# A program that never ends is timed between these two of its lines of progress, which follow its first audit.
-STRETCH = 5, 15
-HEADER = ["Program", "The study", "Its answer", "Deployed", "Settings"]
+LONGER = 4
+TURN_SECONDS = 1.0
+HEADER = ["Program", "The study", "The work", "The job, as claimed", "Deployed", "By hand", "Settings", "Other answers"]
+SERVING = ["--serve", "http://127.0.0.1:{port}/embed", "--requests", "texts.jsonl", "--max-p99", "250ms"]
+SERVER_COMMAND = [sys.executable, "-m", "uvicorn", "server:app", "--port", "{port}", "--log-level", "warning"]
 
 
-def seconds_of(program, command, folder, env):
-    began, moments = time.monotonic(), []
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, cwd=folder, env=env | {"PYTHONUNBUFFERED": "1"}, **options) as process:
-        for line in process.stdout:
-            if program.progress and re.search(program.progress, line):
-                moments.append(time.monotonic())
-            if len(moments) > STRETCH[1]:
-                os.killpg(process.pid, signal.SIGKILL)
-                return moments[STRETCH[1]] - moments[STRETCH[0]]
-    assert process.returncode == 0, command
-    return time.monotonic() - began
+def seconds_in_turns(commands, turns, folder, env):
+    """Each runs from start to exit, and is stopped while another has its turn, so that the machine's drift cancels."""
+    options = {"cwd": folder, "env": env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    processes, seconds = {}, [0.0] * len(commands)
+    while going := [
+        index for index in range(len(commands)) if index not in processes or processes[index].poll() is None
+    ]:
+        for index in going:
+            began = time.monotonic()
+            if index in processes:
+                os.killpg(processes[index].pid, signal.SIGCONT)
+            else:
+                processes[index] = subprocess.Popen(commands[index], start_new_session=True, **options)
+            try:
+                assert processes[index].wait(turns[index]) == 0, commands[index]
+            except subprocess.TimeoutExpired:
+                os.killpg(processes[index].pid, signal.SIGSTOP)
+            seconds[index] += time.monotonic() - began
+    return seconds
 
 
-def deployed_gain(program, env_file, command, folder, env):
-    """In mirrored order, so that a trend cancels."""
-    ways = [command, [*TUNE, "run", env_file, "--", *command]]
-    seconds = [seconds_of(program, way, folder, env) for way in (*ways, *reversed(ways))]
-    print("  plain, tuned, tuned, plain:", *(f"{each:.1f} s" for each in seconds), flush=True)
-    return statistics.geometric_mean([seconds[0] / seconds[1], seconds[3] / seconds[2]])
-
-
-def study(command, folder, env, log):
+def study(arguments, folder, env, log):
     """The log has the seconds before each line."""
-    began, arguments = time.monotonic(), [*TUNE, "--steps", "--json", "-v", "--", *command]
-    answer = log.with_suffix(".json")
+    began, answer = time.monotonic(), log.with_suffix(".json")
     with log.open("w", buffering=1) as file, answer.open("w") as output:
-        process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=output, stderr=subprocess.PIPE, text=True)
+        command = [*TUNE, "--json", "-v", *arguments]
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=subprocess.PIPE, text=True)
         for line in process.stderr:
             file.write(f"{time.monotonic() - began:4.0f} {line}")
     assert process.wait() == 0, f"see {log}"
     return json.loads(answer.read_text()), time.monotonic() - began
 
 
-def row_of(program, sources, root):
-    tuned_on, deployed_on = root / "tuned/work", root / "deployed/work"
-    source = SCRIPTS / program.source if (SCRIPTS / program.source).exists() else sources / program.source
-    for seed, folder in enumerate((tuned_on, deployed_on)):
-        write_inputs(folder, seed)
-        for file in source.parent.glob("*.py"):
-            shutil.copy(file, folder)
-    command = [sys.executable, source.name, *program.arguments.split()]
-    models = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
-    env = environment({"XDG_CACHE_HOME": str(root / "cache"), "HF_HOME": models})
-    result, seconds = study(command, tuned_on, env, root / "study.log")
-    row = [program.title, f"{seconds:.0f} s"]
-    if result["verdict"] != "faster":
-        return [*row, result["verdict"], "", ""]
-    gain = deployed_gain(program, str(tuned_on / result["env_file"]), command, deployed_on, env)
-    claim = "{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**result["speedup"])
+def set_up(program, sources, folder, count, seed):
+    """Returns the command."""
+    program.write_inputs(folder, count, seed)
+    source = sources / program.source
+    for file in (source, *source.parent.glob("*.pt")):
+        shutil.copy(file, folder)
+    return [sys.executable, source.name, *program.arguments.format(count=count).split()]
+
+
+def by_hand(program, root):
+    lines = program.by_hand.replace("ALLOCATOR", find_libraries()["tcmalloc"]).split()
+    (root / "by-hand.env").write_text("\n".join(["TUNE_HOOK=on", *lines, ""]))
+    return root / "by-hand.env"
+
+
+def described(result):
     settings = ", ".join(f"`{each}={render(result['settings'].get(each))}`" for each in result["effects"])
-    return [*row, claim, f"{gain:.2f}x", settings]
+    other = result["other_answers"]
+    return [settings, f"{other['speedup']['estimate']:.2f}x" if other else ""]
 
 
-def store_rows(folder):
-    files = [folder / name / "row.json" for name in PROGRAMS]
-    rows = [json.loads(file.read_text()) for file in files if file.exists()]
-    store("programs", this_machine("torch", "transformers", "openvino"), HEADER, rows)
+def claim_of(result):
+    if result["verdict"] != "faster":
+        return "no gain" if result["conclusive"] else "inconclusive"
+    return "{estimate:.2f}x ({low:.2f} to {high:.2f})".format(**result["speedup"])
+
+
+def row_of(program, sources, root, env):
+    tuned_on, deployed_on = root / "tuned/work", root / "deployed/work"
+    command = set_up(program, sources, tuned_on, program.count, 0)
+    result, took = study(["--steps", "--", *command], tuned_on, env, root / "study.log")
+    command = set_up(program, sources, deployed_on, LONGER * program.count, 1)
+    files = [by_hand(program, root), *([tuned_on / result["env_file"]] if result["verdict"] == "faster" else [])]
+    gain, starts = result["speedup"]["estimate"], result["start_seconds"]
+    commands = [command, *([*TUNE, "run", file, "--", *command] for file in files)]
+    # The plain run gets longer turns, so that all end at about the same time.
+    plain, hand, *ours = seconds_in_turns(commands, [TURN_SECONDS * gain, TURN_SECONDS, TURN_SECONDS], deployed_on, env)
+    print(f"  plain {plain:.1f} s, by hand {hand:.1f} s, tuned {ours}", flush=True)
+    claimed = plain / (starts["recommended"] + (plain - starts["baseline"]) / gain)
+    gains = [f"{each:.2f}x" for each in (claimed, plain / (ours or [plain])[0], plain / hand)]
+    return [program.title, f"{took:.0f} s", claim_of(result), *gains, *described(result)]
+
+
+def row_of_the_server(sources, root, env):
+    """Its export is loaded with other requests, by `tune verify`."""
+    tuned_on, deployed_on = root / "tuned/work", root / "deployed/work"
+    set_up(SERVER, sources, tuned_on, SERVER.count, 0)
+    result, took = study([*SERVING, "--", *SERVER_COMMAND], tuned_on, env, root / "study.log")
+    set_up(SERVER, sources, deployed_on, SERVER.count, 1)
+    verify = [*TUNE, "verify", "--json", tuned_on / result["env_file"]]
+    shutil.copy(deployed_on / "texts.jsonl", tuned_on)
+    again = json.loads(subprocess.run(verify, cwd=tuned_on, env=env, stdout=subprocess.PIPE).stdout)
+    deployed = f"{again['speedup']['estimate']:.2f}x"
+    return [SERVER.title, f"{took:.0f} s", claim_of(result), "", deployed, "", *described(result)]
 
 
 if __name__ == "__main__":
     sources, folder = (Path(each).absolute() for each in sys.argv[1:3])
-    for name in sys.argv[3:] or [name for name in PROGRAMS if not (folder / name / "row.json").exists()]:
-        shutil.rmtree(folder / name, ignore_errors=True)
-        row = row_of(PROGRAMS[name], sources, folder / name)
-        (folder / name / "row.json").write_text(json.dumps(row))
+    models = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    files = {name: folder / name / "row.json" for name in (*PROGRAMS, "server")}
+    for name in sys.argv[3:] or [name for name, file in files.items() if not file.exists()]:
+        shutil.rmtree(root := folder / name, ignore_errors=True)
+        env = environment({"XDG_CACHE_HOME": str(root / "cache"), "HF_HOME": models, "YOLO_OFFLINE": "true"})
+        row = row_of(PROGRAMS[name], sources, root, env) if name in PROGRAMS else row_of_the_server(sources, root, env)
+        files[name].write_text(json.dumps(row))
         print(row, flush=True)
-    store_rows(folder)
+    rows = [json.loads(file.read_text()) for file in files.values() if file.exists()]
+    store("programs", this_machine("torch", "transformers", "openvino"), HEADER, rows)

@@ -265,8 +265,8 @@ def test_a_study_finds_the_known_ratio_of_steps_and_confirms_it_on_whole_runs():
     assert "pairs of whole runs" in shown and "one call of Sleeper, with 4 sample(s)" in shown
     result = tune_json("--steps", "--space", "s.toml", "--", *job.command, "{pause}")
     assert (result["settings"], result["throughput"]["unit"]) == ({"pause": 50}, "samples/s")
-    # The interpreter's exit is the same on both sides, and so is the start, which only the whole job has.
-    assert 1.1 < result["whole_job"] < result["speedup"]["estimate"] < 4 and result["speedup"]["estimate"] > 2
+    # The start is the same on both sides, and only the whole job has it.
+    assert 1.1 < result["whole_job"] < result["speedup"]["estimate"] == pytest.approx(4, rel=0.25)
     assert result["latency"]["recommended"]["p50"] == pytest.approx(0.05, rel=0.15)
 
 

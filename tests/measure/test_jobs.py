@@ -25,8 +25,6 @@ with torch.no_grad():
     for _ in range(10):
         model.eval()(torch.ones(4, 8))
         time.sleep(evaluation)
-# The interpreter's exit would take as long as a part of the work.
-import atexit; atexit._run_exitfuncs(); os._exit(0)
 """
 KNOB = "[env]\nKNOB = [0, 1]\n[baseline]\nKNOB = 0"
 

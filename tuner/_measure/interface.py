@@ -99,9 +99,10 @@ class Counting:
     whole_runs: str | None
     # If the job was seen to end while it was watched.
     length: Length | None
-    # Of a run of the job, as opposed to some warm steps: the seconds after its start, and where it was cut short.
+    # Of a run of the job, as opposed to some warm steps: its work, where it was cut short, and the interpreter's exit.
     work_seconds: float | None = None
     stop: Stop | None = None
+    exit_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class Confirmed:
             if not (side.counting and side.counting.work_seconds and side.throughput) or side.counting.stop:
                 return None
             work = side.counting.work_seconds
-            rates.append(side.throughput * work / (work + (side.start_seconds or 0)))
+            rates.append(side.throughput * work / ((side.start_seconds or 0) + work + side.counting.exit_seconds))
         return rates[0] / rates[1]
 
     @property

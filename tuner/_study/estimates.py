@@ -13,7 +13,7 @@ FRESH_PAIR = 1.4
 # What a pair of runs is given of a job whose end has not been seen, if no budget says otherwise; and at the least.
 USUAL_PAIR_SECONDS, LEAST_PAIR_SECONDS = 120.0, 40.0
 # The fewest pairs settle a gain of this size. A smaller one is expected to need so many.
-_CLEAR_GAIN, _DOUBTFUL_PAIRS = 1.2, 4
+CLEAR_GAIN, _DOUBTFUL_PAIRS = 1.2, 4
 # About how many comparisons the choice makes for each changed setting of the leader and in all, if they are quick.
 _COMPARISONS_A_CHANGE = 4
 _MOST_COMPARISONS = 20
@@ -36,7 +36,7 @@ def typical_seconds(seconds: Sequence[float]) -> float:
 
 
 def pairs_for(gain: float) -> int:
-    return FEWEST_PAIRS if gain > _CLEAR_GAIN else _DOUBTFUL_PAIRS
+    return FEWEST_PAIRS if gain > CLEAR_GAIN else _DOUBTFUL_PAIRS
 
 
 def pair_seconds(baseline: Trial, gain: float, launch: float) -> float:
@@ -50,7 +50,7 @@ def pair_seconds(baseline: Trial, gain: float, launch: float) -> float:
 
 def finals_seconds(space: Space, trials: Sequence[Trial], total: int, launch: float) -> float:
     """Until something is clearly ahead, the finals are little more than confirming."""
-    leader = min(trials, key=lambda trial: trial.score)
+    leader = min(trials, key=lambda trial: (trial.changes_answers, trial.score))
     gain, comparing = math.exp(-min(0, leader.score)), FRESH_PAIR * launch
     comparisons = min(_MOST_COMPARISONS, total, _COMPARISONS_A_CHANGE * len(space.changes(leader.settings)))
     # The longer a comparison takes, the fewer are worth making.

@@ -19,7 +19,7 @@ from tuner._space.space import Space, key_of
 from tuner._space.values import Settings
 from tuner._storage.store import Store
 from tuner._storage.winners import Winners
-from tuner._study.estimates import finals_seconds, seconds_alone, trials_until_settled, typical_seconds
+from tuner._study.estimates import CLEAR_GAIN, finals_seconds, seconds_alone, trials_until_settled, typical_seconds
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.sampling.candidates import distinct
@@ -138,9 +138,13 @@ class Search:
         needed = self.first_guesses if self._budget.is_usual else 2 if self._space.advice else 0
         if len(self._started()) < needed:
             return not self._budget.is_over
-        return self._budget.can_spare(
-            self._experiment.launch_seconds * (1 + len(self._group)) + self._kept_for_finals()
-        )
+        # A small gain is worth its many pairs only once the search has had its chance at a larger one.
+        has_time = self._budget.can_spare if self._best_gain > CLEAR_GAIN else self._budget.allows
+        return has_time(self._experiment.launch_seconds * (1 + len(self._group)) + self._kept_for_finals())
+
+    @property
+    def _best_gain(self) -> float:
+        return math.exp(-min([0, *(each.score for each in self.trials[1:] if not each.changes_answers)]))
 
     def _has_room(self) -> bool:
         if not self._group:
@@ -264,8 +268,7 @@ class Search:
         )
         self.trials.append(trial)
         self._store.tell(asked.trial, trial, self.trials[0], measurement.log)
-        best = math.exp(-min([0, *(each.score for each in self.trials[1:] if not each.changes_answers)]))
-        experiment.observer.trial(trial, best, self.wanted, self._seconds_left())
+        experiment.observer.trial(trial, self._best_gain, self.wanted, self._seconds_left())
         if trial.is_baseline:
             self._narrow()
 

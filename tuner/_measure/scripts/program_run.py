@@ -74,8 +74,17 @@ class ProgramRun(Run):
         return Worked(seconds, samples, steps, math.inf)
 
     def _work_to_exit(self, process: Process) -> float:
-        progress, ended = process.progress, self.launch.executed_at + self.launch.exits[process.instance].seconds
-        return ended - progress.began_at - progress.overhead - progress.one_off
+        progress = process.progress
+        return self._exited_at(process) - progress.began_at - progress.overhead - progress.one_off
+
+    @property
+    def exit_seconds(self) -> float:
+        """What the interpreter took to shut down, if the run has ended."""
+        finished = [each for each in self.processes.values() if each.finished_at and self.has_ended]
+        return max(0.0, min((self._exited_at(each) - (each.finished_at or 0) for each in finished), default=0.0))
+
+    def _exited_at(self, process: Process) -> float:
+        return self.launch.executed_at + self.launch.exits[process.instance].seconds
 
     def timeline(self) -> Timeline:
         return Timeline(self.laps(), self.replicas)

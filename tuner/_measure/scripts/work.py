@@ -31,6 +31,8 @@ from tuner._worker.protocol import CALL, Brief
 
 # A short job's turns are cut so that it has about this many.
 _TURNS = 20
+# What follows the program's last line for longer than this is no interpreter's exit, but a wrapper's further work.
+_LONGEST_EXIT = 2.0
 _NO_VIEW = StudyWarning(
     WarningKind.NO_PRIVATE_VIEW,
     "No private view covers the program's files here, so trials ran one at a time, which is noisier.",
@@ -154,6 +156,8 @@ class ScriptWork(Work[Any]):
 
     def _of_the_job(self, sides: list[ProgramRunner], request: Request) -> list[Sample]:
         position, samples = reached_by(sides), []
+        # A longer job exits only once too. What one side takes beyond the other, as for a last checkpoint, is work.
+        exiting = min(_LONGEST_EXIT, *(side.run.exit_seconds for side in sides)) if position == math.inf else 0.0
         for side in sides:
             run, worked = side.run, side.run.work_until(position)
             if not worked.samples:
@@ -168,8 +172,9 @@ class ScriptWork(Work[Any]):
                 # A step may be other work on each side, so the reference's steps are the unit.
                 count = run.replicas * sides[-1].run.position
             stop = Stop(position, worked.steps // run.replicas) if position < math.inf else None
-            times = StepTimes(worked.seconds, count, latencies)
-            samples.append(self._sample(side, times, request, work_seconds=worked.seconds, stop=stop))
+            times = StepTimes(worked.seconds - exiting, count, latencies)
+            of_the_job = {"work_seconds": times.seconds, "exit_seconds": exiting, "stop": stop}
+            samples.append(self._sample(side, times, request, **of_the_job))
         return samples
 
     def _sample(self, side: ProgramRunner, times: StepTimes, request: Request, **of_the_job: Any) -> Sample:

@@ -43,6 +43,8 @@ class Process:
     progress: Progress
     laps: list[Lap] = field(default_factory=list)
     samples: int = 0
+    # When the program had run its last line.
+    finished_at: float | None = None
     report: Report | None = None
     is_waiting: bool = False
     held: Held | None = None
@@ -216,6 +218,7 @@ class Run:
             process.progress, process.is_waiting = message, message.is_waiting
             process.laps += message.laps
             process.samples += sum(lap.samples for lap in message.laps)
+            process.finished_at = time.monotonic() if message.is_exiting else None
             process.watched = message.watched or process.watched
         elif isinstance(message, Report):
             self.processes[connection].report = message

@@ -120,8 +120,8 @@ def _fast_math(space: Space, leader: Settings) -> Iterator[Settings | None]:
 
 
 def needed_trials(space: Space) -> int:
-    """After screening: the baseline, the best screened settings, the usual allocator alone, and the layouts."""
-    return 2 + len(space.advice or ()) + len(list(filter(None, _layouts(space, space.start))))
+    """After screening: the baseline, the best screened settings or else the allocator alone, and the layouts."""
+    return 1 + max(1, len(space.advice or ())) + len(list(filter(None, _layouts(space, space.start))))
 
 
 GUESSES: tuple[Callable[[Space, Settings], Iterator[Settings | None]], ...] = (
