@@ -123,4 +123,4 @@ def test_a_study_that_the_user_created_and_filled_still_starts_with_the_baseline
 def test_each_pair_of_the_finals_is_in_the_study():
     pairs = tuner.tune(**knob_space()).study.user_attrs["tune:pairs"]
     confirming = [pair["measurement"] for pair in json.loads(json.dumps(pairs)) if pair["purpose"] == "claim"]
-    assert [(m["sample"]["cost"], m["reference"]["cost"]) for m in confirming] == [(5, 9)] * 4
+    assert [(m["sample"]["cost"], m["reference"]["cost"]) for m in confirming] == [(5, 9)] * 2

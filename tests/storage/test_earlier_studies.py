@@ -49,7 +49,7 @@ def test_an_earlier_estimate_is_called_one_and_an_earlier_alternative_is_still_s
     assert "1.23x" in headline(result) and "estimated for the whole job by an earlier release" in headline(result)
     assert "Confirmed" not in tune("export").stdout
     shutil.rmtree("studies")
-    assert "Best in full precision (fp32): 1." in str(findings(restore(3, "model", "finished").result()))
+    assert "Best in full precision (fp32): 2." in str(findings(restore(3, "dense", "finished").result()))
 
 
 @pytest.mark.quick
@@ -64,7 +64,7 @@ def test_a_study_that_was_cut_off_keeps_its_trials_and_its_pairs(name):
 def cases():
     are_quick = (2, "model", "finals"), (2, "script", "finished"), (3, "script", "finals"), (3, "server", "finished")
     for version, folder in FIXTURES.items():
-        for file in sorted(folder.glob("*.sql")):
+        for file in sorted(file for name in WORK for file in folder.glob(f"{name}-*.sql")):
             case = version, *file.stem.split("-")
             yield pytest.param(*case, marks=[] if case in are_quick else [pytest.mark.slow])
 

@@ -23,6 +23,7 @@ from tuner._results.result import Limits
 from tuner._space.spec import built_in_space
 from tuner._storage.as_begun import as_begun
 from tuner._storage.identity import identity_of
+from tuner._storage.migrations import FORMAT
 
 FIXTURES = REPOSITORY / "tests/fixtures/format-1"
 
@@ -141,7 +142,7 @@ assert model(x).dtype == torch.float32 and model(x).allclose(exact, atol=0.05) a
 def test_newer_formats_are_refused():
     restore("study.sql")
     with sqlite3.connect("studies/tune.db") as database:
-        database.execute("UPDATE study_user_attributes SET value_json = '4' WHERE key = 'tune_format'")
+        database.execute("UPDATE study_user_attributes SET value_json = ? WHERE key = 'tune_format'", [str(FORMAT + 1)])
     assert "later release of torch-cpu-tune" in tune("export", code=2).stderr
     assert (
         "later release of torch-cpu-tune" in tune("run", write("new.env", "TUNE_FORMAT=3"), "--", "true", code=2).stderr

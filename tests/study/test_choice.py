@@ -161,7 +161,7 @@ def test_slow_comparisons_end_once_the_rivals_are_within_a_tie():
             return super().run(settings)
 
     counts = []
-    for seed in range(3):
+    for seed in range(8):
         result, store = simulate(SPACE, SimulatedMeasurer(Slow(cost_with(dtype=2), seed, noise=0.02)), 25, seed)
         assert "dtype" in SPACE.changes(result.plan.settings)
         counts.append(sum(pair.purpose is Purpose.CHOICE for pair in store.pairs()))

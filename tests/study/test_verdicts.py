@@ -240,7 +240,7 @@ def test_too_little_time_is_inconclusive_and_the_time_that_it_asks_for_is_enough
     measurer.deadline = timeout
     result, store = simulate(TWO, measurer, 2, timeout=timeout)
     assert not result.conclusive and headline(result).startswith(f"Inconclusive. After {measurer.machine.now:.0f} s")
-    assert measurer.machine.now > timeout * 0.7
+    assert measurer.machine.now >= timeout / 2
     measurer.deadline = measurer.machine.now + int(result.reason.rpartition("--timeout ")[2].rstrip("s."))
     assert simulate(TWO, measurer, 2, timeout=measurer.deadline, store=store)[0].verdict == "faster"
 

@@ -25,7 +25,7 @@ _LEAST_PRICE, _MOST_PRICE = 0.01, 0.018
 _WORTH_A_SECOND = 0.00003
 # However quick comparisons are, they count as this long, and there are no more than so many after the last trial.
 _LEAST_SECONDS = 2.0
-_MOST_COMPARISONS = 28
+_MOST_COMPARISONS = 40
 _MOST_FOR_CORES = 8
 # The finals stay in proportion to the search: so many comparisons follow a trial, or as many as fit in these seconds.
 _COMPARISONS_A_TRIAL, _SPARED_SECONDS = 1.4, 120.0

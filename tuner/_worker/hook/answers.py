@@ -74,9 +74,9 @@ def _answer_to(number: int, call: Call) -> Answer:
 
 
 def _tokens_in(call: Call) -> int:
-    """A speech model's first tensor holds the recording, and its tokens come later."""
-    tensors = (each for each in tensors_in(call) if _is_readable(each) and not each.is_floating_point())
-    return _checksum(next(tensors, torch.empty(0))) or 0
+    """A call's first tensor may hold a recording or the positions, and its tokens come later."""
+    tensors = (each for each in tensors_in(call) if not each.is_floating_point() and _is_readable(each))
+    return hash(tuple(map(_checksum, tensors)))
 
 
 def _telling(outputs: Any) -> list[torch.Tensor]:
