@@ -147,6 +147,15 @@ for _ in range(3):
     model.generate(torch.ones(2, 4, dtype=torch.long), max_new_tokens=5, num_beams=3)""",
         ("call", 3, 2),
     ),
+    "a pipeline that is given one recording at a time": (
+        """import transformers
+config = transformers.WhisperConfig(d_model=12, encoder_layers=1, encoder_ffn_dim=8)
+model = transformers.WhisperForAudioClassification(config).eval()
+hear = transformers.pipeline("audio-classification", model, feature_extractor=transformers.WhisperFeatureExtractor())
+for _ in range(3):
+    hear({"raw": torch.randn(4000).numpy(), "sampling_rate": 16000})""",
+        ("call", 3, 1),
+    ),
     "no batch": ("model = nn.Linear(4, 4)\nfor _ in range(3): model(torch.ones(4))", ("call", 3, None)),
 }
 
@@ -174,6 +183,20 @@ while True:
 def test_both_sides_are_timed_on_the_same_stretch_of_uneven_work():
     loop = "for n in range(1, 200): model(torch.ones(4, 1), 3 / (10 + n) / int(sys.argv[1]))"
     assert speedup(measure(program(SLEEPER + loop, "{n}"), "n=2,3", cutoff=None)) == pytest.approx(1.5, rel=0.08)
+
+
+def test_a_call_that_comes_while_the_first_is_prepared_is_not_taken_as_the_proof():
+    code = """import threading
+model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval()
+def serve():
+    with torch.no_grad():
+        while True:
+            model(torch.ones(8, 64))
+for _ in range(2):
+    threading.Thread(target=serve).start()
+    time.sleep(0.1)
+"""
+    assert applied(measure(program(code), "backend=eager,traced"))["backend"] == "traced"
 
 
 @pytest.mark.slow

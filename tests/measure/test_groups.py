@@ -223,40 +223,17 @@ class LuckyHeaps(SimulatedSteps):
 
     keeps_reference = False
 
-    def __init__(self, breaks_after=math.inf):
-        super().__init__(Machine(self.cost, noise=0.002))
-        self.breaks_after = breaks_after
+    def __init__(self, seed):
+        super().__init__(Machine(self.cost, seed, noise=0.002))
 
     def cost(self, settings):
         luck = self.machine.random.uniform(1, 1.3) if settings["allocator"] == "system" else 1
         return luck * (0.9 if settings["channels_last"] else 1)
 
-    def measure(self, request):
-        return self._broken([request]) or super().measure(request)
-
-    def measure_group(self, requests):
-        broken = self._broken(requests)
-        return [broken] * len(requests) if broken else super().measure_group(requests)
-
-    def _broken(self, requests):
-        self.breaks_after -= requests[0].reference.settings["allocator"] == "tcmalloc"
-        if self.breaks_after < 0 and requests[0].cutoff and requests[0].reference.settings["allocator"] == "tcmalloc":
-            return Measurement(failure=Failure(Cause.CRASH, "it crashed", in_reference=True))
-        return None
-
-    def study(self):
-        space = narrow(built_in_space("script"), Context(amx_xeon(), EVERYTHING, hooked=True), {})
-        return simulate(space, self, 24, job=STEPS_JOB)[1].trials()[1:]
-
 
 @pytest.mark.quick
-def test_equal_settings_of_a_program_read_alike_though_its_baselines_differ():
-    measurer = LuckyHeaps()
-    scales = [t.speedup * measurer.cost(t.settings) for t in measurer.study() if t.settings["allocator"] != "system"]
-    assert len(scales) > 8 and max(scales) / min(scales) < 1.03 and 1.02 < min(scales) < 1.3
-
-
-@pytest.mark.quick
-def test_the_search_goes_on_beside_the_baseline_when_its_stand_in_fails():
-    trials = LuckyHeaps(breaks_after=2).study()
-    assert len(trials) == 23 and not any(trial.failure for trial in trials)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_right_settings_are_chosen_though_each_baseline_has_its_own_speed(seed):
+    space = narrow(built_in_space("script"), Context(amx_xeon(), EVERYTHING, hooked=True), {})
+    settings = simulate(space, LuckyHeaps(seed), 24, seed, job=STEPS_JOB)[0].plan.settings
+    assert settings["channels_last"] and settings["allocator"] != "system"

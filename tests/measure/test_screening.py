@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.browser import check_report
-from tests.helpers import lines_of, needs_ipex, tune, tune_json, write
+from tests.helpers import lines_of, needs_ipex, needs_two_cpus, tune, tune_json, write
 from tests.measuring import program
 from tuner._core.failures import Cause
 from tuner._measure.interface import Purpose, Request
@@ -53,10 +53,10 @@ def build():
 BASELINE = LaunchPlan()
 
 
-def screened(job, *candidates, **options):
+def screened(job, *candidates, baseline=BASELINE, **options):
     with contextlib.closing(LocalMeasurer(job, scenario_of(job).survey())) as measurer:
-        assert measurer.measure(Request(BASELINE, BASELINE, Purpose.WATCH, screens=True)).watch.survey
-        return measurer.screen([Request(LaunchPlan(env=e), BASELINE, Purpose.SCREEN, **options) for e in candidates])
+        assert measurer.measure(Request(baseline, baseline, Purpose.WATCH, screens=True)).watch.survey
+        return measurer.screen([Request(LaunchPlan(env=e), baseline, Purpose.SCREEN, **options) for e in candidates])
 
 
 @pytest.mark.parametrize("kind", ["script", "factory"])
@@ -78,6 +78,26 @@ def test_a_candidate_that_is_not_ready_in_time_costs_the_others_nothing():
     candidates = {"TUNE_FLUSH_DENORMAL": "true"}, {"TUNE_DTYPE": "fp16"}
     quick, late = screened(program(code, in_place=True), *candidates, time_limit=20, cutoff=1e-3)
     assert quick.sample and late.failure.cause is Cause.TIMEOUT
+
+
+@needs_two_cpus
+def test_an_inherited_binding_leaves_a_candidate_all_the_cpus():
+    code = """
+class Model(nn.Linear):
+    def forward(self, x):
+        print("TUNE_FLUSH_DENORMAL" in os.environ, len(os.sched_getaffinity(0)), file=open("cpus", "a"), flush=True)
+        return super().forward(x)
+
+model = Model(512, 512).eval()
+with torch.no_grad():
+    for _ in range(20):
+        model(torch.randn(512, 512))
+"""
+    bound = LaunchPlan(env={"OMP_PROC_BIND": "spread"})
+    (candidate,) = screened(program(code, in_place=True), {"TUNE_FLUSH_DENORMAL": "true"}, baseline=bound)
+    seen = set(lines_of("cpus"))
+    assert candidate.sample and "False 1" in seen
+    assert {line for line in seen if "True" in line} == {f"True {len(os.sched_getaffinity(0))}"}
 
 
 def test_a_candidate_with_wrong_answers_is_refused():

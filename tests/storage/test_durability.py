@@ -39,7 +39,7 @@ def stalls_at(run):
     ("number", "run", "code"),
     [
         (signal.SIGINT, 9, 130),
-        (signal.SIGKILL, 16, -9),
+        (signal.SIGKILL, 11, -9),
         pytest.param(signal.SIGKILL, 6, -9, marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, 6, 130, marks=pytest.mark.slow),
     ],

@@ -20,6 +20,8 @@ from tuner._worker.observe import Observation
 
 # A program that makes a new model for each step must not be profiled for ever.
 _MOST_PROFILES = 8
+# The first call may itself be waiting for the thread that waits for it.
+_WAIT_SECONDS = 30.0
 
 
 class Witness(Listener):
@@ -29,24 +31,25 @@ class Witness(Listener):
         self._updated: set[int] = set()
         # There is one profiler for the process.
         self._lock = threading.Lock()
+        # The thread that has it, and the model or optimizer that it is for.
         self._open: tuple[int, int] | None = None
+        self._key: object = None
 
     def before_call(self, model: Any, call: Call) -> None:
-        key = id(model), torch.is_grad_enabled()
-        if isinstance(model, Module) and self._wants(key):
+        if isinstance(model, Module) and self._takes_profiler((id(model), torch.is_grad_enabled()), model):
             guard = vars(without_wrappers(model)[0]).get(ATTRIBUTE)
             if isinstance(guard, Guard):
                 # The first audit runs the original too, so it must be over first.
                 guard.prepare(call)
-            self._start(key, model)
+            self._start()
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
         self._stop(model)
 
     def before_update(self, optimizer: Optimizer) -> None:
         # The first update is never fused.
-        if id(optimizer) in self._updated and self._wants(id(optimizer)):
-            self._start(id(optimizer), optimizer)
+        if id(optimizer) in self._updated and self._takes_profiler(id(optimizer), optimizer):
+            self._start()
         self._updated.add(id(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -55,17 +58,27 @@ class Witness(Listener):
     def _wants(self, key: object) -> bool:
         return key not in self._profiled and len(self._profiled) < _MOST_PROFILES
 
-    def _start(self, key: object, owner: object) -> None:
-        if not torch._C._autograd._profiler_enabled() and self._lock.acquire(blocking=False):
-            self._profiled.add(key)
-            self._open = threading.get_ident(), id(owner)
-            with self._aside():
-                self.observation.start()
+    def _takes_profiler(self, key: object, owner: object) -> bool:
+        """A model's other calls wait for its first. Otherwise the one that is profiled may run unprepared."""
+        if not self._wants(key) or torch._C._autograd._profiler_enabled():
+            return False
+        if not self._lock.acquire(timeout=_WAIT_SECONDS if self._key in (None, key) else 0):
+            return False
+        if not self._wants(key):
+            self._lock.release()
+            return False
+        self._open, self._key = (threading.get_ident(), id(owner)), key
+        return True
+
+    def _start(self) -> None:
+        with self._aside():
+            self.observation.start()
 
     def _stop(self, owner: object) -> None:
         if self._open == (threading.get_ident(), id(owner)):
             # The program may have started a profiler of its own meanwhile.
             with self._aside(), contextlib.suppress(RuntimeError):
                 self.observation.stop()
-            self._open = None
+            self._profiled.add(self._key)
+            self._open = self._key = None
             self._lock.release()
