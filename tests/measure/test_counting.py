@@ -194,9 +194,8 @@ def serve():
             model(torch.ones(8, 64))
 for _ in range(2):
     threading.Thread(target=serve).start()
-    time.sleep(0.1)
 """
-    assert applied(measure(program(code), "backend=eager,traced"))["backend"] == "traced"
+    assert applied(measure(program(code), "backend=eager,onnxruntime"))["backend"] == "onnxruntime"
 
 
 @pytest.mark.slow

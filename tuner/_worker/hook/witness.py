@@ -36,8 +36,11 @@ class Witness(Listener):
         self._key: object = None
 
     def before_call(self, model: Any, call: Call) -> None:
-        if isinstance(model, Module) and self._takes_profiler((id(model), torch.is_grad_enabled()), model):
-            guard = vars(without_wrappers(model)[0]).get(ATTRIBUTE)
+        if not isinstance(model, Module):
+            return
+        # A call may come before another thread has put the guard in place.
+        guard = vars(without_wrappers(model)[0]).get(ATTRIBUTE)
+        if self._takes_profiler((id(model), torch.is_grad_enabled(), guard is None), model):
             if isinstance(guard, Guard):
                 # The first audit runs the original too, so it must be over first.
                 guard.prepare(call)
@@ -62,7 +65,8 @@ class Witness(Listener):
         """A model's other calls wait for its first. Otherwise the one that is profiled may run unprepared."""
         if not self._wants(key) or torch._C._autograd._profiler_enabled():
             return False
-        if not self._lock.acquire(timeout=_WAIT_SECONDS if self._key in (None, key) else 0):
+        _, holder = self._open or (None, id(owner))
+        if not self._lock.acquire(timeout=_WAIT_SECONDS if holder == id(owner) else 0):
             return False
         if not self._wants(key):
             self._lock.release()
