@@ -88,12 +88,13 @@ class Program:
 
 
 TCMALLOC = "LD_PRELOAD=ALLOCATOR"
-OPENVINO = f"TUNE_BACKEND=openvino {TCMALLOC}"
+# It aborts beside another allocator.
+OPENVINO = "TUNE_BACKEND=openvino GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 UNPADDED = f"{OPENVINO} TUNE_SKIP_PADDING=true"
 PROGRAMS = {
-    "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 400, UNPADDED),
-    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 2560, UNPADDED),
-    "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 36, TCMALLOC),
+    "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 320, UNPADDED),
+    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 1792, UNPADDED),
+    "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 32, TCMALLOC),
     "detect": Program(
         "YOLO11 `predict`",
         "own/detect.py",

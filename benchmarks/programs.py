@@ -25,6 +25,7 @@ from tuner._space.values import render
 
 LONGER = 4
 TURN_SECONDS = 1.0
+NO_SETTINGS = ("#", "TUNE_FORMAT", "TUNE_HOOK", "PYTHONPATH", "TUNE_CLEAR_INHERITED", "TUNE_CONVERTED_MODELS")
 HEADER = ["Program", "The study", "The work", "The job, as claimed", "Deployed", "By hand", "Settings", "Other answers"]
 SERVING = ["--serve", "http://127.0.0.1:{port}/embed", "--requests", "texts.jsonl", "--max-p99", "250ms"]
 SERVER_COMMAND = [sys.executable, "-m", "uvicorn", "server:app", "--port", "{port}", "--log-level", "warning"]
@@ -72,10 +73,12 @@ def set_up(program, sources, folder, count, seed):
     return [sys.executable, source.name, *program.arguments.format(count=count).split()]
 
 
-def by_hand(program, root):
+def env_files(program, root, exported):
+    """The one by hand and the study's, or only one of them if they say the same."""
     lines = program.by_hand.replace("ALLOCATOR", find_libraries()["tcmalloc"]).split()
     (root / "by-hand.env").write_text("\n".join(["TUNE_HOOK=on", *lines, ""]))
-    return root / "by-hand.env"
+    own = {line for line in exported.read_text().splitlines() if not line.startswith(NO_SETTINGS)}
+    return [exported] if own == set(lines) else [root / "by-hand.env", exported]
 
 
 def described(result):
@@ -95,14 +98,17 @@ def row_of(program, sources, root, env):
     command = set_up(program, sources, tuned_on, program.count, 0)
     result, took = study(["--steps", "--", *command], tuned_on, env, root / "study.log")
     command = set_up(program, sources, deployed_on, LONGER * program.count, 1)
-    files = [by_hand(program, root), *([tuned_on / result["env_file"]] if result["verdict"] == "faster" else [])]
+    files = env_files(program, root, tuned_on / result["env_file"])
+    if result["verdict"] != "faster":
+        files = files[:1]
     gain, starts = result["speedup"]["estimate"], result["start_seconds"]
     commands = [command, *([*TUNE, "run", file, "--", *command] for file in files)]
     # The plain run gets longer turns, so that all end at about the same time.
-    plain, hand, *ours = seconds_in_turns(commands, [TURN_SECONDS * gain, TURN_SECONDS, TURN_SECONDS], deployed_on, env)
-    print(f"  plain {plain:.1f} s, by hand {hand:.1f} s, tuned {ours}", flush=True)
+    plain, *tuned = seconds_in_turns(commands, [TURN_SECONDS * gain, TURN_SECONDS, TURN_SECONDS], deployed_on, env)
+    print(f"  plain {plain:.1f} s, by hand and tuned {tuned}", flush=True)
     claimed = plain / (starts["recommended"] + (plain - starts["baseline"]) / gain)
-    gains = [f"{each:.2f}x" for each in (claimed, plain / (ours or [plain])[0], plain / hand)]
+    deployed = plain / tuned[-1] if result["verdict"] == "faster" else 1
+    gains = [f"{each:.2f}x" for each in (claimed, deployed, plain / tuned[0])]
     return [program.title, f"{took:.0f} s", claim_of(result), *gains, *described(result)]
 
 

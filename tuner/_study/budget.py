@@ -39,6 +39,10 @@ class Budget:
     def is_over(self) -> bool:
         return self.limit <= 0
 
+    def fits_the_timeout(self, seconds: float) -> bool:
+        """For what is worth going past the usual length."""
+        return seconds < self.limit
+
     def allows(self, seconds: float) -> bool:
         return seconds < self.left
 

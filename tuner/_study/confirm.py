@@ -8,7 +8,7 @@ from tuner._measure.interface import Measurement, Purpose, Request, Sample
 from tuner._results.result import Confirmed
 from tuner._space.plan import LaunchPlan
 from tuner._study.experiment import Experiment, stopped_by
-from tuner._study.thresholds import FEWEST_PAIRS, USUAL_PAIRS
+from tuner._study.thresholds import DOUBTFUL_PAIRS, FEWEST_PAIRS, USUAL_PAIRS
 from tuner._study.verdict import Claim, is_decided, is_settled, summary_of
 
 
@@ -49,10 +49,16 @@ def _pairs_to_add(experiment: Experiment, claim: Claim) -> int:
     """As many as there are hosts, up to the next look at them."""
     if claim.failed or is_settled(claim):
         return 0
-    latest, budget = claim.pairs[-1], experiment.budget
+    latest, budget, measured = claim.pairs[-1], experiment.budget, summary_of(claim)
     seconds = latest.seconds * min(2, latest.group) + experiment.closing_seconds
-    has_time = budget.can_spare if is_decided(summary_of(claim)) else budget.allows
-    return min(experiment.measurer.slots, USUAL_PAIRS - len(claim.pairs) % USUAL_PAIRS) if has_time(seconds) else 0
+    if is_decided(measured):
+        has_time = budget.can_spare(seconds)
+    elif measured.speedup.low > 1 and len(claim.pairs) < DOUBTFUL_PAIRS:
+        # Without them, a gain that is nearly shown would be lost to keep to the usual length.
+        has_time = budget.fits_the_timeout(seconds)
+    else:
+        has_time = budget.allows(seconds)
+    return min(experiment.measurer.slots, USUAL_PAIRS - len(claim.pairs) % USUAL_PAIRS) if has_time else 0
 
 
 def hold(experiment: Experiment, plan: LaunchPlan, sample: Sample) -> Measurement | None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tuner._results.result import Trial
 from tuner._space.space import Space
-from tuner._study.thresholds import CLEAR_LEAD, FEWEST_PAIRS, LEAST_GAIN, share_in_group
+from tuner._study.thresholds import CLEAR_LEAD, DOUBTFUL_PAIRS, FEWEST_PAIRS, LEAST_GAIN, share_in_group
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
 FRESH_PAIR = 1.4
 # What a pair of runs is given of a job whose end has not been seen, if no budget says otherwise; and at the least.
 USUAL_PAIR_SECONDS, LEAST_PAIR_SECONDS = 120.0, 40.0
-# The fewest pairs settle a gain of this size. A smaller one is expected to need so many.
-CLEAR_GAIN, _DOUBTFUL_PAIRS = 1.2, 4
+# The fewest pairs settle a gain of this size.
+CLEAR_GAIN = 1.2
 # About how many comparisons the choice makes for each changed setting of the leader and in all, if they are quick.
 _COMPARISONS_A_CHANGE = 4
 _MOST_COMPARISONS = 20
@@ -36,7 +36,7 @@ def typical_seconds(seconds: Sequence[float]) -> float:
 
 
 def pairs_for(gain: float) -> int:
-    return FEWEST_PAIRS if gain > CLEAR_GAIN else _DOUBTFUL_PAIRS
+    return FEWEST_PAIRS if gain > CLEAR_GAIN else DOUBTFUL_PAIRS
 
 
 def pair_seconds(baseline: Trial, gain: float, launch: float) -> float:

@@ -16,8 +16,8 @@ TIE = 0.01
 CLEAR_LEAD = 0.06
 # How much two processes with the same settings are expected to differ, until a study has seen that for itself.
 USUAL_NOISE = 0.04
-# The fresh pairs of a confirmation: for a clear gain, for most others, and at the very most.
-FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 6, 24
+# The fresh pairs of a confirmation: for a clear gain, expected for a small one, between two looks, and at the most.
+FEWEST_PAIRS, DOUBTFUL_PAIRS, USUAL_PAIRS, MOST_PAIRS = 2, 4, 6, 24
 # A confirmation is undecided while its interval holds both no gain and one of this size.
 UNDECIDED_GAIN = 1.1
 # About how many measurements the choice and the confirmation take: at the least, for each trial, and at the most.

@@ -19,4 +19,4 @@ def keep_contexts(*, schedules_audits: bool) -> None:
 
 def one_off_seconds() -> float:
     """What importing, preparing and first checking have taken so far. A longer job would not spend more on those."""
-    return sum(context.setup_seconds - context.audit_seconds for context in CONTEXTS)
+    return sum(each.setup_seconds - each.audit_seconds + each.first_audit_seconds for each in CONTEXTS)

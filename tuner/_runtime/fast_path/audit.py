@@ -44,12 +44,20 @@ class Audit:
     """The record of one graph's or one layer's audits."""
 
     def __init__(
-        self, tolerance: Tolerance, *, is_scheduled: bool, free_seconds: float = _FREE_SECONDS, task: str | None = None
+        self,
+        tolerance: Tolerance,
+        *,
+        is_scheduled: bool,
+        free_seconds: float = _FREE_SECONDS,
+        task: str | None = None,
+        on_first: Callable[[float], None] = lambda _: None,
     ) -> None:
         """A trial measures the speed itself, so there only values outside the checked range are audited.
 
-        With a task, the answers must agree in that, and the tolerance only bounds a gross error.
+        With a task, the answers must agree in that, and the tolerance only bounds a gross error. `on_first` hears what
+        the first audit of a real call took, which is the only one that is not held to a share of the time.
         """
+        self._on_first = on_first
         self._tally = Tally(task) if task else None
         self._tolerance, self._is_scheduled, self._free_seconds = tolerance, is_scheduled, free_seconds
         self._calls, self._next_call = 0, 2
@@ -140,6 +148,8 @@ class Audit:
         """`extra` is what the audit added to its call. Raises `Slower`."""
         if original > _TRIM_SECONDS:
             heap.trim()
+        if not self._audit_seconds:
+            self._on_first(extra)
         self._audit_seconds, self._calls_an_audit = self._audit_seconds + extra, extra / fast
         while self._next_call <= self._calls + 1:
             self._next_call *= 2

@@ -77,6 +77,15 @@ class Capture:
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._compiled = Compiled(backend=functools.partial(_take_graph, self._context, self.graphs))
         self._unguarded: list[Unguarded] = []
+        self._callers: set[int] = set()
+
+    def after_fork(self) -> None:
+        """A thread that was within a call at the fork may have held the lock of Dynamo's guards, and never frees it."""
+        if self._callers:
+            self._captures = 0
+            self._start_anew()
+        for graph in self.graphs:
+            graph.after_fork()
 
     def run(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises `Unprepared` if the call has no graph."""
@@ -86,9 +95,13 @@ class Capture:
         containers = [id(each) for each in (*args, *kwargs.values()) if isinstance(each, (list, dict))]
         if len(set(containers)) < len(containers):
             raise Declined
-        # A graph changes torch's modes and thread count as it goes, and an exception could leave them so.
-        with SignalsHeard(waits=True):
-            outputs = self._compiled.run(_call, (model, args, kwargs), {})
+        self._callers.add(caller := threading.get_ident())
+        try:
+            # A graph changes torch's modes and thread count as it goes, and an exception could leave them so.
+            with SignalsHeard(waits=True):
+                outputs = self._compiled.run(_call, (model, args, kwargs), {})
+        finally:
+            self._callers.discard(caller)
         if outputs is MISS:
             raise Unprepared
         return outputs

@@ -50,7 +50,7 @@ class Context:
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
         # The parts of that which `checking_once` and `auditing` took.
-        self.check_seconds = self.audit_seconds = 0.0
+        self.check_seconds = self.audit_seconds = self.first_audit_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: set[str] = set()
         self.fast_seconds = self.all_seconds = 0.0
@@ -137,6 +137,9 @@ class Context:
                 yield
         finally:
             self.audit_seconds = earlier + time.monotonic() - began
+
+    def note_first_audit(self, seconds: float) -> None:
+        self.first_audit_seconds += seconds
 
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:

@@ -159,6 +159,7 @@ class Graph:
                 GROSS if judged else context.tolerance,
                 is_scheduled=context.schedules_audits,
                 task=task if judged else None,
+                on_first=context.note_first_audit,
             ),
             rehearsal.is_random,
             scanned=[(index, name) for index, name in others if _has_range(inputs[index])],

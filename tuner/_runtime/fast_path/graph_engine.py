@@ -79,8 +79,8 @@ class GraphEngine(Engine[Call]):
         self._capture = None
 
     def after_fork(self) -> None:
-        for graph in self._capture.graphs if self._capture else ():
-            graph.after_fork()
+        if self._capture:
+            self._capture.after_fork()
 
     def parts(self) -> list[tuple[Module, Engine[Any]]]:
         """Nothing could audit how the errors of several parts add up, so that is only for settings that keep fp32."""

@@ -87,7 +87,12 @@ class LayerEngine(Engine[torch.Tensor]):
             raise Refusal("its weights are not dense tensors of one dtype on the CPU")
         prepare = context.backend.prepare_linear or _plain_linear
         kernel = prepare(*_in_fp32(self._layer()), work.numel() // work.shape[-1])
-        audit = Audit(context.tolerance, is_scheduled=context.schedules_audits, free_seconds=_FREE_SECONDS)
+        audit = Audit(
+            context.tolerance,
+            is_scheduled=context.schedules_audits,
+            free_seconds=_FREE_SECONDS,
+            on_first=context.note_first_audit,
+        )
         rows = _few_rows(work)
         audit.accepts([kernel(rows.float())], [self._exact(rows)])
         self._packed = Watch(weights), kernel, audit
