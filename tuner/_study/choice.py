@@ -16,7 +16,7 @@ from tuner._study.estimates import pair_seconds, pairs_for
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Sides
-from tuner._study.thresholds import LEAST_LOW, TIE
+from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
@@ -68,7 +68,9 @@ class Choice:
         return None
 
     def may_gain(self, settings: Settings) -> bool:
-        return self._contest.gain(settings) > LEAST_LOW and self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE
+        # The usual length has too few pairs to confirm a gain that the search has hardly seen.
+        least = LEAST_GAIN if self._experiment.budget.is_usual else LEAST_LOW
+        return self._contest.gain(settings) > least and self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE
 
     def effects(self, settings: Settings) -> tuple[Effect, ...]:
         effects = [self._effect(settings, name) for name in self._space.changes(settings)]
