@@ -1,5 +1,6 @@
 """Jobs with phases, and settings with a cost of preparing. All simulated."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,10 @@ import pytest
 from tests.simulation import SCRIPT_JOB, Machine, SimulatedJob, simulate, space_of
 from tuner._measure.interface import Purpose
 from tuner._report.wording import findings, headline
+from tuner._study.budget import Budget
+from tuner._study.confirm import confirm
+from tuner._study.experiment import Experiment
+from tuner._study.verdict import Claim, is_gain, summary_of
 
 pytestmark = pytest.mark.quick
 KNOB = space_of({"KNOB": [0, 1]}, {"KNOB": 0})
@@ -49,6 +54,15 @@ def test_a_clear_gain_takes_two_pairs_and_a_small_one_more():
     clear, small = (study([(300, seconds(0.1, 0.1 / gain))])[0] for gain in (1.3, 1.06))
     assert (clear.winner.pairs, clear.verdict, small.verdict) == (2, "faster", "faster") and small.winner.pairs > 2
     assert clear.winner.whole_job == pytest.approx(33 / (3 + 30 / 1.3), rel=0.03)
+
+
+@pytest.mark.parametrize(("gain", "timeout", "pairs"), [(1.11, math.inf, 3), (1.11, 150, 2), (1.05, math.inf, 2)])
+def test_only_a_gain_that_is_nearly_shown_takes_a_study_past_its_usual_length(gain, timeout, pairs):
+    measurer = job_of([(300, seconds(0.1, 0.1 / gain))], noise=0.001)
+    budget, claim = Budget(timeout, lambda: measurer.machine.now), Claim(KNOB.plan(KNOB.resolve({"KNOB": 1})))
+    budget.keep_to(10)
+    confirm(Experiment(SCRIPT_JOB, measurer, budget=budget), [claim], KNOB.baseline_plan, math.inf)
+    assert (len(claim.pairs), is_gain(summary_of(claim))) == (pairs, pairs > 2)
 
 
 def test_settings_that_measured_no_gain_get_no_pair():

@@ -162,6 +162,20 @@ def test_a_small_gain_that_screening_and_a_trial_both_show_is_exported(gain, sta
     assert kept.count(stays) >= 8
 
 
+@pytest.mark.parametrize(("launch_seconds", "is_confirmed"), [(0, True), (40, False)])
+def test_a_gain_that_the_search_has_hardly_seen_gets_pairs_only_if_there_is_room(launch_seconds, is_confirmed):
+    class Slow(Machine):
+        def run(self, settings):
+            self.now += launch_seconds
+            return super().run(settings)
+
+    measurer = Screens()
+    measurer.machine = Slow(lambda settings: 1 if settings["allocator"] == "system" else 1 / 1.028, noise=0.002)
+    result, store = study(measurer)
+    assert result.verdict == "no_gain"
+    assert any(pair.purpose is Purpose.CLAIM for pair in store.pairs()) == is_confirmed
+
+
 def test_a_screened_figure_is_never_the_claim():
     class Flattering(Screens):
         def _screened(self, request):

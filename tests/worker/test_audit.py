@@ -98,6 +98,15 @@ def test_what_the_capture_has_missed_is_found_too(monkeypatch):
     assert context.wrong_answer and outputs[-1].equal(2 * model[0](x))
 
 
+def test_only_the_first_audit_is_a_cost_that_a_longer_job_would_not_repeat(planted):
+    model, _, context = planted(lambda _, x, y: y)
+    x, seen = torch.randn(8, 16), []
+    for _ in range(40):
+        model(x)
+        seen.append(context.first_audit_seconds)
+    assert seen[0] == 0 and 0 < seen[8] == seen[-1]
+
+
 def test_a_fast_path_that_is_slower_is_left(planted, monkeypatch, capsys):
     monkeypatch.setattr(audit, "_SLOWER", 1.1)
     model, _, context = planted(lambda _, x, y: time.sleep(0.05) or y)

@@ -21,12 +21,12 @@ pytestmark = [needs_two_cpus, pytest.mark.thorough]
 FORK = """
 import os, signal
 
-def in_a_child(work):
+def in_a_child(work, leave=sys.exit):
     reader, writer = os.pipe()
     if not (child := os.fork()):
         signal.alarm(100)
         os.write(writer, json.dumps(work()).encode())
-        sys.exit(0)
+        leave(0)
     os.close(writer)
     said = os.read(reader, 999)
     return json.loads(said) if os.waitpid(child, 0)[1] == 0 else "it hung or crashed"
@@ -86,6 +86,34 @@ print(json.dumps([found, is_right(), uses(model) > 0]))
 def test_a_fork_while_another_thread_prepares(backend, tmp_path):
     found, said = result(start(FORK + MEANWHILE, TUNE_BACKEND=backend, XDG_CACHE_HOME=str(tmp_path)))
     assert found == [[True, True], True, True], said
+
+
+BUSY = """
+import threading
+
+def keep_calling():
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        while True:
+            model(x[:2])
+
+# On one CPU, a thread is often put aside just when it lets go of the GIL.
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+torch.set_num_threads(1)
+assert is_right()
+threading.Thread(target=keep_calling, daemon=True).start()
+found = []
+while len(found) < 100 and "it hung or crashed" not in found:
+    found.append(in_a_child(is_right, os._exit))
+print(json.dumps(found), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_while_another_thread_is_within_a_call():
+    found, said = result(start(FORK + BUSY, TUNE_BACKEND="packed"))
+    assert found == [True] * 100, said
 
 
 APPLICATION = """

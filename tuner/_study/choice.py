@@ -68,8 +68,10 @@ class Choice:
         return None
 
     def may_gain(self, settings: Settings) -> bool:
-        # The usual length has too few pairs to confirm a gain that the search has hardly seen.
-        least = LEAST_GAIN if self._experiment.budget.is_usual else LEAST_LOW
+        budget = self._experiment.budget
+        # A gain that the search has hardly seen takes many pairs, for which the usual length may have no room.
+        is_short = budget.is_usual and not budget.allows(self._seconds_to_confirm(settings))
+        least = LEAST_GAIN if is_short else LEAST_LOW
         return self._contest.gain(settings) > least and self._contest.chances_to_gain([settings])[0] > _LEAST_CHANCE
 
     def effects(self, settings: Settings) -> tuple[Effect, ...]:
@@ -134,9 +136,12 @@ class Choice:
 
     def _seconds_for_one(self, leader: Settings) -> float:
         """For one more comparison, and then the confirmation."""
+        return self._ledger.pair_seconds() + self._seconds_to_confirm(leader)
+
+    def _seconds_to_confirm(self, leader: Settings) -> float:
         experiment, gain = self._experiment, self._contest.gain(leader)
         confirming = pairs_for(gain) * pair_seconds(self._ledger.trials[0], gain, experiment.launch_seconds)
-        return self._ledger.pair_seconds() + confirming / experiment.measurer.slots + experiment.closing_seconds
+        return confirming / experiment.measurer.slots + experiment.closing_seconds
 
     def _mixes(self, incumbent: Settings, rivals: list[Settings]) -> Iterator[Sides]:
         """Pairs that share out the small changes of several rivals. Each tells as much as a pair of its own would."""
