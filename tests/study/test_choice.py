@@ -7,12 +7,12 @@ import optuna
 import pytest
 
 from tests.machines import EVERYTHING, amx_xeon, machine
-from tests.simulation import JOB, Machine, SimulatedMeasurer, simulate, space_of
+from tests.simulation import JOB, STEPS_JOB, Machine, SimulatedMeasurer, SimulatedSteps, simulate, space_of
 from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Purpose, Sample
 from tuner._space.narrow import narrow
 from tuner._space.setting import Context
-from tuner._space.space import THREADS
+from tuner._space.space import THREADS, key_of
 from tuner._space.spec import built_in_space
 from tuner._storage.store import Store
 
@@ -166,3 +166,17 @@ def test_slow_comparisons_end_once_the_rivals_are_within_a_tie():
         assert "dtype" in SPACE.changes(result.plan.settings)
         counts.append(sum(pair.purpose is Purpose.CHOICE for pair in store.pairs()))
     assert statistics.mean(counts) <= 14, counts
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_only_candidate_is_not_lost_to_a_stall_in_its_trial(seed):
+    space = space_of({"A": ["a", "b"]}, {"A": "a"})
+
+    class StallsOnce(Machine):
+        def run(self, settings):
+            is_first = settings["A"] == "b" and key_of(settings) not in self.warm
+            return super().run(settings) * (5 if is_first else 1)
+
+    measurer = SimulatedSteps(StallsOnce(lambda settings: 0.27 if settings["A"] == "b" else 1, seed))
+    result, _ = simulate(space, measurer, 2, seed, job=STEPS_JOB)
+    assert result.verdict == "faster" and result.speedup.estimate == pytest.approx(3.7, rel=0.15)

@@ -106,7 +106,7 @@ class Choice:
         if self.may_gain(incumbent) or self._has_checked_loser or not has_time:
             return False
         self._has_checked_loser = True
-        self._measure(incumbent, self._space.baseline)
+        self._measure_and_repeat_a_surprise(incumbent, self._space.baseline)
         return True
 
     def _compare(self, incumbent: Settings, rivals: list[Settings], price: Price, least_stake: float = 0.0) -> bool:
@@ -127,12 +127,14 @@ class Choice:
         if not self._experiment.budget.allows(self._seconds_for_one(incumbent)):
             self.out_of_time = True
             return False
-        one, other = pairs[int(worth.argmax())]
-        expected = contest.model.differences([one], other).mean[0]
-        # Such a figure may be a stall, which only a repeat can show.
+        self._measure_and_repeat_a_surprise(*pairs[int(worth.argmax())])
+        return True
+
+    def _measure_and_repeat_a_surprise(self, one: Settings, other: Settings) -> None:
+        """Either that figure or an earlier one was a stall, and only a third can show which."""
+        expected = self._contest.model.differences([one], other).mean[0]
         if SURPRISE < abs(self._measure(one, other) - expected) < math.inf:
             self._measure(one, other)
-        return True
 
     def _seconds_for_one(self, leader: Settings) -> float:
         """For one more comparison, and then the confirmation."""
