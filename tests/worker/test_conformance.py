@@ -13,7 +13,7 @@ from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.support.rewrites import REWRITES
 from tuner._runtime.backends.support.shown import FORMS, is_shown
 from tuner._runtime.fast_path import operators
-from tuner._runtime.fast_path.rehearsal import Rehearsal
+from tuner._runtime.fast_path.rehearsal import rehearse
 
 CAPTURING = [name for name, backend in BACKENDS.items() if backend.captures]
 SAMPLES = {name: sample for group in GROUPS.values() for name, sample in group.items()}
@@ -32,7 +32,7 @@ BREAK_TORCHSCRIPT = {
 @torch.no_grad()
 def rehearsed(sample, values="ordinary"):
     calls = [conformance.inputs_for(sample, sizes, values) for sizes in conformance.SIZES[:2]]
-    return Rehearsal(conformance.noted(conformance.traced(sample), *calls), calls[0])
+    return rehearse(conformance.noted(conformance.traced(sample), *calls), calls[0])
 
 
 def obstacles(sample):

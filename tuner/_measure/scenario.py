@@ -11,6 +11,7 @@ from tuner._core.objectives import STEP_OBJECTIVES, Objective, StepObjective
 from tuner._host.detect import detect
 from tuner._host.host import Host
 from tuner._host.software import probe
+from tuner._measure.interface import Purpose
 from tuner._measure.job import Job
 from tuner._measure.option import Options
 from tuner._measure.pairing.runner import Work
@@ -160,10 +161,11 @@ class LoopScenario(SteppedScenario):
     may_pause_a_step: ClassVar[bool] = True
 
     @abstractmethod
-    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]: ...
+    def argv(self, plan: LaunchPlan, purpose: Purpose, graphs: str | None) -> list[str]:
+        """`graphs` is a folder in which launches may leave what later ones need."""
 
     @abstractmethod
-    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
+    def passed(self, plan: LaunchPlan, purpose: Purpose, proof: Proof) -> None:
         """Is told of each launch that ran as planned."""
 
     @property

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any, Callable
+
 from tuner._runtime.fast_path.context import Context
 
 CONTEXTS: list[Context] = []
 
 
-def keep_contexts(*, schedules_audits: bool) -> None:
+def keep_contexts(*, schedules_audits: bool, new_capture: Callable[[Context], Any] | None = None) -> None:
     """Audits would blur a trial's timed steps, so only a run that is measured as deployed schedules them."""
 
     def keep(context: Context) -> None:
         context.schedules_audits, context.waits_for_conversions = schedules_audits, True
+        context.new_capture = new_capture
         CONTEXTS.append(context)
 
     Context.on_new = keep

@@ -25,6 +25,7 @@ class WorkFacts(Message):
     weights_checksum: float | None = None
     unit: str = "sample"
     generation: Generated | None = None
+    first_answer: list[float] | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tuner._runtime.base.tolerance import lowers_math_mode
 from tuner._runtime.options import ModelOptions
 from tuner._worker import evidence
 from tuner._worker.facts import Answers, WorkFacts
+from tuner._worker.gate import first_answer
 from tuner._worker.gate.admission import BATCHES_AT_HAND, admit
 from tuner._worker.observe import Observation
 from tuner._worker.protocol import CALL, CHANNEL, Brief, Fork, GaveUp, Prove, Report, WorkloadSpec
@@ -32,7 +33,7 @@ class Loop:
     has_optimizer, first_call_at = False, 0.0
 
     def __init__(self, workload: Workload, spec: WorkloadSpec) -> None:
-        self._workload, self._model = workload, workload.model
+        self._workload, self._model, self._spec = workload, workload.model, spec
         self._reporter, self.setup_seconds = Reporter(Brief(CALL, paced=True), self), 0.0
         self.check_seconds = 0.0
         self._observation: Observation | None = None
@@ -41,6 +42,7 @@ class Loop:
         self._split_batches = self._ranks > 1 and not spec.data
         self._latest: Any = None
         self._error: float | None = None
+        self._first_answer: list[float] | None = None
         if self.trains and (workload.loss is None or workload.optimizer is None):
             self._fail(Cause.INPUT, "training needs a Workload with a loss and an optimizer")
         self._optimizer = workload.optimizer if self.trains else None
@@ -68,6 +70,8 @@ class Loop:
 
     def run(self) -> None:
         torch.set_grad_enabled(self.trains)
+        if self._spec.is_own:
+            self._first_step()
         while True:
             for batch in self._epoch():
                 self._reporter.step(Step(CALL, "one step", self._step(batch)))
@@ -109,6 +113,20 @@ class Loop:
     def _admit(self, spec: WorkloadSpec, batches: Sequence[tuple[Any, Any]]) -> float | None:
         return admit(self._workload, spec, batches, self._train_on)
 
+    def _first_step(self) -> None:
+        """It is on the same batch in every launch, whatever a loader does. Of several ranks, the first is checked."""
+        batch, expected = (self._workload.inputs, self._workload.targets), self._spec.first_answer
+        torch.manual_seed(0)
+        samples = self._step(self._share_of(batch) if self._split_batches else batch)
+        self._first_answer = first_answer.sketch_of(self._latest)
+        if expected and (self._ranks == 1 or os.environ["RANK"] == "0"):
+            what = "its first loss" if self.trains else "its first outputs"
+            try:
+                first_answer.require_as_before(self._first_answer, expected, self._error, what)
+            except WrongAnswer as wrong:
+                self._fail(Cause.ACCURACY, str(wrong))
+        self._reporter.step(Step(CALL, "one step", samples))
+
     def _step(self, batch: tuple[Any, Any]) -> int:
         """The units of work that it did."""
         self._latest = self._train_on(batch) if self.trains else Call.of(batch[0]).on(self._forward)
@@ -147,6 +165,7 @@ class Loop:
             accuracy_error=self._error,
             weights_checksum=checksum,
             unit=self._workload.unit or "sample",
+            first_answer=self._first_answer,
         )
 
     def _join_ranks(self, rendezvous: str) -> None:

@@ -41,6 +41,20 @@ class WorkloadSpec(Message):
     passed_with: float | None = None
     generation: GenerationSpec | None = None
     keeps_sample: bool = False
+    # The first loss or output, if an earlier launch has given it.
+    first_answer: list[float] | None = None
+    # The folder of the stored graphs, for a launch that only ranks.
+    graphs: str | None = None
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the model's Python is tune's or torchvision's, so that every launch computes the same."""
+        return self.kind not in ("factory", "hf", "generation")
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether its first answer is all that is left to check."""
+        return self.passed_with is not None and self.first_answer is not None
 
 
 @dataclass(frozen=True)

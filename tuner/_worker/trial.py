@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib.util
 import os
@@ -53,8 +54,10 @@ def main() -> None:
         from tuner._worker.contexts import keep_contexts
         from tuner._worker.generation_loop import GenerationLoop
         from tuner._worker.loop import Loop
+        from tuner._worker.stored.capture import StoredCapture
 
-        keep_contexts(schedules_audits=False)
+        stored = functools.partial(StoredCapture, spec.graphs, not spec.is_checked) if spec.graphs else None
+        keep_contexts(schedules_audits=False, new_capture=stored)
         build = workloads.load(spec)
     loop = (GenerationLoop if spec.generation else Loop)(build(), spec)
     gc.freeze()

@@ -12,6 +12,7 @@ from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Measurement, Request
 from tuner._measure.pairing.first_runs import FirstRuns
 from tuner._measure.pairing.runner import Role, Runner, Work
+from tuner._measure.pairing.shared_costs import SharedCosts
 from tuner._measure.pairing.side import Side, blaming_the_reference
 from tuner._measure.pairing.turns import bring_up, take_turns
 from tuner._space.plan import LaunchPlan
@@ -26,11 +27,14 @@ class Together:
     def __init__(self, work: Work[Any], memory_room: float, first_runs: FirstRuns) -> None:
         self._work, self._memory_room, self._first_runs = work, memory_room, first_runs
         self._kept: tuple[LaunchPlan, Runner] | None = None
-        self._shuffler = random.Random(0)
+        self._shuffler, self._shared_costs = random.Random(0), SharedCosts()
 
     def measure(self, requests: Sequence[Request]) -> list[Outcome]:
         """It raises `Failed` if the reference failed."""
         outcomes = self._once(requests)
+        if self._kept and self._shared_costs.mislead(requests, outcomes):
+            self.close()
+            outcomes = self._once(requests)
         return [
             self._looked_at_again(request, outcome) if isinstance(outcome, Measurement) else outcome
             for request, outcome in zip(requests, outcomes, strict=True)

@@ -10,9 +10,9 @@ from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios.model import ModelScenario
 from tuner._measure.work_options import GenerationOptions, WorkloadOptions, WorkOptions
-from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.text import lines_of
+from tuner._worker.facts import WorkFacts
 from tuner._worker.protocol import GenerationSpec, WorkloadSpec
 
 _DEFAULT_TOKENS = 32
@@ -68,7 +68,7 @@ class GenerationScenario(ModelScenario):
     def context(self, host: Host) -> Context:
         context = super().context(host)
         batch = context.batch_size if self.job.file else 1
-        return replace(context, has_images=False, hooked=True, generates=True, batch_size=batch)
+        return replace(context, has_images=False, generates=True, batch_size=batch)
 
     def source_files(self) -> list[str]:
         return [*super().source_files(), *filter(None, [self.job.prompts])]
@@ -76,12 +76,12 @@ class GenerationScenario(ModelScenario):
     def with_command(self, command: tuple[str, ...]) -> Job:
         return replace(super().with_command(command), target="infer")
 
-    def spec(self, plan: LaunchPlan) -> WorkloadSpec:
-        job, passed = self.job, self.passed_with(plan)
+    def spec(self, passed: WorkFacts | None) -> WorkloadSpec:
+        job = self.job
         prompts = _prompts_in(Path(job.prompts)) if job.prompts else []
         same_text = passed.generation.same_text if passed and passed.generation else None
         generation = GenerationSpec(prompts, job.prompt_tokens, job.new_tokens or _DEFAULT_TOKENS, same_text)
-        return replace(super().spec(plan), kind=job.kind if job.file else "generation", generation=generation)
+        return replace(super().spec(passed), kind=job.kind if job.file else "generation", generation=generation)
 
 
 def _prompts_in(path: Path) -> list[str]:

@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 from tuner._core.errors import InputError, unknown
 from tuner._host.host import Host
 from tuner._host.software import Software
+from tuner._measure.interface import Purpose
 from tuner._measure.job import Job
 from tuner._measure.option import Options
 from tuner._measure.pairing.runner import Work
 from tuner._measure.scenario import LoopScenario
+from tuner._measure.scenarios.checked import Checked
 from tuner._measure.steps.work import StepWork
 from tuner._measure.work_options import WorkloadOptions, WorkOptions
 from tuner._space.plan import LaunchPlan
@@ -23,7 +25,6 @@ from tuner._worker.protocol import WorkloadSpec
 
 _OWN_MODELS = {"mlp": "mlp", "bert": "bert", "dien": "dien", "tensor-ops": "tensor_ops"}
 _FIXED_BATCH = {"mlp": 32, "dien": 128, "tensor_ops": 64}
-_ONLY_SPEED = ("OMP_", "KMP_", "GOMP_", "MALLOC_", "GLIBC_TUNABLES", "THP_", "MKL_DYNAMIC", "ONEDNN_PRIMITIVE_CACHE")
 _SMALLEST_BATCH = 4
 # A larger batch would make every trial long and take much memory.
 _MAX_TRAINING_BATCH = 512
@@ -38,7 +39,7 @@ class ModelScenario(LoopScenario):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._passed: dict[str, WorkFacts] = {}
+        self._checked = Checked(job.inherited)
 
     @classmethod
     def job_for(cls, options: WorkOptions, common: Job) -> Job | None:
@@ -77,25 +78,26 @@ class ModelScenario(LoopScenario):
             has_images=job.kind in ("vision", "factory", "hf"),
             has_loader=job.data is not None,
             shapes_vary=job.kind in ("factory", "hf"),
+            hooked=True,
             batch_size=(own_batch or max(_SMALLEST_BATCH, shared)) if takes_batch else None,
             takes_batch_size=takes_batch,
         )
 
-    def argv(self, plan: LaunchPlan, *, keeps_sample: bool = False) -> list[str]:
-        spec = replace(self.spec(plan), keeps_sample=keeps_sample)
+    def argv(self, plan: LaunchPlan, purpose: Purpose, graphs: str | None) -> list[str]:
+        is_claim = purpose is Purpose.CLAIM
+        spec = self.spec(self._checked.gate_of(plan, is_claim=is_claim))
+        spec = replace(spec, keeps_sample=purpose is Purpose.WATCH, first_answer=self._checked.first_answer_of(plan))
+        if spec.is_own and not is_claim:
+            spec = replace(spec, graphs=graphs)
         return [*module_command(self.job.python, "tuner._worker.trial"), spec.encode().decode()]
 
-    def spec(self, plan: LaunchPlan) -> WorkloadSpec:
-        job, passed = self.job, self.passed_with(plan)
-        error = passed.accuracy_error if passed else None
+    def spec(self, passed: WorkFacts | None) -> WorkloadSpec:
+        """`passed` is what the gate found in an earlier launch that computed alike."""
+        job, error = self.job, passed.accuracy_error if passed else None
         return WorkloadSpec(job.kind, job.name, job.file, job.data, job.target, job.tolerance, error)
 
-    def passed(self, plan: LaunchPlan, proof: Proof) -> None:
-        self._passed[_numerics(plan)] = proof.work
-
-    def passed_with(self, plan: LaunchPlan) -> WorkFacts | None:
-        """What the gate found in an earlier launch that computed alike."""
-        return self._passed.get(_numerics(plan))
+    def passed(self, plan: LaunchPlan, purpose: Purpose, proof: Proof) -> None:
+        self._checked.add(plan, proof.work, is_claim=purpose is Purpose.CLAIM)
 
     def work(self, host: Host, memory_room: float) -> Work[Any]:
         return StepWork(self, host, memory_room)
@@ -109,12 +111,6 @@ class ModelScenario(LoopScenario):
     @property
     def never_waits(self) -> bool:
         return not (self.job.file or self.job.data)
-
-
-def _numerics(plan: LaunchPlan) -> str:
-    """What the gate's verdict depends on. The user's own variables may change the model, so they count."""
-    variables = sorted((name, value) for name, value in plan.env.items() if not name.startswith(_ONLY_SPEED))
-    return repr((variables, plan.clears_inherited, plan.ranks))
 
 
 def with_workload(job: Job, text: str) -> Job:

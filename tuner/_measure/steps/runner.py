@@ -16,9 +16,8 @@ from tuner._measure.scenario import LoopScenario
 from tuner._measure.steps.patience import Patience
 from tuner._measure.steps.pauses import without_pauses
 from tuner._measure.steps.proving import proofs_of, warnings_from
-from tuner._measure.steps.run import Run, Setup
+from tuner._measure.steps.run import Run
 from tuner._measure.steps.turns import Turns
-from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
 from tuner._worker.protocol import CALL, Go, Profile, Prove
 
@@ -49,17 +48,10 @@ class Pace:
 
 class StepRunner(Runner):
     def __init__(
-        self,
-        setup: Setup,
-        scenario: LoopScenario,
-        plan: LaunchPlan,
-        requests: Sequence[Request],
-        patience: Patience,
-        *,
-        is_reference: bool,
+        self, run: Run, scenario: LoopScenario, requests: Sequence[Request], patience: Patience, *, is_reference: bool
     ) -> None:
-        self.plan, self.is_reference, self._scenario, self._patience = plan, is_reference, scenario, patience
-        self.run = Run(setup, plan, scenario.argv(plan), scenario.variables, patience.deadline(requests))
+        self.run, self.plan, self.is_reference = run, run.plan, is_reference
+        self._scenario, self._patience = scenario, patience
         self._is_brief = not requests[0].whole
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps
         self.phases: dict[str, float] = {}
@@ -159,7 +151,7 @@ class StepRunner(Runner):
         sums = [proof.work.weights_checksum or 0.0 for _, proof in proofs]
         if not math.isclose(min(sums), max(sums), rel_tol=1e-9):
             raise run.launch.failed(Cause.MISMATCH, "the ranks' weights differ, so they did not share their gradients")
-        self._scenario.passed(self.plan, self.proof)
+        self._scenario.passed(self.plan, request.purpose, self.proof)
         if request.profile:
             self._order(Profile())
             self._await_all(self._patience.for_a_step(self.plan))

@@ -1,12 +1,13 @@
 """Built-in workloads and factories: how their turns are cut, and the samples that those give."""
 
 import math
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner._host.host import Host
-from tuner._measure.interface import Measurement, Request, Sample, Watch
+from tuner._measure.interface import Measurement, Purpose, Request, Sample, Watch
 from tuner._measure.pairing.runner import Role, Work
 from tuner._measure.pairing.stopping_rule import TURN_SECONDS, UNSLICED_SECONDS, Round
 from tuner._measure.scenario import LoopScenario
@@ -22,6 +23,8 @@ _SLICE_SECONDS_A_PROCESS = 0.01
 # The sample of calls is drawn from at least so many steps and seconds.
 _SAMPLED_STEPS = 2
 _SAMPLED_SECONDS = 0.5
+# A stored graph runs without Dynamo's guards. In a shorter step, leaving those out would flatter it.
+_STORED_STEP_SECONDS = 0.005
 
 
 class StepWork(Work[StepRunner]):
@@ -29,13 +32,13 @@ class StepWork(Work[StepRunner]):
 
     def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._host, self._setup = scenario, host, Setup(scenario, host, memory_room)
-        self._patience = Patience(scenario)
+        self._patience, self._graphs = Patience(scenario), tempfile.TemporaryDirectory(prefix="tune-")
         self._watched: Run | None = None
         self._held: HeldRun | None = None
 
     def watch(self, request: Request) -> Watch:
         scenario, plan = self._scenario, request.reference
-        argv, deadline = scenario.argv(plan, keeps_sample=True), self._patience.deadline([request])
+        argv, deadline = scenario.argv(plan, Purpose.WATCH, None), self._patience.deadline([request])
         run = self._watched = Run(self._setup, plan, argv, scenario.variables, deadline)
         run.wait(run.is_waiting)
         for steps, seconds in ((1, 0), (_SAMPLED_STEPS, _SAMPLED_SECONDS)):
@@ -52,9 +55,13 @@ class StepWork(Work[StepRunner]):
         return self._held
 
     def begin(self, request: Request) -> None:
-        self.close()
+        self._end_watch()
 
     def close(self) -> None:
+        self._end_watch()
+        self._graphs.cleanup()
+
+    def _end_watch(self) -> None:
         if self._watched:
             self._watched.close()
         self._watched = self._held = None
@@ -68,7 +75,10 @@ class StepWork(Work[StepRunner]):
 
     def open(self, role: Role[StepRunner]) -> StepRunner:
         is_kept = role.is_reference and role.takes_turns
-        return StepRunner(self._setup, self._scenario, role.plan, role.requests, self._patience, is_reference=is_kept)
+        graphs = self._graphs.name if self._patience.step_seconds > _STORED_STEP_SECONDS else None
+        argv = self._scenario.argv(role.plan, role.requests[0].purpose, graphs)
+        run = Run(self._setup, role.plan, argv, self._scenario.variables, self._patience.deadline(role.requests))
+        return StepRunner(run, self._scenario, role.requests, self._patience, is_reference=is_kept)
 
     def pace(self, runners: Sequence[StepRunner], request: Request) -> Pace:
         if request.whole or len(runners) == 1:

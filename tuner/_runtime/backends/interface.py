@@ -144,6 +144,11 @@ class Backend:
     # It is the fastest on none of the benchmarks' models, and so is searched only where the user names it.
     is_outclassed: bool = False
 
+    @property
+    def is_extra(self) -> bool:
+        """Whether it needs more than torch."""
+        return self.needs_ipex or self.compiles or bool(self.packages)
+
     def widens(self, generates: bool) -> bool:
         """Whether it can run a model in fp32 that is loaded in 16 bits."""
         return bool(self.prepare_linear) or (self.decodes and generates)

@@ -32,6 +32,8 @@ class Context:
         self.schedules_audits = True
         # Whether even a server's call waits until its model is converted.
         self.waits_for_conversions = False
+        # If set, it makes what gives a model's calls their graphs, in place of Dynamo.
+        self.new_capture: Callable[[Context], Any] | None = None
         self.is_bypassed = False
         # Where the int8 models are that were judged by their task; and the least agreement of those that are in use.
         folder = os.environ.get(INT8_MODELS) if options.dtype == "int8" else None
@@ -50,7 +52,9 @@ class Context:
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
         # The parts of that which `checking_once` and `auditing` took.
-        self.check_seconds = self.audit_seconds = self.first_audit_seconds = 0.0
+        self.check_seconds = self.audit_seconds = 0.0
+        # What the first audit of a real call took, for each graph or layer. A longer job does not repeat those.
+        self.first_audit_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: set[str] = set()
         self.fast_seconds = self.all_seconds = 0.0

@@ -29,7 +29,7 @@ from tuner._runtime.fast_path.engine import Audited, Declined, Unprepared
 from tuner._runtime.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_run, rounded
 from tuner._runtime.fast_path.int8 import code_of, judged_int8
 from tuner._runtime.fast_path.program import Program, written_inputs
-from tuner._runtime.fast_path.rehearsal import Rehearsal
+from tuner._runtime.fast_path.rehearsal import Rehearsal, rehearse
 from tuner._runtime.fast_path.small_inputs import Small, small_inputs
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
 from tuner._runtime.fast_path.task import task_in
@@ -201,7 +201,7 @@ class Graph:
         borrowed = {index: inputs[index].detach() for index in weights}
         given = [borrowed[index] if index in borrowed else _writable(value) for index, value in enumerate(inputs)]
         try:
-            return Rehearsal(self.module, given, list(borrowed.values()))
+            return rehearse(self.module, given, list(borrowed.values()))
         except ReadOnly:
             return self._rehearsal_on(inputs, [])
 

@@ -23,6 +23,16 @@ from tuner._runtime.fast_path.wanted import WANTED, wanted_output
 _MOST_PARTS = 64
 
 
+def new_capture(context: Context) -> Any:
+    with undisturbed(imports=True):
+        if reason := lacking_for_capture():
+            raise Declined(reason)
+        # Importing Dynamo takes seconds, which a model that needs no graph is spared.
+        from tuner._runtime.fast_path.capture import Capture
+
+        return Capture(context)
+
+
 class GraphEngine(Engine[Call]):
     def __init__(self, model: Module, context: Context, calibration: Sequence[Call] = (), least: int = 0) -> None:
         """A part of the model needs at least `least` weights to be tried."""
@@ -57,14 +67,9 @@ class GraphEngine(Engine[Call]):
         context, model = self._context, self._model()
         if reason := context.obstacle_in_modes():
             raise Declined(reason)
-        with undisturbed(imports=True):
-            if reason := lacking_for_capture():
-                raise Declined(reason)
-            # Importing Dynamo takes seconds, which a model that needs no graph is spared.
-            from tuner._runtime.fast_path.capture import Capture
+        self._capture = capture = self._capture or (context.new_capture or new_capture)(context)
         # Compiling may take minutes, and makes much garbage.
         with undisturbed(), contextlib.nullcontext() if context.backend.compiles else without_collections():
-            self._capture = capture = self._capture or Capture(context)
             graph, inputs = capture.find(model, work) or capture.capture(model, work)
             if graph.is_ready(inputs):
                 return

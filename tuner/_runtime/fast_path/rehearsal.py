@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from tuner._runtime.backends.support.calls import is_ordinary
 from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
 from tuner._runtime.backends.support.uses import Use, use_of
 
+# It stands for the storage that a tensor lies in.
+Memory = Hashable
 # Each of these is one operator, which need not be computed twice.
 _SINGLE = (
     *(functional.linear, functional.scaled_dot_product_attention, torch.conv1d, torch.conv2d, torch.conv3d),
@@ -40,8 +43,8 @@ class Facts:
     layout: tuple[int, ...]
     needs_gradient: bool
     # The memory that its value lies in, and the memory that it wrote to.
-    memory: frozenset[StorageWeakRef]
-    written: frozenset[StorageWeakRef]
+    memory: frozenset[Memory]
+    written: frozenset[Memory]
     is_random: bool
     # It opens, closes or lies within a block that the model runs in a gradient or autocast mode of its own.
     is_in_own_mode: bool
@@ -51,30 +54,54 @@ class Facts:
         return [each.overloadpacket.__name__ for each in self.operators]
 
 
-class Rehearsal(fx.Interpreter):
-    def __init__(self, graph: fx.GraphModule, copies: Sequence[Any], borrowed: Sequence[torch.Tensor] = ()) -> None:
-        """Those of the inputs that are `borrowed` are no copies, and a write to one raises `ReadOnly` instead."""
-        super().__init__(graph)
-        self.extra_traceback = False
-        self.facts: dict[fx.Node, Facts] = {}
-        self._sandbox, self._modes = Sandbox(read_only=borrowed), _modes()
-        forms = list(map(_form, _tensors(copies)))
-        self.outputs: Sequence[Any] = self.run(*copies)
-        # What is left would count as another way to write to a weight that was borrowed.
-        self.env, self.args_iter, self._sandbox.seen = {}, iter(()), []
-        if list(map(_form, _tensors(copies))) != forms:
-            raise Refusal("it gives one of its inputs or weights other memory or another shape")
-        self.written = frozenset(memory for facts in self.facts.values() for memory in facts.written)
-        self.is_random = bool(self._sandbox.draws)
-        if any(node.op == "get_attr" and facts.memory & self.written for node, facts in self.facts.items()):
-            raise Refusal("it writes to a tensor that Dynamo has made part of its graph")
+@dataclass(frozen=True)
+class Rehearsal:
+    module: fx.GraphModule
+    facts: dict[fx.Node, Facts]
+    outputs: Sequence[Any]
 
-    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return copy_of(super().get_attr(target, args, kwargs))
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph
+
+    @functools.cached_property
+    def written(self) -> frozenset[Memory]:
+        return frozenset(memory for facts in self.facts.values() for memory in facts.written)
+
+    @property
+    def is_random(self) -> bool:
+        return any(facts.is_random for facts in self.facts.values())
 
     @property
     def writes_to_inputs(self) -> bool:
         return any(self.facts[node].memory & self.written for node in self.graph.find_nodes(op="placeholder"))
+
+
+def rehearse(module: fx.GraphModule, copies: Sequence[Any], borrowed: Sequence[torch.Tensor] = ()) -> Rehearsal:
+    """Those of the inputs that are `borrowed` are no copies, and a write to one raises `ReadOnly` instead."""
+    forms, interpreter = list(map(_form, _tensors(copies))), _Interpreter(module, borrowed)
+    rehearsal = Rehearsal(module, interpreter.facts, interpreter.run(*copies))
+    interpreter.let_go()
+    if list(map(_form, _tensors(copies))) != forms:
+        raise Refusal("it gives one of its inputs or weights other memory or another shape")
+    if any(node.op == "get_attr" and facts.memory & rehearsal.written for node, facts in rehearsal.facts.items()):
+        raise Refusal("it writes to a tensor that Dynamo has made part of its graph")
+    return rehearsal
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, borrowed: Sequence[torch.Tensor]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.facts: dict[fx.Node, Facts] = {}
+        self._sandbox, self._modes = Sandbox(read_only=borrowed), _modes()
+
+    def let_go(self) -> None:
+        """What is left would count as another way to write to a weight that was borrowed."""
+        self.env, self.args_iter, self._sandbox.seen = {}, iter(()), []
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return copy_of(super().get_attr(target, args, kwargs))
 
     def run_node(self, n: fx.Node) -> Any:
         sandbox, modes_before = self._sandbox, _modes()
@@ -103,7 +130,7 @@ class Rehearsal(fx.Interpreter):
         )
         return value
 
-    def _uses_of(self, node: fx.Node, value: Any, written: frozenset[StorageWeakRef]) -> list[Use]:
+    def _uses_of(self, node: fx.Node, value: Any, written: frozenset[Memory]) -> list[Use]:
         """It runs the node again, on copies of what it writes to."""
         given = {each: self.env[each] for each in node.all_input_nodes}
         if node.target not in _SINGLE:
@@ -148,7 +175,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _memory(tensors: Sequence[torch.Tensor]) -> frozenset[StorageWeakRef]:
+def _memory(tensors: Sequence[torch.Tensor]) -> frozenset[Memory]:
     return frozenset(StorageWeakRef(tensor.untyped_storage()) for tensor in tensors)
 
 

@@ -70,8 +70,8 @@ def admit(
         error = outputs.error(context.tolerance_in_effect)
     if score:
         error = score.error(Tolerance(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance, is_lossy=True))
-    if options.changes_calls and spec.passed_with is not None:
-        # Preparing for a kind of call must not fall into the measurement.
+    if options.changes_calls and spec.passed_with is not None and not spec.is_own:
+        # Preparing for a kind of call must not fall into the measurement. Our own models have only one.
         for first, *_ in by_kind(calls):
             with torch.set_grad_enabled(training):
                 first.copied().on(forward)

@@ -34,6 +34,10 @@ class Passes:
         for group in (group for optimizer in sample.optimizers for group in optimizer.param_groups):
             group["lr"] = 0 * group["lr"]
 
+    @property
+    def have_answers(self) -> bool:
+        return not all(each.is_training for each in self._calls)
+
     def answers(self) -> list[torch.Tensor]:
         """Makes a pass, and returns the fractions that the calls in eval mode gave."""
         torch.manual_seed(0)
@@ -82,10 +86,16 @@ def _within(calls: Sequence[Recorded], seconds: float) -> list[Recorded]:
     """Evenly spread from the quickest call to the slowest, and with fewer rows if that still takes too long."""
     ordered = sorted(calls, key=lambda each: each.seconds)
     typical = max(1e-6, sum(each.seconds for each in ordered) / len(ordered))
-    count = min(len(ordered), max(_FEWEST_CALLS, int(seconds / typical)))
+    count = min(len(ordered), max(1 if _are_alike(calls) else _FEWEST_CALLS, int(seconds / typical)))
     chosen = [ordered[(2 * index + 1) * len(ordered) // (2 * count)] for index in range(count)]
     share = seconds / max(1e-6, sum(each.seconds for each in chosen))
     return [_with_fewer_rows(each, share) for each in chosen]
+
+
+def _are_alike(calls: Sequence[Recorded]) -> bool:
+    """Whether one stands for all. Tokens of one shape may still differ in their padding."""
+    kinds = {(each.model, each.is_training, *(x.shape for x in tensors_in(each.call))) for each in calls}
+    return len(kinds) == 1 and all(tensor.is_floating_point() for tensor in tensors_in(calls[0].call))
 
 
 def _with_fewer_rows(recorded: Recorded, share: float) -> Recorded:

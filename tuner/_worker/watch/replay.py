@@ -131,10 +131,9 @@ class _Replay:
         """A fork is never held."""
 
     def _prepare(self, passes: Passes) -> None:
-        options, want = ModelOptions.from_environment(), passes.answers()
-        if options == ModelOptions():
+        if (options := ModelOptions.from_environment()) == ModelOptions():
             return
-        tolerance = Tolerance.from_environment()
+        want, tolerance = passes.answers() if passes.have_answers else [], Tolerance.from_environment()
         passes.listener = ModelSettings(options, tolerance, self._sample.calls_of)
         context = CONTEXTS[-1]
         context.judges = True

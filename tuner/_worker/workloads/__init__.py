@@ -23,8 +23,9 @@ from tuner._worker.protocol import WorkloadSpec
 def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
     options = ModelOptions.from_environment()
-    is_ours = not (spec.file or spec.generation or spec.kind == "hf")
-    with deferring_compiler() if is_ours and not (options.changes_calls or spec.keeps_sample) else nullcontext():
+    has_graph = spec.graphs and os.listdir(spec.graphs) and not BACKENDS[options.backend].compiles
+    needs_compiler = spec.keeps_sample or (options.changes_calls and not has_graph)
+    with deferring_compiler() if spec.is_own and not needs_compiler else nullcontext():
         if spec.file:
             factory = _import_factory(spec.file, spec.name)
         else:
