@@ -9,6 +9,7 @@ import numpy as np
 from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Purpose
 from tuner._results.result import Effect
+from tuner._space.catalog.model import backend_in
 from tuner._space.space import INHERITED, Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._study.contest import Contest, Price
@@ -82,7 +83,11 @@ class Choice:
         # A short study cannot tell its settings apart, and would drop several that pay together.
         most = _LEAST_PRICE if self._experiment.budget.is_usual else _MOST_PRICE
         each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), most)
-        return each * self._variants.changes_in(settings)
+        return each * self._variants.changes_in(settings) + self._backend_price(settings)
+
+    def _backend_price(self, settings: Settings) -> float:
+        """One that production must install, and load at each start, has to gain enough for an export of its own."""
+        return math.log(LEAST_GAIN) if backend_in(settings).is_extra else 0.0
 
     def _incumbent(self) -> Settings | None:
         return next(iter(self._contest.ranked(self._contest.measured.values(), self._price)), None)
@@ -91,7 +96,7 @@ class Choice:
         """The other leaders, the incumbent with one change, and where such changes lead if each is taken that pays."""
         contest = self._contest
         leaders = contest.ranked(contest.measured.values(), lambda _: 0)[:_LEADERS]
-        rivals, reached = list(leaders), incumbent
+        rivals, reached = [*leaders, *self._variants.on_torch_alone(incumbent)], incumbent
         for _ in self._space.axes:
             near = [*self._variants.put_backs(reached).values(), *self._variants.swaps(reached, leaders)]
             rivals += near if reached is incumbent else [reached]

@@ -8,7 +8,7 @@ from tuner._study.screening import can_be_screened
 from tuner._study.thresholds import DEFAULT_TRIALS, expected_launches, usual_seconds
 
 # Rough: start-up and turns on a server core of the last years, for ResNet-50 and for a program of its size.
-_LAUNCH_SECONDS = {"train": 14, "infer": 11}
+_LAUNCH_SECONDS = {"train": 4, "infer": 4}
 _PROGRAM_SECONDS = 20
 _SERVER_SECONDS = 45
 

@@ -7,8 +7,9 @@ from tuner._measure.interface import Diagnosis
 from tuner._results.result import Trial
 from tuner._space.space import Space
 from tuner._study.experiment import Experiment
+from tuner._study.forecast import forecast
 from tuner._study.ledger import Ledger
-from tuner._study.screening import SLOW_TO_PREPARE, Ranking, can_be_screened, screen
+from tuner._study.screening import SHARE, SLOW_TO_PREPARE, Ranking, can_be_screened, screen
 from tuner._study.thresholds import usual_seconds
 
 # A program is watched for this long after its first step, or for this share of the study's time.
@@ -16,6 +17,8 @@ _WATCH_SECONDS = 45.0
 _WATCH_SHARE = 0.15
 # A study with this much more time than the usual also tries compiling.
 _LONGER_SECONDS = 300.0
+# With --trials and no --timeout, compiling may take this share of the time that those are expected to take.
+_COMPILING_SHARE = 0.1
 _NAMED = 4
 _NO_SAMPLE = (
     "Nothing is screened, since the process that runs the model had ended or stopped calling it. "
@@ -24,14 +27,15 @@ _NO_SAMPLE = (
 _NO_BOUND = 10
 
 
-def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is_open_ended: bool) -> Space:
+def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, trials: int | None) -> Space:
     """The space as those leave it. A resumed study reads both from its ledger.
 
     Without --trials and --timeout, a study that needs no trial for each backend keeps to a few minutes.
     """
-    budget, usual = experiment.budget, usual_seconds(space.context)
+    budget, usual, is_open_ended = experiment.budget, usual_seconds(space.context), trials is None
     screens = experiment.can_screen and can_be_screened(space)
     is_short = is_open_ended and not (usual + _LONGER_SECONDS < budget.limit < math.inf)
+    compiling = 0.0 if is_short else _compiling_seconds(experiment, space, trials)
     if screens and is_open_ended and budget.limit == math.inf:
         budget.keep_to(usual)
     is_program = bool(space.context.command and space.context.hooked)
@@ -50,17 +54,23 @@ def watch_and_screen(experiment: Experiment, space: Space, ledger: Ledger, *, is
         for left_out in space.left_out[known:]:
             experiment.observer.detail(str(left_out))
         if is_new and can_be_screened(space) and ledger.watch.has_sample:
-            screen(experiment, space, ledger)
+            screen(experiment, space, ledger, compiling)
         elif is_new and can_be_screened(space):
             experiment.observer.notice(_NO_SAMPLE)
     ranking = Ranking(space, ledger, experiment.job.job_length)
     names_backends = "backend" in space.axes and space.axes["backend"].explicit
     has_nothing_to_screen = screens and not can_be_screened(space) and not names_backends
     if ranking.has_screened or (is_short and has_nothing_to_screen):
-        return ranking.narrowed(is_short=is_short)
+        return ranking.narrowed(compiling, is_short=is_short)
     # Each backend needs a trial of its own, which a few minutes would not hold.
     budget.keep_to(math.inf)
     return space
+
+
+def _compiling_seconds(experiment: Experiment, space: Space, trials: int | None) -> float:
+    if experiment.budget.limit < math.inf:
+        return SHARE * experiment.budget.limit
+    return _COMPILING_SHARE * (forecast(experiment.job, space, trials, None)[0] or math.inf)
 
 
 def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | None, *, is_cut_short: bool) -> str:

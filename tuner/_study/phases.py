@@ -41,7 +41,7 @@ def run_study(
     experiment.baseline = space.baseline_plan
     ledger = experiment.ledger = Ledger(store)
     stored = store.result()
-    space = watch_and_screen(experiment, space, ledger, is_open_ended=total is None)
+    space = watch_and_screen(experiment, space, ledger, total)
     screened = experiment.budget.clock()
     if stored and space.changes_answers(stored.plan.settings):
         # An earlier release exported a lower precision unasked.

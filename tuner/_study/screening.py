@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,10 +17,10 @@ from tuner._study.sampling.candidates import distinct
 from tuner._study.sampling.first_guesses import MODEL_SWITCHES, for_the_model
 
 # Of the study's time, screening may take this share. It starts nothing new in the last part of that.
-_SHARE = 0.3
+SHARE = 0.3
 _LAST_SECONDS = 15.0
-# Compiling is screened only with this many seconds to spend, and for a job that can make up for them.
-_COMPILING_SECONDS = 180.0
+# Compiling takes about this many times as long as preparing the same graph for another backend does.
+_COMPILING_FACTOR = 8
 # A candidate that is surely this much behind the best gets no more turns.
 _CLEARLY_WORSE = 1.1
 # A preparation that takes this share of the job may cost more than it brings.
@@ -38,14 +39,18 @@ def can_be_screened(space: Space) -> bool:
     )
 
 
-def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
+def screen(experiment: Experiment, space: Space, ledger: Ledger, compiling_seconds: float) -> None:
+    """`compiling_seconds` is what the study can give to compiling."""
     clock = experiment.budget.clock
-    ends = clock() + _SHARE * experiment.budget.left
+    ends = clock() + SHARE * experiment.budget.left
     skipped: list[Settings] = []
     while (left := ends - clock()) > _LAST_SECONDS * bool(ledger.pairs(Purpose.SCREEN)):
         ranking = Ranking(space, ledger, experiment.job.job_length)
         done = {key_of(each) for each in (*skipped, *(pair.settings for pair in ranking.pairs))}
-        wanted = _next_candidates(space, ranking, done, left)
+        if not (wanted := _quick_candidates(space, ranking, done)):
+            # It comes last, so that it is done only for the dtype that leads.
+            left = ranking.time_to_compile(min(left, compiling_seconds))
+            wanted = distinct(ranking.compiled(), done) if left else []
         if not (batch := wanted[: experiment.screened_at_once]):
             return
         backends = dict.fromkeys(backend_in(each).name for each in batch)
@@ -60,16 +65,11 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger) -> None:
         skipped += batch
 
 
-def _next_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey], seconds_left: float) -> list[Settings]:
-    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win.
-
-    Compiling comes last, so that it is done only for the dtype that leads.
-    """
+def _quick_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey]) -> list[Settings]:
+    """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win."""
     for candidates in ([*ranking.without_graphs(), *_first_candidates(space)], ranking.combinations()):
         if quick := [each for each in distinct(candidates, done) if not backend_in(each).compiles]:
             return quick
-    if seconds_left > _COMPILING_SECONDS and ranking.job_seconds > _COMPILING_SECONDS:
-        return distinct(ranking.compiled(), done)
     return []
 
 
@@ -85,7 +85,7 @@ class Ranking:
         self._space, asked = space, ledger.pairs(Purpose.SCREEN)
         self.has_screened = bool(asked)
         self.pairs = [pair for pair in asked if not was_late(pair.measurement)]
-        self._late_backends = {pair.settings.get("backend") for pair in asked if was_late(pair.measurement)}
+        self._late = [pair for pair in asked if was_late(pair.measurement)]
         diagnosis = ledger.watch.diagnosis if ledger.watch else None
         self._model_share = diagnosis.shares["model"] if diagnosis else 1.0
         self.job_seconds = job_length or math.inf
@@ -119,27 +119,32 @@ class Ranking:
             if backend_in({"backend": name}).compiles:
                 yield next(filter(None, (for_the_model(space, name, dtype) for dtype in dtypes)), None)
 
-    def narrowed(self, *, is_short: bool) -> Space:
+    def time_to_compile(self, seconds: float) -> float:
+        """As much of those as the job could repay. It is zero if compiling is unlikely to be done by then."""
+        allowed = min(seconds, self.job_seconds * self._model_share * self.best_ratio)
+        samples = (pair.measurement.sample for pair in self._ran)
+        graphs = [each.fast_path.prepare_seconds for each in samples if each and each.fast_path]
+        cut_off = [2 * pair.measurement.seconds for pair in self._late if backend_in(pair.settings).compiles]
+        return allowed if allowed > max([_COMPILING_FACTOR * statistics.median_low(graphs or [0.0]), *cut_off]) else 0.0
+
+    def narrowed(self, compiling_seconds: float, *, is_short: bool) -> Space:
         """The space without the values that failed, with the figures of the others, and with the best as its advice."""
         space = self._space
         for name in ("backend", "dtype"):
             space = space.without(
                 name, {value: why for value in _values(space, name) if (why := self._failure(name, value))}
             )
-        if is_short:
-            screened = {backend_in(pair.settings).name for pair in self.pairs}
-            left = (each for each in _values(space, "backend") if each not in screened)
-            slow = filter(self._is_slow_to_prepare, left)
-            space = space.without("backend", dict.fromkeys(slow, SLOW_TO_PREPARE))
+        late = {pair.settings.get("backend") for pair in self._late if is_short}
+        if not self.time_to_compile(compiling_seconds):
+            late |= {name for name in _values(space, "backend") if backend_in({"backend": name}).compiles}
+        screened = {backend_in(pair.settings).name for pair in self.pairs}
+        slow = [name for name in _values(space, "backend") if name in late - screened]
+        space = space.without("backend", {name: SLOW_TO_PREPARE for name in slow if not self._is_kept("backend", name)})
         best = self._exportable[:_ADVISED]
         # The fastest of all may change the answers, and is then offered beside the export.
         advised = [pair for pair in (*best[:1], *self._ran[:1], *best[1:]) if self._cost(pair) < 1]
         figures = [(_as_it_ran(pair), math.log(self._cost(pair))) for pair in self._ran]
         return space.advised(distinct(map(_as_it_ran, advised)), figures)
-
-    def _is_slow_to_prepare(self, backend: Value) -> bool:
-        is_late = backend in self._late_backends and not self._is_kept("backend", backend)
-        return is_late or backend_in({"backend": backend}).compiles
 
     def _is_kept(self, name: str, value: Value) -> bool:
         """The baseline's value, and one that the user named, stay whatever screening says."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tuner._results.result import Trial
+from tuner._space.catalog.model import backend_in
 from tuner._space.space import INHERITED, THREADS, SettingsKey, Space, key_of
 from tuner._space.values import Settings, as_number
 
@@ -51,6 +52,15 @@ class Variants:
                     swapped = self._space.try_resolve(settings | carriers)
                 if swapped:
                     yield swapped
+
+    def on_torch_alone(self, settings: Settings) -> list[Settings]:
+        """In place of a backend that must be installed, each that need not be, with the switches that usually pay."""
+        space = self._space
+        if not (backend_in(settings).is_extra and "backend" in space.axes):
+            return []
+        own = (each for each, _ in space.screened if not backend_in(each).is_extra)
+        found = (space.try_resolve(settings | space.changes(each) | {"backend": each["backend"]}) for each in own)
+        return [each for each in found if each and each.get("dtype") == settings.get("dtype")]
 
     def changes_in(self, settings: Settings) -> int:
         """A setting and those that it needs or brings count as one, and a lower thread count is free."""

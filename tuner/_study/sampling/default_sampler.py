@@ -20,6 +20,7 @@ from tuner._study.sampling.candidates import Candidates, distinct
 from tuner._study.sampling.first_guesses import GUESSES
 from tuner._study.sampling.gaussian_process import GaussianProcess
 from tuner._study.sampling.history import History, Observation
+from tuner._study.sampling.lessons import idle_settings, lesson_of, untried_values, with_value
 from tuner._study.sampling.space_sampler import SpaceSampler
 
 # A third of the trials are seeds, within these bounds: enough to fit a model, and no more than it needs.
@@ -32,6 +33,8 @@ _MOST_NEIGHBOURS = 600
 _RANDOM_CANDIDATES = 150
 # The last trials go to the leader's neighbours: there is no time left to follow up a distant guess.
 _NEIGHBOUR_SHARE = 0.15
+# A study tries every value of the best-known settings if those that are left take no more than this share of it.
+_OWED_SHARE = 0.3
 # Compiling takes about as long as this many trials.
 _COMPILING_TRIALS = 10
 # One trial in this many goes to settings that change the answers, while those lead.
@@ -57,10 +60,14 @@ class DefaultSampler(SpaceSampler):
         if seeds := self._open_among([*guesses[: len(space.advice or ())], *spread, *guesses], history):
             return seeds[0]
         ranked = self._model.rank(history, self._prior(history))
+        if owed := self._owed(history, ranked):
+            return self._most_promising(owed, ranked)
+        idle = idle_settings(space, history)
+        taught = {lesson_of(each, idle) for each in history.settings}
         is_others_turn = len(tried) % _OTHER_ANSWERS_EVERY == 0 and ranked and space.changes_answers(ranked[0].settings)
 
         def in_turn(candidates: Iterable[Settings | None]) -> list[Settings]:
-            found = self._open_among(candidates, history)
+            found = [each for each in self._open_among(candidates, history) if lesson_of(each, idle) not in taught]
             return found if is_others_turn else list(itertools.filterfalse(space.changes_answers, found))
 
         leaders = [each for each in ranked if is_others_turn or not space.changes_answers(each.settings)]
@@ -71,10 +78,21 @@ class DefaultSampler(SpaceSampler):
         if not found:
             rest = distinct(self.candidates.untried(history.settings, tried))
             found = in_turn(rest) or self._open_among(rest, history) or rest
-        if not found:
-            return None
-        worth = self._model.improvements(found, leaders[:1]) / list(map(self._relative_seconds, found))
-        return found[int(np.argmax(worth))]
+        return self._most_promising(found, leaders) if found else None
+
+    def _most_promising(self, candidates: list[Settings], leaders: Sequence[Observation]) -> Settings:
+        worth = self._model.improvements(candidates, leaders[:1]) / list(map(self._relative_seconds, candidates))
+        return candidates[int(np.argmax(worth))]
+
+    def _owed(self, history: History, ranked: Sequence[Observation]) -> list[Settings]:
+        """A trial for each value that has had none, once only enough trials are left for those and for following up."""
+        values = untried_values(self.space, history)
+        left = (1 - _NEIGHBOUR_SHARE) * self._total - len(history.tried)
+        if not left <= len(values) <= _OWED_SHARE * self._total:
+            return []
+        leaders = [each.settings for each in sorted(ranked, key=lambda each: self.space.changes_answers(each.settings))]
+        found = (next(with_value(self.space, leaders, name, value), None) for name, value in values)
+        return [each for each in distinct(found, history.tried) if model_of(each) not in history.refused_models]
 
     def can_choose_now(self, study: Study) -> bool:
         history = self._history(study)

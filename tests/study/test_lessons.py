@@ -1,0 +1,101 @@
+"""Fifty trials teach fifty things, and none goes to a side question. All simulated."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.machines import EVERYTHING
+from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate, space_of
+from tests.study.test_screening import ZEN, Screens
+from tuner._measure.interface import Measurement, Request, Sample
+from tuner._space.narrow import narrow
+from tuner._space.plan import LaunchPlan
+from tuner._space.setting import Context
+from tuner._space.spec import built_in_space
+from tuner._worker.facts import FastPath, ModelSurvey
+
+pytestmark = pytest.mark.quick
+TRAINING = replace(STEPS_JOB, target="train")
+
+
+class Training(Screens):
+    """Only the dtype, the allocator, the memory format and the backend matter."""
+
+    def __init__(self, seed=0, ipex=1.0, preparing=6.0, noise=0.02):
+        super().__init__(self.cost, ModelSurvey(True, False, True))
+        self.machine.random.seed(seed)
+        self.ipex, self.preparing, self.machine.noise = ipex, preparing, noise
+
+    def cost(self, settings):
+        is_laid_out = settings["channels_last"] or settings["backend"] != "eager"
+        gain = (1.2 if is_laid_out else 1) * (self.ipex if settings["backend"] == "ipex" else 1)
+        gain *= (1.4 if settings["dtype"] == "bf16" else 1) * (1.3 if settings["allocator"] == "tcmalloc" else 1)
+        return (1.5 if settings.get("threads_per_instance") == 1 else 1) / gain
+
+    def _screened(self, request):
+        fast = FastPath("", "", True, True, False, None, 1, None, self.preparing, self.preparing, 0, None)
+        costs = [self.cost(plan.settings) for plan in (request.plan, request.reference)]
+        return Measurement(Sample(costs[0], fast_path=fast), Sample(costs[1]))
+
+
+def trained(measurer, seed=0, job=TRAINING, **options):
+    context = Context(ZEN, EVERYTHING, training=True, shapes_vary=False, hooked=True, batch_size=4)
+    space = narrow(built_in_space("train"), context, {})
+    result, store = simulate(space, measurer, 50, seed, job=job, **options)
+    return space, result, [trial.settings for trial in store.trials()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_well_known_value_is_tried_and_idle_settings_get_few_trials_of_their_own(seed):
+    space, _, tried = trained(Training(seed), seed)
+    offered = {name: set(space.axes[name].values) for name in ("instances_per_socket", "openmp", "dtype", "allocator")}
+    offered |= {"backend": {"eager", "ipex"}, "isa": {None, "AVX2", "AVX512_CORE", "AVX512_CORE_VNNI"}}
+    assert {name: {each.get(name) for each in tried} for name in offered} == offered
+    waiting = ("omp_", "gomp_", "kmp_")
+    lessons = {frozenset(item for item in each.items() if not item[0].startswith(waiting)) for each in tried}
+    # Each of the six settings for binding and waiting has two chances.
+    assert len(tried) == 50 and len(lessons) >= 50 - 6 * 2
+
+
+@pytest.mark.parametrize(("gain", "backend"), [(1.02, "eager"), (1.1, "ipex")])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_backend_must_earn_its_dependency(seed, gain, backend):
+    _, result, _ = trained(Training(seed, ipex=gain, noise=0.005), seed)
+    assert result.plan.backend.name == backend and result.speedup.estimate > 2
+
+
+@pytest.mark.parametrize(
+    ("preparing", "options", "compiles"),
+    [
+        (2, {}, True),
+        (6, {}, False),
+        (6, {"timeout": 3600}, True),
+        (6, {"timeout": 3600, "job": replace(TRAINING, job_length=60)}, False),
+    ],
+)
+def test_compiling_is_screened_only_where_the_study_and_the_job_can_repay_it(preparing, options, compiles):
+    measurer = Training(preparing=preparing)
+    _, result, tried = trained(measurer, **options)
+    assert ("compile" in [each["backend"] for each in (*measurer.screened, *tried)]) == compiles
+    assert ("backend compile" in result.untried) != compiles
+
+
+@pytest.mark.parametrize("stretch", [0.75, 1.3])
+def test_a_noisy_stretch_of_the_shared_baseline_neither_prunes_nor_crowns_a_group(stretch):
+    measurer, baseline = SimulatedSteps(Machine(lambda s: 0.8 if s else 1, noise=0.002)), LaunchPlan()
+    group = [Request(LaunchPlan(env={"A": str(n)}, settings={"A": 1}), baseline, cutoff=0.85) for n in range(4)]
+    measurer.measure(Request(baseline, baseline))
+    for _ in range(3):
+        measurer.measure_group(group)
+    measurer.loop._together._kept[1].own *= stretch
+    measured = measurer.measure_group(group)
+    assert [math.exp(each.log_ratio) for each in measured] == pytest.approx([0.8] * 4, rel=0.02)
+    assert not any(each.pruned for each in measured)
+
+
+def test_a_machine_that_changes_its_speed_has_nothing_measured_twice():
+    simulated = Machine(lambda settings: 1, noise=0.002, drift=0.3)
+    space = space_of({"A": range(9), "B": range(9)}, {"A": 0, "B": 0})
+    simulate(space, SimulatedSteps(simulated), 41, job=STEPS_JOB)
+    assert simulated.launches < 41 + 10

@@ -1,0 +1,55 @@
+"""Keeps trials from teaching one thing twice. It finds the settings without effect, and the values without a trial."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tuner._space.catalog.model import backend_in
+from tuner._space.space import INSTANCES, SettingsKey, Space, key_of
+from tuner._space.values import Settings, Value
+from tuner._study.sampling.history import History
+from tuner._study.thresholds import CLEAR_LEAD
+
+# People ask about these by name, so a study that has room tries every value.
+_ASKED_ABOUT = (INSTANCES, "instances", "openmp", "isa", "dtype", "backend", "allocator")
+# A minor setting is idle once so many trials of its own have come to nothing.
+_CHANCES = 2
+
+
+def idle_settings(space: Space, history: History) -> set[str]:
+    """A trial is a minor setting's own if it changes that, and nothing major, from the nearest earlier trial."""
+    ran = sorted((each for each in history.finished if each.score < math.inf), key=lambda each: each.number)
+    chances, gaining = Counter[str](), set[str]()
+    for index, trial in enumerate(ran):
+        alike = [each for each in ran[:index] if space.are_alike(each.settings, trial.settings)]
+        if not alike:
+            continue
+        nearest = min(alike, key=lambda each: len(key_of(each.settings) ^ key_of(trial.settings)))
+        changed = {name for name, _ in key_of(nearest.settings) ^ key_of(trial.settings)}
+        chances.update(changed)
+        if trial.score < min(each.score for each in alike) - CLEAR_LEAD:
+            gaining |= changed
+    return {name for name, count in chances.items() if count >= _CHANCES} - gaining
+
+
+def lesson_of(settings: Settings, idle: set[str]) -> SettingsKey:
+    """Trials that are equal in this teach the same."""
+    return key_of({name: value for name, value in settings.items() if name not in idle})
+
+
+def untried_values(space: Space, history: History) -> list[tuple[str, Value]]:
+    """Screening has tried a backend that compiles, and a trial of it would take minutes."""
+    found = []
+    for axis in (each for each in space.searched if each.name in _ASKED_ABOUT and space.setting(each.name)):
+        tried = {settings.get(axis.name) for settings in history.settings}
+        values = (value for value in axis.values if value not in tried and value not in axis.ruled_out)
+        found += [(axis.name, value) for value in values if not backend_in({axis.name: value}).compiles]
+    return found
+
+
+def with_value(space: Space, leaders: Sequence[Settings], name: str, value: Value) -> Iterator[Settings]:
+    """Those of the leaders that can take the value, with it. The start stands in where none can."""
+    for leader in (*leaders, space.start):
+        varied = space.vary(leader, name, value)
+        if varied and varied.get(name) == value:
+            yield varied
