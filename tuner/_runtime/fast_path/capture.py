@@ -49,6 +49,8 @@ _SETTINGS = {
     "trace_numpy": False,
     "suppress_errors": False,
     "allow_rnn": True,
+    # Under DistributedDataParallel it would cut the graph into one for each bucket of gradients.
+    "optimize_ddp": False,
 }
 
 
