@@ -49,7 +49,8 @@ def optimized(source: Source) -> Any:
     ipex, piece = import_ipex(), source.piece
     use_channels_last(piece)
     if not source.live:
-        piece = ipex.optimize(piece, dtype=REDUCED.get(source.dtype), inplace=True)
+        with hidden("transformers"):
+            piece = ipex.optimize(piece, dtype=REDUCED.get(source.dtype), inplace=True)
     return in_dtype(piece, source.dtype)
 
 
