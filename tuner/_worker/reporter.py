@@ -163,7 +163,8 @@ class Reporter:
                 began = self._step_began if is_main or step.began is None else step.began
                 self._time(step.samples or 1, now, now - began if self._steps > 1 else 0.0, ends_lap=must_wait)
             if self._task:
-                self._advance(step.samples or 1)
+                with self.aside():
+                    self._advance(step.samples or 1)
             if (
                 must_wait
                 or self._is_child
