@@ -124,7 +124,7 @@ class SimulatedMeasurer(Work):
 class SimulatedSteps(SimulatedMeasurer):
     """Measures as a built-in model is measured: in groups, in short turns beside a reference that is kept."""
 
-    has_groups = keeps_reference = True
+    has_groups = keeps_reference = checks_its_own_answers = True
     group_size = 4
 
     def takes_turns(self, request):

@@ -8,6 +8,7 @@ import pytest
 from tests.machines import EVERYTHING
 from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate, space_of
 from tests.study.test_screening import ZEN, Screens
+from tuner._core.failures import Cause, Failed
 from tuner._measure.interface import Measurement, Request, Sample
 from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
@@ -68,8 +69,8 @@ def test_a_backend_must_earn_its_dependency(seed, gain, backend):
 @pytest.mark.parametrize(
     ("preparing", "options", "compiles"),
     [
-        (2, {}, True),
-        (6, {}, False),
+        (1, {}, True),
+        (3, {}, False),
         (6, {"timeout": 3600}, True),
         (6, {"timeout": 3600, "job": replace(TRAINING, job_length=60)}, False),
     ],
@@ -99,3 +100,31 @@ def test_a_machine_that_changes_its_speed_has_nothing_measured_twice():
     space = space_of({"A": range(9), "B": range(9)}, {"A": 0, "B": 0})
     simulate(space, SimulatedSteps(simulated), 41, job=STEPS_JOB)
     assert simulated.launches < 41 + 10
+
+
+def rivals_of_a_leader(measurer):
+    baseline = LaunchPlan()
+    measurer.measure(Request(baseline, baseline))
+    plans = [LaunchPlan(env={"A": str(gain)}, settings={"A": gain}) for gain in (2, 2.1, 1.9, 1.2)]
+    for plan in plans:
+        yield measurer.measure(Request(plan, baseline, cutoff=0.6))
+
+
+def test_trials_are_timed_beside_a_far_leader_and_reported_beside_the_baseline():
+    measurer = SimulatedSteps(Machine(lambda settings: 1 / settings.get("A", 1), noise=0.002, drift=0.1))
+    measured = list(rivals_of_a_leader(measurer))
+    assert [math.exp(-each.log_ratio) for each in measured] == pytest.approx([2, 2.1, 1.9, 1.2], rel=0.03)
+    assert [each.pruned for each in measured] == [False, False, False, True]
+    assert measurer.loop._together._kept[0].settings == {"A": 2}
+
+
+def test_a_leader_that_fails_as_a_reference_costs_no_trial():
+    def cost(settings):
+        if settings.get("A") == 2 and has_led:
+            raise Failed(Cause.CRASH, "it aborted")
+        return 1 / settings.get("A", 1)
+
+    has_led, gains = False, []
+    for measurement in rivals_of_a_leader(SimulatedSteps(Machine(cost, noise=0.002))):
+        has_led, gains = True, [*gains, math.exp(-measurement.log_ratio)]
+    assert gains == pytest.approx([2, 2.1, 1.9, 1.2], rel=0.03)

@@ -44,6 +44,7 @@ class LocalMeasurer:
         work = self._work = scenario.work(host, self._memory_room)
         self._loop, self._screens = Loop(work, self._memory_room), Loop(ScreenWork(job, work.held), self._memory_room)
         self._memory_a_fork: int | None = None
+        self._trains = False
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -64,7 +65,8 @@ class LocalMeasurer:
     @property
     def screened_at_once(self) -> int:
         """Beside them are the watched process and the fork that is their reference."""
-        if self._memory_a_fork is None:
+        # Preparing to train keeps all threads busy, so forks would only spin while they wait for each other's CPUs.
+        if self._memory_a_fork is None or self._trains:
             return 1
         fitting = self._memory_room / (_FORK_HEADROOM * self._memory_a_fork) - 2
         return max(1, int(min(_GROUP_SIZE, self._host.hardware.budget, fitting)))
@@ -113,7 +115,7 @@ class LocalMeasurer:
         if request.purpose is Purpose.WATCH:
             watch = self._work.watch(request)
             held = self._work.held(request) if request.screens else None
-            self._memory_a_fork = held.memory if held else None
+            self._memory_a_fork, self._trains = (held.memory, held.run.trains) if held else (None, False)
             return Measurement(watch=replace(watch, has_sample=held is not None))
         measurement = self._loop.measure(request)
         self._compiled.add(request.plan.compilation)

@@ -22,6 +22,8 @@ from tuner._study.variants import THREAD_COUNTS, Variants
 
 # What a changed setting must gain to stay is two thirds of one measurement's noise, within these bounds.
 _LEAST_PRICE, _MOST_PRICE = 0.01, 0.018
+# A backend that production must install, and load at each start, has to gain this much more.
+_BACKEND_PRICE = 0.04
 # A comparison is made while it is expected to improve the choice by this much for each of its seconds.
 _WORTH_A_SECOND = 0.00003
 # However quick comparisons are, they count as this long, and there are no more than so many after the last trial.
@@ -83,11 +85,7 @@ class Choice:
         # A short study cannot tell its settings apart, and would drop several that pay together.
         most = _LEAST_PRICE if self._experiment.budget.is_usual else _MOST_PRICE
         each = min(max(_LEAST_PRICE, self._contest.model.noise / 1.5), most)
-        return each * self._variants.changes_in(settings) + self._backend_price(settings)
-
-    def _backend_price(self, settings: Settings) -> float:
-        """One that production must install, and load at each start, has to gain enough for an export of its own."""
-        return math.log(LEAST_GAIN) if backend_in(settings).is_extra else 0.0
+        return each * self._variants.changes_in(settings) + _BACKEND_PRICE * backend_in(settings).is_extra
 
     def _incumbent(self) -> Settings | None:
         return next(iter(self._contest.ranked(self._contest.measured.values(), self._price)), None)
@@ -201,6 +199,10 @@ class Choice:
 
         contest = self._contest
         # The model knows a count that never ran only from its neighbours, and a plateau begins abruptly.
+        cores = self._space.cores
+        has_run = any(cores(each) == cores(smaller) for each in contest.measured.values())
+        if has_run and contest.model.differences([smaller], fastest).mean[0] > SURPRISE:
+            return False
         is_unknown = contest.may_win(smaller) and key_of(smaller) not in contest.measured
         has_time = self._experiment.budget.can_spare(self._seconds_for_one(fastest))
         if is_unknown and self._comparisons < self._most and has_time:

@@ -120,10 +120,11 @@ class Experiment:
 
     def screen(self, requests: Sequence[Request]) -> Sequence[Measurement]:
         assert isinstance(self.measurer, Screener)
+        began = self.budget.clock()
         measurements = self.measurer.screen(requests)
         for request, measurement in zip(requests, measurements, strict=True):
             self._take_warnings(measurement)
-            self._kept(request, measurement)
+            self._kept(request, replace(measurement, seconds=self.budget.clock() - began))
         return measurements
 
     def stopped(self, what: str, failure: Failure, log: str) -> TuneError:

@@ -19,8 +19,9 @@ from tuner._study.sampling.first_guesses import MODEL_SWITCHES, for_the_model
 # Of the study's time, screening may take this share. It starts nothing new in the last part of that.
 SHARE = 0.3
 _LAST_SECONDS = 15.0
-# Compiling takes about this many times as long as preparing the same graph for another backend does.
-_COMPILING_FACTOR = 8
+# Compiling takes about this many times as long as preparing the same graph for another backend does, and with
+# its backward pass.
+_COMPILING_FACTOR, _WITH_BACKWARD = 8, 24
 # A candidate that is surely this much behind the best gets no more turns.
 _CLEARLY_WORSE = 1.1
 # A preparation that takes this share of the job may cost more than it brings.
@@ -125,7 +126,8 @@ class Ranking:
         samples = (pair.measurement.sample for pair in self._ran)
         graphs = [each.fast_path.prepare_seconds for each in samples if each and each.fast_path]
         cut_off = [2 * pair.measurement.seconds for pair in self._late if backend_in(pair.settings).compiles]
-        return allowed if allowed > max([_COMPILING_FACTOR * statistics.median_low(graphs or [0.0]), *cut_off]) else 0.0
+        factor = _WITH_BACKWARD if self._space.context.training else _COMPILING_FACTOR
+        return allowed if allowed > max([factor * statistics.median_low(graphs or [0.0]), *cut_off]) else 0.0
 
     def narrowed(self, compiling_seconds: float, *, is_short: bool) -> Space:
         """The space without the values that failed, with the figures of the others, and with the best as its advice."""

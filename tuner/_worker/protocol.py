@@ -52,9 +52,9 @@ class WorkloadSpec(Message):
         return self.kind not in ("factory", "hf", "generation")
 
     @property
-    def is_checked(self) -> bool:
-        """Whether its first answer is all that is left to check."""
-        return self.passed_with is not None and self.first_answer is not None
+    def is_unchecked(self) -> bool:
+        """Whether neither the gate nor a first answer will judge it."""
+        return self.passed_with is not None and self.first_answer is None
 
 
 @dataclass(frozen=True)

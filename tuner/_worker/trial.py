@@ -56,7 +56,7 @@ def main() -> None:
         from tuner._worker.loop import Loop
         from tuner._worker.stored.capture import StoredCapture
 
-        stored = functools.partial(StoredCapture, spec.graphs, not spec.is_checked) if spec.graphs else None
+        stored = functools.partial(StoredCapture, spec.graphs, spec.is_unchecked) if spec.graphs else None
         keep_contexts(schedules_audits=False, new_capture=stored)
         build = workloads.load(spec)
     loop = (GenerationLoop if spec.generation else Loop)(build(), spec)

@@ -75,6 +75,8 @@ class Work(ABC, Generic[R]):
 
     # Whether several trials can take their turns beside one reference.
     has_groups: ClassVar[bool] = False
+    # Whether a trial needs its reference only for the time, and not for the answers.
+    checks_its_own_answers: ClassVar[bool] = False
 
     def watch(self, request: Request) -> Watch:
         """Watches one run of the baseline, where that can tell anything."""

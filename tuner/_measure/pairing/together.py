@@ -9,12 +9,13 @@ from typing import Any
 
 from tuner._core.failures import Failed
 from tuner._core.statistics import SURPRISE
-from tuner._measure.interface import Measurement, Request
+from tuner._measure.interface import Measurement, Purpose, Request
 from tuner._measure.pairing.first_runs import FirstRuns
 from tuner._measure.pairing.runner import Role, Runner, Work
 from tuner._measure.pairing.shared_costs import SharedCosts
 from tuner._measure.pairing.side import Side, blaming_the_reference
 from tuner._measure.pairing.turns import bring_up, take_turns
+from tuner._measure.pairing.yardstick import Yardstick, is_far_ahead
 from tuner._space.plan import LaunchPlan
 
 # None stands for a trial that got no figure through no fault of its own.
@@ -28,9 +29,36 @@ class Together:
         self._work, self._memory_room, self._first_runs = work, memory_room, first_runs
         self._kept: tuple[LaunchPlan, Runner] | None = None
         self._shuffler, self._shared_costs = random.Random(0), SharedCosts()
+        self._yardstick: Yardstick | None = None
+        self._may_replace_baseline = work.checks_its_own_answers
 
     def measure(self, requests: Sequence[Request]) -> list[Outcome]:
         """It raises `Failed` if the reference failed."""
+        if not (self._may_replace_baseline and all(each.purpose is Purpose.TRIAL for each in requests)):
+            return self._measure(requests)
+        yardstick = self._yardstick
+        try:
+            outcomes = self._measure(list(map(yardstick.in_place_of_the_baseline, requests)) if yardstick else requests)
+        except Failed:
+            if yardstick is None:
+                raise
+            self._may_replace_baseline, self._shared_costs = False, SharedCosts()
+            return self._measure(requests)
+        lowest = 0.0
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, Measurement):
+                outcomes[index] = told = yardstick.beside_the_baseline(outcome) if yardstick else outcome
+                if is_far_ahead(outcome) and outcome.log_ratio < lowest and told.sample and told.reference:
+                    lowest, self._shared_costs = outcome.log_ratio, SharedCosts()
+                    self._yardstick = Yardstick(requests[index].plan, told.sample.cost, told.reference)
+        return outcomes
+
+    def close(self) -> None:
+        if self._kept:
+            self._kept[1].close()
+        self._kept = None
+
+    def _measure(self, requests: Sequence[Request]) -> list[Outcome]:
         outcomes = self._once(requests)
         if self._kept and self._shared_costs.mislead(requests, outcomes):
             self.close()
@@ -39,11 +67,6 @@ class Together:
             self._looked_at_again(request, outcome) if isinstance(outcome, Measurement) else outcome
             for request, outcome in zip(requests, outcomes, strict=True)
         ]
-
-    def close(self) -> None:
-        if self._kept:
-            self._kept[1].close()
-        self._kept = None
 
     def _looked_at_again(self, request: Request, first: Measurement) -> Outcome:
         first_runs, ratio = self._first_runs, math.exp(first.log_ratio)

@@ -22,14 +22,14 @@ class Checked:
     def add(self, plan: LaunchPlan, facts: WorkFacts, *, is_claim: bool) -> None:
         self._answers.setdefault(self._answering(plan), facts.first_answer)
         if is_claim:
-            self._claimed[self._numerics(plan, set())] = facts
+            self._claimed[self._numerics(plan, set()), plan.ranks] = facts
         elif facts.accuracy_error is not None:
             self._ranked.append((plan, facts))
 
     def gate_of(self, plan: LaunchPlan, *, is_claim: bool) -> WorkFacts | None:
         """What the gate found in a launch that computed alike. A claim rests only on a gate of its very settings."""
         if is_claim:
-            return self._claimed.get(self._numerics(plan, set()))
+            return self._claimed.get((self._numerics(plan, set()), plan.ranks))
         aside = {_ISA, *(_SWITCHES - plan.env.keys())}
         wanted = self._numerics(plan, aside)
         return next((facts for earlier, facts in self._ranked if self._numerics(earlier, aside) == wanted), None)
@@ -39,9 +39,9 @@ class Checked:
         return self._answers.get(self._answering(plan))
 
     def _answering(self, plan: LaunchPlan) -> Hashable:
-        return self._numerics(plan, {_ISA, "TUNE_BACKEND", *_SWITCHES})
+        return self._numerics(plan, {_ISA, "TUNE_BACKEND", *_SWITCHES}), plan.ranks
 
     def _numerics(self, plan: LaunchPlan, aside: set[str]) -> Hashable:
         """The user's own variables may change the model, so they count."""
         variables = (item for item in plan.env.items() if not item[0].startswith(_ONLY_SPEED) and item[0] not in aside)
-        return frozenset(variables), plan.ranks, self._inherits_loss and not plan.clears_inherited
+        return frozenset(variables), self._inherits_loss and not plan.clears_inherited

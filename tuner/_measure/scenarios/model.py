@@ -87,7 +87,7 @@ class ModelScenario(LoopScenario):
         is_claim = purpose is Purpose.CLAIM
         spec = self.spec(self._checked.gate_of(plan, is_claim=is_claim))
         spec = replace(spec, keeps_sample=purpose is Purpose.WATCH, first_answer=self._checked.first_answer_of(plan))
-        if spec.is_own and not is_claim:
+        if spec.is_own and not (is_claim or plan.backend.compiles):
             spec = replace(spec, graphs=graphs)
         return [*module_command(self.job.python, "tuner._worker.trial"), spec.encode().decode()]
 

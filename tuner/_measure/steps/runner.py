@@ -21,8 +21,6 @@ from tuner._measure.steps.turns import Turns
 from tuner._space.proof import Proof
 from tuner._worker.protocol import CALL, Go, Profile, Prove
 
-# A step this long has built its kernels once it has run. Shorter ones warm up for half as long at a time.
-_WARM_SECONDS = 0.2
 _MOST_WARM_TURNS = 5
 # Warm-up is over when a turn's steps are no longer this much quicker than the last turn's.
 _SETTLED = 1.2
@@ -112,8 +110,8 @@ class StepRunner(Runner):
         is_eager = not (backend.captures or backend.compiles)
         observes, previous = is_eager and self._is_brief and self._patience.step_seconds > TURN_SECONDS, math.inf
         for number in range(_MOST_WARM_TURNS):
-            self._whole_turn(Turns(), _WARM_SECONDS / 2, observes=observes and not number)
-            if previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > _WARM_SECONDS):
+            self._whole_turn(Turns(), TURN_SECONDS, observes=observes and not number)
+            if previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > TURN_SECONDS):
                 break
             previous = self.step_seconds
         self.run.launch.look()

@@ -28,7 +28,7 @@ _STORED_STEP_SECONDS = 0.005
 
 
 class StepWork(Work[StepRunner]):
-    has_groups = True
+    has_groups = checks_its_own_answers = True
 
     def __init__(self, scenario: LoopScenario, host: Host, memory_room: float) -> None:
         self._scenario, self._host, self._setup = scenario, host, Setup(scenario, host, memory_room)

@@ -23,7 +23,7 @@ from tuner._worker.protocol import WorkloadSpec
 def load(spec: WorkloadSpec) -> Callable[[], Workload]:
     """Do all the importing, and return the function that builds the workload."""
     options = ModelOptions.from_environment()
-    has_graph = spec.graphs and os.listdir(spec.graphs) and not BACKENDS[options.backend].compiles
+    has_graph = spec.graphs and os.listdir(spec.graphs)
     needs_compiler = spec.keeps_sample or (options.changes_calls and not has_graph)
     with deferring_compiler() if spec.is_own and not needs_compiler else nullcontext():
         if spec.file:
