@@ -8,8 +8,8 @@ PARALLEL := --numprocesses $(shell env -u OMP_NUM_THREADS nproc) --maxprocesses 
 .PHONY: run install-tests test test-all test-quick test-slow test-numa lint
 
 run: .venv/.run
-	$(BIN)/tune --target train --workload resnet18 --study first-run --trials 2 --timeout 3m50s
-	@printf '\nThat was a short study. The full one, on ResNet-50:\n  $(BIN)/tune --target train --trials 50\n'
+	$(BIN)/tune --target infer --workload mobilenet_v3_large --study first-run --timeout 100s
+	@printf '\nThat was a short study. Next, tune the training of ResNet-50 in full:\n  $(BIN)/tune --target train --trials 50\n'
 
 install-tests: .venv/.test $(STOCK)/.ready
 

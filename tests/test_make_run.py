@@ -24,6 +24,7 @@ def make_run(refused):
 def test_it_runs_with_openvino_where_that_has_a_wheel_and_says_so_where_not(has_wheel):
     done = make_run("nothing" if has_wheel else "openvino")
     assert done.returncode == 0 and "studied" in done.stdout
+    assert done.stdout.endswith("tune --target train --trials 50\n")
     assert ("openvino]" in lines_of("installed")[-1]) == has_wheel
     assert ("without that backend" in done.stdout) != has_wheel
 

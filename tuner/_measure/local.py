@@ -44,7 +44,7 @@ class LocalMeasurer:
         work = self._work = scenario.work(host, self._memory_room)
         self._loop, self._screens = Loop(work, self._memory_room), Loop(ScreenWork(job, work.held), self._memory_room)
         self._memory_a_fork: int | None = None
-        self._trains = False
+        self._is_program, self._trains = bool(job.command), False
         self._memory_an_instance = 0.0
         self._compiled: set[Hashable | None] = {None}
         self._cgroups = Cgroups() if host.hardware.cpu_quota else None
@@ -64,9 +64,12 @@ class LocalMeasurer:
 
     @property
     def screened_at_once(self) -> int:
-        """Beside them are the watched process and the fork that is their reference."""
-        # Preparing to train keeps all threads busy, so forks would only spin while they wait for each other's CPUs.
-        if self._memory_a_fork is None or self._trains:
+        """Beside them are the watched process and the fork that is their reference.
+
+        Forks that compute at once spin while they wait for each other's CPUs. That pays only for a program's large
+        models in inference, where most of the time goes to converting them on one thread.
+        """
+        if self._memory_a_fork is None or self._trains or not self._is_program:
             return 1
         fitting = self._memory_room / (_FORK_HEADROOM * self._memory_a_fork) - 2
         return max(1, int(min(_GROUP_SIZE, self._host.hardware.budget, fitting)))

@@ -93,6 +93,12 @@ def _about_the_winner(result: Result, space: Space) -> _Found:
                 WarningKind.REDUCED_PRECISION,
                 "The accuracy gate compares a few steps, not convergence: check that on a real run.",
             )
+        if not (scenario.runs_user_code or space.context.generates):
+            yield (
+                WarningKind.REDUCED_PRECISION,
+                "These settings lower the precision of any model that you run with them, which changes its answers. "
+                "To keep those, tune with --set dtype=fp32.",
+            )
     if winner.speedup.estimate > scenario.objective.doubtful_gain:
         yield (
             WarningKind.DOUBTFUL_GAIN,

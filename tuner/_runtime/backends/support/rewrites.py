@@ -13,7 +13,6 @@ from typing import Any, Callable, TypeVar
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from tuner._runtime.backends.support.uses import arguments_of, is_operator, name_of, values_of
@@ -117,6 +116,9 @@ def _spell_out_sizes(graph: fx.Graph) -> None:
 
 
 def _quotient(size: Any, divisor: Any) -> Any:
+    # It imports sympy, which a start that converts nothing is spared.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     if statically_known_true(values_of(getattr(size, "node", size)) >= 0):
         return size // divisor
     extra = _LARGE // divisor
