@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from pathlib import Path
 
 import optuna
@@ -45,12 +46,13 @@ def test_generation_tries_bf16_on_avx2_but_never_with_packed_weights(bf16_time, 
     assert all("cannot hold the cache" in row.refused for row in result.backends if row.backend == "onnxruntime")
 
 
-def test_fp32_gets_no_cap_that_leaves_its_kernels_as_they_are():
+def test_a_cap_that_leaves_fp32s_kernels_as_they_are_gets_one_trial_at_most():
     def cost(settings):
         return (1 if settings["dtype"] == "fp32" else 2) * (0.9 if settings.get("isa") else 1)
 
     exact = [trial.settings for trial in tried(amx_xeon(), cost, 50) if is_fp32(trial.settings)]
-    assert {settings.get("isa") for settings in exact} == {None, "AVX2"}
+    caps = Counter(settings.get("isa") for settings in exact)
+    assert {cap for cap, count in caps.items() if count > 1} == {None, "AVX2"}
 
 
 def test_other_work_leaves_bf16_out_on_avx2():

@@ -16,7 +16,7 @@ USUAL_PAIR_SECONDS, LEAST_PAIR_SECONDS = 120.0, 40.0
 CLEAR_GAIN = 1.2
 # About how many comparisons the choice makes for each changed setting of the leader and in all, if they are quick.
 _COMPARISONS_A_CHANGE = 4
-_MOST_COMPARISONS = 20
+_MOST_COMPARISONS = 30
 _QUICK_SECONDS = 3.0
 _FAR_LONGER = 2.5
 # The search has settled after this many trials without a gain, and two more for each doubling of the cores.

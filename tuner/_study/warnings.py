@@ -93,7 +93,7 @@ def _about_the_winner(result: Result, space: Space) -> _Found:
                 WarningKind.REDUCED_PRECISION,
                 "The accuracy gate compares a few steps, not convergence: check that on a real run.",
             )
-        if not (scenario.runs_user_code or space.context.generates):
+        if not space.context.keeps_answers and result.job.tolerance is None:
             yield (
                 WarningKind.REDUCED_PRECISION,
                 "These settings lower the precision of any model that you run with them, which changes its answers. "

@@ -91,7 +91,7 @@ class DefaultSampler(SpaceSampler):
         if not left <= len(values) <= _OWED_SHARE * self._total:
             return []
         leaders = [each.settings for each in sorted(ranked, key=lambda each: self.space.changes_answers(each.settings))]
-        found = (next(with_value(self.space, leaders, name, value), None) for name, value in values)
+        found = (with_value(self.space, leaders, name, value) for name, value in values)
         return [each for each in distinct(found, history.tried) if model_of(each) not in history.refused_models]
 
     def can_choose_now(self, study: Study) -> bool:

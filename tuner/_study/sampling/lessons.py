@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tuner._space.catalog.model import backend_in
+from tuner._space.futile import is_futile
 from tuner._space.space import INSTANCES, SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value
 from tuner._study.sampling.history import History
@@ -47,9 +48,8 @@ def untried_values(space: Space, history: History) -> list[tuple[str, Value]]:
     return found
 
 
-def with_value(space: Space, leaders: Sequence[Settings], name: str, value: Value) -> Iterator[Settings]:
-    """Those of the leaders that can take the value, with it. The start stands in where none can."""
-    for leader in (*leaders, space.start):
-        varied = space.vary(leader, name, value)
-        if varied and varied.get(name) == value:
-            yield varied
+def with_value(space: Space, leaders: Sequence[Settings], name: str, value: Value) -> Settings | None:
+    """The best of the leaders with which the value may be of use, with it. The start stands in where there is none."""
+    varied = [space.vary(each, name, value) for each in (*leaders, space.start)]
+    holding = [each for each in varied if each and each.get(name) == value]
+    return next((each for each in holding if not is_futile(space, each)), holding[-1] if holding else None)
