@@ -9,15 +9,17 @@ from tests.machines import EVERYTHING
 from tests.simulation import STEPS_JOB, Machine, SimulatedSteps, simulate, space_of
 from tests.study.test_screening import ZEN, Screens
 from tuner._core.failures import Cause, Failed
-from tuner._measure.interface import Measurement, Request, Sample
+from tuner._measure.interface import Measurement, Purpose, Request, Sample
 from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
+from tuner._study.sampling.lessons import lesson_of
 from tuner._worker.facts import FastPath, ModelSurvey
 
 pytestmark = pytest.mark.quick
 TRAINING = replace(STEPS_JOB, target="train")
+WAITING = ("omp_", "gomp_", "kmp_")
 
 
 class Training(Screens):
@@ -44,7 +46,14 @@ def trained(measurer, seed=0, job=TRAINING, **options):
     context = Context(ZEN, EVERYTHING, training=True, shapes_vary=False, hooked=True, batch_size=4)
     space = narrow(built_in_space("train"), context, {})
     result, store = simulate(space, measurer, 50, seed, job=job, **options)
+    measurer.compared = [pair for pair in store.pairs() if pair.purpose is Purpose.CHOICE]
     return space, result, [trial.settings for trial in store.trials()]
+
+
+def waits_otherwise(pair):
+    return any(
+        pair.settings.get(name) != pair.reference.get(name) for name in pair.settings if name.startswith(WAITING)
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -53,8 +62,7 @@ def test_every_well_known_value_is_tried_and_idle_settings_get_few_trials_of_the
     offered = {name: set(space.axes[name].values) for name in ("instances_per_socket", "openmp", "dtype", "allocator")}
     offered |= {"backend": {"eager", "ipex"}, "isa": {None, "AVX2", "AVX512_CORE", "AVX512_CORE_VNNI"}}
     assert {name: {each.get(name) for each in tried} for name in offered} == offered
-    waiting = ("omp_", "gomp_", "kmp_")
-    lessons = {frozenset(item for item in each.items() if not item[0].startswith(waiting)) for each in tried}
+    lessons = {frozenset(item for item in each.items() if not item[0].startswith(WAITING)) for each in tried}
     # Each of the six settings for binding and waiting has two chances.
     assert len(tried) == 50 and len(lessons) >= 50 - 6 * 2
 
@@ -128,3 +136,17 @@ def test_a_leader_that_fails_as_a_reference_costs_no_trial():
     for measurement in rivals_of_a_leader(SimulatedSteps(Machine(cost, noise=0.002))):
         has_led, gains = True, [*gains, math.exp(-measurement.log_ratio)]
     assert gains == pytest.approx([2, 2.1, 1.9, 1.2], rel=0.03)
+
+
+def test_the_choice_spends_few_comparisons_on_idle_settings():
+    measurers = [Training(seed, noise=0.03) for seed in range(3)]
+    for seed, measurer in enumerate(measurers):
+        trained(measurer, seed)
+    assert sum(waits_otherwise(pair) for each in measurers for pair in each.compared) <= 3
+
+
+def test_a_thread_count_that_spells_out_the_default_does_not_make_the_others_idle():
+    space = trained(Training())[0]
+    default, two, one = (space.vary(space.start, "threads_per_instance", count) for count in (None, 2, 1))
+    lessons = [lesson_of(space, each, {"threads_per_instance"}) for each in (default, two, one)]
+    assert lessons[0] == lessons[1] != lessons[2]

@@ -10,13 +10,14 @@ from tuner._core.statistics import SURPRISE
 from tuner._measure.interface import Purpose
 from tuner._results.result import Effect
 from tuner._space.catalog.model import backend_in
-from tuner._space.space import INHERITED, Space, key_of
+from tuner._space.space import INHERITED, THREADS, Space, key_of
 from tuner._space.values import Settings, changes
 from tuner._study.contest import Contest, Price
 from tuner._study.estimates import pair_seconds, pairs_for
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger
 from tuner._study.model import Sides
+from tuner._study.sampling.lessons import idle_settings
 from tuner._study.thresholds import LEAST_GAIN, LEAST_LOW, TIE
 from tuner._study.variants import THREAD_COUNTS, Variants
 
@@ -47,6 +48,7 @@ class Choice:
     def __init__(self, experiment: Experiment, space: Space, ledger: Ledger, contest: Contest) -> None:
         self._experiment, self._space, self._ledger, self._contest = experiment, space, ledger, contest
         self._variants = Variants(space, ledger.trials)
+        self._idle = idle_settings(space, ledger.trials) - {THREADS}
         self._comparisons = sum(pair.after_trials == len(ledger.trials) for pair in ledger.pairs(Purpose.CHOICE))
         self._has_failed, self._random = False, random.Random(self._comparisons)
         quick = _SPARED_SECONDS / max(_LEAST_SECONDS, ledger.pair_seconds())
@@ -101,7 +103,13 @@ class Choice:
             if (better := contest.ranked([reached, *near], self._price)[0]) == reached:
                 break
             reached = better
-        return [each for each in contest.ranked([*rivals, reached], self._price) if each != incumbent]
+        ranked = contest.ranked([*rivals, reached, incumbent], self._price)
+        place = ranked.index(incumbent)
+        # A setting that the search has shown to do nothing is tried again only where it looks as if it pays.
+        return [*ranked[:place], *(each for each in ranked[place + 1 :] if not self._adds_the_idle(each, incumbent))]
+
+    def _adds_the_idle(self, rival: Settings, incumbent: Settings) -> bool:
+        return any(rival.get(name) != incumbent.get(name) for name in self._idle & self._space.changes(rival).keys())
 
     def _checks_loser(self, incumbent: Settings) -> bool:
         """Before a study ends without a confirmation, one more pair shows that this was not down to a stall."""

@@ -62,12 +62,13 @@ class DefaultSampler(SpaceSampler):
         ranked = self._model.rank(history, self._prior(history))
         if owed := self._owed(history, ranked):
             return self._most_promising(owed, ranked)
-        idle = idle_settings(space, history)
-        taught = {lesson_of(each, idle) for each in history.settings}
+        idle = idle_settings(space, history.finished)
+        taught = {lesson_of(space, each, idle) for each in history.settings}
         is_others_turn = len(tried) % _OTHER_ANSWERS_EVERY == 0 and ranked and space.changes_answers(ranked[0].settings)
 
         def in_turn(candidates: Iterable[Settings | None]) -> list[Settings]:
-            found = [each for each in self._open_among(candidates, history) if lesson_of(each, idle) not in taught]
+            found = self._open_among(candidates, history)
+            found = [each for each in found if lesson_of(space, each, idle) not in taught]
             return found if is_others_turn else list(itertools.filterfalse(space.changes_answers, found))
 
         leaders = [each for each in ranked if is_others_turn or not space.changes_answers(each.settings)]

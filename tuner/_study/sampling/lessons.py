@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from tuner._results.result import Trial
 from tuner._space.catalog.model import backend_in
 from tuner._space.futile import is_futile
 from tuner._space.space import INSTANCES, SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value
-from tuner._study.sampling.history import History
+from tuner._study.sampling.history import History, Observation
 from tuner._study.thresholds import CLEAR_LEAD
 
 # People ask about these by name, so a study that has room tries every value.
@@ -17,9 +18,9 @@ _ASKED_ABOUT = (INSTANCES, "instances", "openmp", "isa", "dtype", "backend", "al
 _CHANCES = 2
 
 
-def idle_settings(space: Space, history: History) -> set[str]:
+def idle_settings(space: Space, trials: Sequence[Observation | Trial]) -> set[str]:
     """A trial is a minor setting's own if it changes that, and nothing major, from the nearest earlier trial."""
-    ran = sorted((each for each in history.finished if each.score < math.inf), key=lambda each: each.number)
+    ran = sorted((each for each in trials if each.score < math.inf), key=lambda each: each.number)
     chances, gaining = Counter[str](), set[str]()
     for index, trial in enumerate(ran):
         alike = [each for each in ran[:index] if space.are_alike(each.settings, trial.settings)]
@@ -33,9 +34,9 @@ def idle_settings(space: Space, history: History) -> set[str]:
     return {name for name, count in chances.items() if count >= _CHANCES} - gaining
 
 
-def lesson_of(settings: Settings, idle: set[str]) -> SettingsKey:
-    """Trials that are equal in this teach the same."""
-    return key_of({name: value for name, value in settings.items() if name not in idle})
+def lesson_of(space: Space, settings: Settings, idle: set[str]) -> tuple[SettingsKey, float]:
+    """Trials that are equal in this teach the same. A thread count is idle only where it spells out the default."""
+    return key_of({name: value for name, value in settings.items() if name not in idle}), space.cores(settings)
 
 
 def untried_values(space: Space, history: History) -> list[tuple[str, Value]]:
