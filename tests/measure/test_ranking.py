@@ -12,12 +12,14 @@ from tuner._core.failures import Cause
 from tuner._measure.interface import Purpose, Request
 from tuner._measure.local import LocalMeasurer
 from tuner._measure.scenarios import scenario_of
+from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
+from tuner._space.spec import built_in_space
 
 pytestmark = pytest.mark.thorough
 # It notes the costly things that a launch does, and has one of the host's settings break a kernel.
 SPY = """
-import os, sys
+import os, sys, time
 
 def note(frame, event, _):
     name = frame.f_code.co_qualname
@@ -26,6 +28,8 @@ def note(frame, event, _):
     if event == "call" and name == "Loop.__init__" and "OMP_WAIT_POLICY" in os.environ:
         functional = sys.modules["torch.nn.functional"]
         functional.relu.__code__ = (lambda input, inplace=False: input * 2).__code__
+    if event == "call" and name == "Observation.stop" and "SLOW_PROFILE" in os.environ:
+        time.sleep(5)
     if event == "call" and name == "Reporter._prove":
         print(*["Dynamo"] * ("torch._dynamo" in sys.modules), file=open(os.environ["SEEN"], "a"))
 
@@ -60,7 +64,7 @@ def test_numerics_are_gated_and_a_graph_is_captured_once_and_again_for_a_claim(t
     everything = {gate, "Capture", "Graph", "Dynamo"}
     with launches_of(target, monkeypatch) as launch:
         first, seen = launch(TUNE_DTYPE="bf16")
-        assert seen == everything
+        assert seen == everything - {"Graph"}
         later, seen = launch(TUNE_DTYPE="bf16", OMP_NUM_THREADS="1")
         assert not seen and (later.sample.applied["dtype"], later.sample.error) == ("bf16", first.sample.error)
         assert later.sample.fast_path.prepare_seconds > first.sample.fast_path.prepare_seconds / 2
@@ -78,3 +82,17 @@ def test_a_setting_of_the_host_that_breaks_a_kernel_for_the_original_too_fails_i
 def test_a_tiny_model_is_ranked_with_the_guards_that_it_will_have_in_production(monkeypatch):
     with launches_of("infer", monkeypatch, rows=1) as launch:
         assert ["Dynamo" in launch(TUNE_BACKEND="traced")[1] for _ in range(2)] == [True, True]
+
+
+def test_the_reading_of_a_profile_is_no_part_of_the_next_step(monkeypatch):
+    monkeypatch.setenv("SLOW_PROFILE", "1")
+    with launches_of("train", monkeypatch, rows=32768) as launch:
+        assert launch(TUNE_FUSED_OPTIMIZER="true")[0].sample.p99 < 5
+
+
+def test_a_built_in_models_export_brings_the_hook_where_it_changes_the_model():
+    job = workload("mlp")
+    scenario = scenario_of(job)
+    space = narrow(built_in_space("infer"), scenario.context(scenario.survey()), {})
+    assert space.plan(space.vary(space.start, "backend", "packed")).hooked
+    assert not space.plan(space.vary(space.start, "allocator", "glibc_tuned")).hooked

@@ -183,3 +183,15 @@ def test_other_runtimes_keep_to_one_thread_pin_nothing_and_send_nothing(backend,
     assert done.stdout.splitlines() == ["True True", str({tuple(CPUS)})], done.stderr
     assert "tune:" not in done.stderr and "AF_INET" not in Path("calls").read_text()
     assert os.listdir("home") == [".cache"] and os.listdir("home/.cache") == ["tune"]
+
+
+@pytest.mark.thorough
+def test_ipex_does_not_import_transformers_for_a_model_that_has_no_use_for_it():
+    require("ipex")
+    pytest.importorskip("transformers")
+    program = (
+        "import sys, torch; from tests.worker.support import fast\n"
+        "context = fast(torch.nn.Linear(4, 4).eval(), torch.ones(2, 4), backend='ipex', dtype='bf16')\n"
+        "assert context.prepared and 'transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=REPOSITORY, check=True)
