@@ -29,7 +29,7 @@ def note(frame, event, _):
         functional = sys.modules["torch.nn.functional"]
         functional.relu.__code__ = (lambda input, inplace=False: input * 2).__code__
     if event == "call" and name == "Observation.stop" and "SLOW_PROFILE" in os.environ:
-        time.sleep(5)
+        sys.modules["torch"].nn.ReLU.forward = lambda self, input: time.sleep(5) or input.relu()
     if event == "call" and name == "Reporter._prove":
         print(*["Dynamo"] * ("torch._dynamo" in sys.modules), file=open(os.environ["SEEN"], "a"))
 
@@ -84,7 +84,7 @@ def test_a_tiny_model_is_ranked_with_the_guards_that_it_will_have_in_production(
         assert ["Dynamo" in launch(TUNE_BACKEND="traced")[1] for _ in range(2)] == [True, True]
 
 
-def test_the_reading_of_a_profile_is_no_part_of_the_next_step(monkeypatch):
+def test_no_timed_step_follows_the_profile(monkeypatch):
     monkeypatch.setenv("SLOW_PROFILE", "1")
     with launches_of("train", monkeypatch, rows=32768) as launch:
         assert launch(TUNE_FUSED_OPTIMIZER="true")[0].sample.p99 < 5

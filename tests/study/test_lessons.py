@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,7 @@ from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
-from tuner._study.sampling.lessons import lesson_of
+from tuner._study.sampling.lessons import idle_settings, lesson_of
 from tuner._worker.facts import FastPath, ModelSurvey
 
 pytestmark = pytest.mark.quick
@@ -150,3 +151,15 @@ def test_a_thread_count_that_spells_out_the_default_does_not_make_the_others_idl
     default, two, one = (space.vary(space.start, "threads_per_instance", count) for count in (None, 2, 1))
     lessons = [lesson_of(space, each, {"threads_per_instance"}) for each in (default, two, one)]
     assert lessons[0] == lessons[1] != lessons[2]
+
+
+@pytest.mark.parametrize(("with_jemalloc", "is_idle"), [(-0.2, True), (-0.9, False)])
+def test_a_gain_revives_an_idle_setting_only_among_the_leaders(with_jemalloc, is_idle):
+    space = trained(Training())[0]
+    runs = [("tcmalloc", None, -0.7), ("tcmalloc", "cores", -0.7), ("tcmalloc", "threads", -0.7)]
+    runs += [("jemalloc", None, 0.3), ("jemalloc", "cores", with_jemalloc)]
+    trials = [
+        SimpleNamespace(number=number, settings=space.resolve({"allocator": name, "omp_places": places}), score=score)
+        for number, (name, places, score) in enumerate(runs)
+    ]
+    assert ("omp_places" in idle_settings(space, trials)) == is_idle

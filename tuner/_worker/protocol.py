@@ -83,8 +83,6 @@ class Go(Message):
     steps: int
     until: float = 0.0
     lap_seconds: float = LAP_SECONDS
-    # Profile the first of them, so that `Prove` needs no step of its own.
-    observes: bool = False
 
 
 @dataclass(frozen=True)

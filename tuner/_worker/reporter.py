@@ -163,8 +163,7 @@ class Reporter:
                 began = self._step_began if is_main or step.began is None else step.began
                 self._time(step.samples or 1, now, now - began if self._steps > 1 else 0.0, ends_lap=must_wait)
             if self._task:
-                with self.aside():
-                    self._advance(step.samples or 1)
+                self._advance(step.samples or 1)
             if (
                 must_wait
                 or self._is_child
@@ -263,9 +262,6 @@ class Reporter:
             order = self._next_order(wait=is_waiting)
             if isinstance(order, Go):
                 self._allowed, self._order, self._computed = self._steps + order.steps, order, time.thread_time()
-                if order.observes:
-                    self._task = self._observe()
-                    self._advance(None)
                 return
             if isinstance(order, Hold):
                 self._hold()
@@ -280,10 +276,6 @@ class Reporter:
             self._task.send(samples)  # type: ignore[arg-type]
         except StopIteration:
             self._task = None
-
-    def _observe(self) -> Generator[None, int, None]:
-        with self._subject.observing():
-            yield
 
     def _prove(self, order: Prove) -> Generator[None, int, None]:
         with self._subject.observing() as observes:

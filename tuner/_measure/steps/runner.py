@@ -50,7 +50,6 @@ class StepRunner(Runner):
     ) -> None:
         self.run, self.plan, self.is_reference = run, run.plan, is_reference
         self._scenario, self._patience = scenario, patience
-        self._is_brief = not requests[0].whole
         self.turns, self.group, self.least_steps = Turns(), len(requests), requests[0].least_steps
         self.phases: dict[str, float] = {}
         self.step_seconds = self._ran = self._computed = 0.0
@@ -107,10 +106,9 @@ class StepRunner(Runner):
         self._await_all(self._patience.to_prepare(self.plan), look=True)
         self.phases["build"] = self.run.laps()[0][0].prepared
         # An eager model has built its kernels in the first step. A graph is still being optimised.
-        is_eager = not (backend.captures or backend.compiles)
-        observes, previous = is_eager and self._is_brief and self._patience.step_seconds > TURN_SECONDS, math.inf
-        for number in range(_MOST_WARM_TURNS):
-            self._whole_turn(Turns(), TURN_SECONDS, observes=observes and not number)
+        is_eager, previous = not (backend.captures or backend.compiles), math.inf
+        for _ in range(_MOST_WARM_TURNS):
+            self._whole_turn(Turns(), TURN_SECONDS)
             if previous < _SETTLED * self.step_seconds or (is_eager and self.step_seconds > TURN_SECONDS):
                 break
             previous = self.step_seconds
@@ -135,7 +133,7 @@ class StepRunner(Runner):
                 self.turns.busy[cpu] = self.turns.busy.get(cpu, 0) + busy - before.get(cpu, busy)
 
     def prove(self, request: Request) -> None:
-        """A reference that is kept gives no proof, since the questions can change its later timings."""
+        """The questions slow the steps after them. So they come last, and a reference that is kept gives no proof."""
         run = self.run
         run.launch.look()
         self.peak_memory = run.launch.memory
@@ -160,14 +158,14 @@ class StepRunner(Runner):
     def _go(self, steps: int, seconds: float) -> Go:
         return Go(steps, lap_seconds=seconds / max(_FEWEST_LAPS, _LAPS_A_TURN // len(self.run.processes)))
 
-    def _whole_turn(self, turns: Turns, seconds: float, *, observes: bool = False) -> bool:
+    def _whole_turn(self, turns: Turns, seconds: float) -> bool:
         """Whole steps for about `seconds`. False if the turn gave nothing to count."""
         if self.plan.data_parallel:
             # Ranks wait for each other, so they must all make the same number of steps.
             order = self._go(math.ceil(seconds / self.step_seconds) if self.step_seconds else 1, seconds)
         else:
             order = replace(self._go(1, seconds), until=time.monotonic() + seconds)
-        self._order(replace(order, observes=observes))
+        self._order(order)
         return self._finish_turn(turns, seconds)
 
     def _slice(self, seconds: float) -> bool:

@@ -29,7 +29,9 @@ def idle_settings(space: Space, trials: Sequence[Observation | Trial]) -> set[st
         nearest = min(alike, key=lambda each: len(key_of(each.settings) ^ key_of(trial.settings)))
         changed = {name for name, _ in key_of(nearest.settings) ^ key_of(trial.settings)}
         chances.update(changed)
-        if trial.score < min(each.score for each in alike) - CLEAR_LEAD:
+        # What helps settings that stay far behind says nothing about the leaders.
+        is_among_leaders = trial.score < min(each.score for each in ran[:index]) + CLEAR_LEAD
+        if is_among_leaders and trial.score < min(each.score for each in alike) - CLEAR_LEAD:
             gaining |= changed
     return {name for name, count in chances.items() if count >= _CHANCES} - gaining
 
