@@ -163,3 +163,13 @@ def test_a_gain_revives_an_idle_setting_only_among_the_leaders(with_jemalloc, is
         for number, (name, places, score) in enumerate(runs)
     ]
     assert ("omp_places" in idle_settings(space, trials)) == is_idle
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_backend_that_compiles_and_trails_gets_no_more_trials(seed):
+    class Trailing(Training):
+        def cost(self, settings):
+            return super().cost(settings) * (1.05 if settings["backend"] == "compile" else 1)
+
+    _, _, tried = trained(Trailing(seed, preparing=1, noise=0.005), seed)
+    assert sum(each["backend"] == "compile" for each in tried) <= 1

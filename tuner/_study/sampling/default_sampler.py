@@ -65,13 +65,14 @@ class DefaultSampler(SpaceSampler):
         idle = idle_settings(space, history.finished)
         taught = {lesson_of(space, each, idle) for each in history.settings}
         is_others_turn = len(tried) % _OTHER_ANSWERS_EVERY == 0 and ranked and space.changes_answers(ranked[0].settings)
+        leaders = [each for each in ranked if is_others_turn or not space.changes_answers(each.settings)]
+        trailing = _compiling(history.finished) - _compiling(leaders[:_LEADERS])
 
         def in_turn(candidates: Iterable[Settings | None]) -> list[Settings]:
-            found = self._open_among(candidates, history)
+            found = [each for each in self._open_among(candidates, history) if backend_in(each).name not in trailing]
             found = [each for each in found if lesson_of(space, each, idle) not in taught]
             return found if is_others_turn else list(itertools.filterfalse(space.changes_answers, found))
 
-        leaders = [each for each in ranked if is_others_turn or not space.changes_answers(each.settings)]
         found = []
         if leaders and len(tried) >= (1 - _NEIGHBOUR_SHARE) * self._total:
             found = in_turn(self.candidates.neighbours(leaders[0].settings))
@@ -162,3 +163,8 @@ class DefaultSampler(SpaceSampler):
             yield candidates.drawn()
             if near:
                 yield candidates.any_neighbour(candidates.random.choice(near))
+
+
+def _compiling(trials: Iterable[Observation]) -> set[str]:
+    """Their backends that compile. Such trials are slow to start, so those get more only while among the leaders."""
+    return {backend.name for each in trials if (backend := backend_in(each.settings)).compiles}
