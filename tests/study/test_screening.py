@@ -170,7 +170,7 @@ def test_a_gain_that_the_search_has_hardly_seen_gets_pairs_only_if_there_is_room
             return super().run(settings)
 
     measurer = Screens()
-    measurer.machine = Slow(lambda settings: 1 if settings["allocator"] == "system" else 1 / 1.024, noise=0.002)
+    measurer.machine = Slow(lambda settings: 1 if settings["allocator"] == "system" else 1 / 1.026, noise=0.002)
     result, store = study(measurer)
     assert result.verdict == "no_gain"
     assert any(pair.purpose is Purpose.CLAIM for pair in store.pairs()) == is_confirmed

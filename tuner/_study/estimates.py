@@ -16,7 +16,9 @@ USUAL_PAIR_SECONDS, LEAST_PAIR_SECONDS = 120.0, 40.0
 CLEAR_GAIN = 1.2
 # About how many comparisons the choice makes for each changed setting of the leader and in all, if they are quick.
 _COMPARISONS_A_CHANGE = 4
-_MOST_COMPARISONS = 30
+_MOST_COMPARISONS = 12
+# Each doubling of the cores brings more layouts and thread counts to compare.
+_COMPARISONS_A_DOUBLING = 3
 _QUICK_SECONDS = 3.0
 _FAR_LONGER = 2.5
 # The search has settled after this many trials without a gain, and two more for each doubling of the cores.
@@ -52,7 +54,8 @@ def finals_seconds(space: Space, trials: Sequence[Trial], total: int, launch: fl
     """Until something is clearly ahead, the finals are little more than confirming."""
     leader = min(trials, key=lambda trial: (trial.changes_answers, trial.score))
     gain, comparing = math.exp(-min(0, leader.score)), FRESH_PAIR * launch
-    comparisons = min(_MOST_COMPARISONS, total, _COMPARISONS_A_CHANGE * len(space.changes(leader.settings)))
+    most = _MOST_COMPARISONS + _COMPARISONS_A_DOUBLING * math.log2(len(space.context.hardware.cores))
+    comparisons = min(most, total, _COMPARISONS_A_CHANGE * len(space.changes(leader.settings)))
     # The longer a comparison takes, the fewer are worth making.
     share = min(1.0, math.sqrt(_QUICK_SECONDS / max(comparing, 1e-9))) if leader.score < -CLEAR_LEAD else 0.0
     return (1 + share * comparisons) * comparing + pairs_for(gain) * pair_seconds(trials[0], gain, launch)
