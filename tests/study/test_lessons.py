@@ -15,6 +15,7 @@ from tuner._space.narrow import narrow
 from tuner._space.plan import LaunchPlan
 from tuner._space.setting import Context
 from tuner._space.spec import built_in_space
+from tuner._study.estimates import pair_seconds
 from tuner._study.sampling.lessons import idle_settings, lesson_of
 from tuner._worker.facts import FastPath, ModelSurvey
 
@@ -173,3 +174,9 @@ def test_a_backend_that_compiles_and_trails_gets_no_more_trials(seed):
 
     _, _, tried = trained(Trailing(seed, preparing=1, noise=0.005), seed)
     assert sum(each["backend"] == "compile" for each in tried) <= 1
+
+
+def test_the_time_kept_for_a_workloads_confirmation_does_not_shrink_with_its_trials():
+    # As measured for MobileNetV3, whose pairs then took 11 s.
+    baseline = SimpleNamespace(sample=Sample(1), seconds=5.2, phases={"build": 0.0})
+    assert 11 < pair_seconds(baseline, 5, launch=4.5) < 15

@@ -10,6 +10,8 @@ from tuner._study.thresholds import CLEAR_LEAD, DOUBTFUL_PAIRS, FEWEST_PAIRS, LE
 
 # A fresh pair starts its reference too, so it takes about as long as this many trials.
 FRESH_PAIR = 1.4
+# A workload's claim takes long turns and makes every check, which is about this many times the baseline's trial.
+_CLAIMED_PAIR = 2.5
 # What a pair of runs is given of a job whose end has not been seen, if no budget says otherwise; and at the least.
 USUAL_PAIR_SECONDS, LEAST_PAIR_SECONDS = 120.0, 40.0
 # The fewest pairs settle a gain of this size.
@@ -44,7 +46,8 @@ def pairs_for(gain: float) -> int:
 def pair_seconds(baseline: Trial, gain: float, launch: float) -> float:
     """Of a confirmation. `launch` is one trial's time."""
     if not (counting := baseline.sample and baseline.sample.counting):
-        return FRESH_PAIR * launch
+        is_workload = "build" in baseline.phases
+        return max(FRESH_PAIR * launch, is_workload * _CLAIMED_PAIR * baseline.seconds)
     if (length := counting.length) is None:
         return LEAST_PAIR_SECONDS
     return 2 * length.seconds - length.stepping_seconds * (1 - 1 / gain)
