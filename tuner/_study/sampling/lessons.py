@@ -14,7 +14,8 @@ from tuner._study.thresholds import CLEAR_LEAD
 
 # People ask about these by name, so a study that has room tries every value.
 _ASKED_ABOUT = (INSTANCES, "instances", "openmp", "isa", "dtype", "backend", "allocator")
-# A minor setting is idle once so many trials of its own have come to nothing.
+# A minor setting is idle once so many trials of its own have come to nothing, for each doubling of the cores.
+# With many threads, binding and waiting can give a few percent that a few trials do not show.
 _CHANCES = 2
 
 
@@ -33,7 +34,8 @@ def idle_settings(space: Space, trials: Sequence[Observation | Trial]) -> set[st
         is_among_leaders = trial.score < min(each.score for each in ran[:index]) + CLEAR_LEAD
         if is_among_leaders and trial.score < min(each.score for each in alike) - CLEAR_LEAD:
             gaining |= changed
-    return {name for name, count in chances.items() if count >= _CHANCES} - gaining
+    enough = _CHANCES * max(1.0, math.log2(len(space.context.hardware.cores)))
+    return {name for name, count in chances.items() if count >= enough} - gaining
 
 
 def lesson_of(space: Space, settings: Settings, idle: set[str]) -> tuple[SettingsKey, float]:
