@@ -2,7 +2,7 @@
 
 from tuner._host.machine import Core, Hardware
 from tuner._host.software import Software
-from tuner._host.sysfs import format_list
+from tuner._runtime.base.sysfs import format_list
 
 AVX2 = "sse2 sse4_1 avx avx2"
 AMX = (

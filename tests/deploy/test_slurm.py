@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.helpers import CPUS, METRIC, free_port, lines_of, needs, needs_two_cpus, tune, wait_until, write
-from tuner._host.sysfs import parse_list
+from tuner._runtime.base.sysfs import parse_list
 
 pytestmark = [
     pytest.mark.slow,

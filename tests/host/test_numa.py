@@ -15,10 +15,10 @@ from tests.helpers import REPOSITORY, needs, write
 from tests.machines import EVERYTHING, machine
 from tuner._deploy.formats import FORMATS
 from tuner._host.host import Host
-from tuner._host.sysfs import parse_list
 from tuner._measure.interface import Sample
 from tuner._measure.job import Job
 from tuner._results.result import Limits, Result
+from tuner._runtime.base.sysfs import parse_list
 from tuner._space.layout import Layout
 from tuner._space.plan import LaunchPlan
 

@@ -12,7 +12,7 @@ from tuner._deploy import envfile
 from tuner._deploy.formats.launcher import awk_variables
 from tuner._host.detect import detect
 from tuner._host.host import Host
-from tuner._host.sysfs import parse_list
+from tuner._runtime.base.sysfs import parse_list
 from tuner._space.catalog import CATALOG
 from tuner._space.layout import Layout, Unfit, place
 from tuner._space.narrow import narrow

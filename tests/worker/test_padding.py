@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.worker.support import fast, observed
 from tuner._runtime.fast_path.program import Program
+from tuner._runtime.fast_path.shortcuts import PADDING_KEPT
 
 LENGTHS = [90, 3, 41, 5, 7, 88, 4, 40, 6, 2]
 
@@ -115,7 +116,7 @@ def test_a_dependence_that_only_a_rare_token_wakes_is_seen_without_that_token(en
 
     context = fast(model := WithTokens().eval(), skip_padding=True)
     model(**batch(LENGTHS))
-    assert context.has_kept_padding and not context.skipped_padding
+    assert PADDING_KEPT in context.said and not context.skipped_padding
 
 
 MASKED_ENDS = {

@@ -10,9 +10,9 @@ from tuner._cli import options
 from tuner._cli.console import show, show_json
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries
-from tuner._host.sysfs import format_list
 from tuner._report.advice import about_the_machine, about_the_shell
 from tuner._report.summary import table
+from tuner._runtime.base.sysfs import format_list
 
 
 @click.command()

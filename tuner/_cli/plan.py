@@ -13,8 +13,8 @@ from tuner._core.errors import InputError
 from tuner._host.detect import detect
 from tuner._host.libraries import find_libraries
 from tuner._host.software import Software
-from tuner._host.sysfs import format_list
 from tuner._report.summary import table
+from tuner._runtime.base.sysfs import format_list
 from tuner._space.layout import Unfit
 from tuner._space.narrow import exactly, narrow
 from tuner._space.plan import instances_of

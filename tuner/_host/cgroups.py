@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from tuner._host.sysfs import parse_list, read, read_int
+from tuner._runtime.base.sysfs import parse_list, read, read_int
 
 _UNLIMITED = 1 << 60
 # Lines of memory.stat that the kernel reclaims before it kills anything. Those of v1 include the cgroups below.

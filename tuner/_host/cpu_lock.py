@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from tuner._core.errors import TuneError
 from tuner._core.locks import try_lock, unlock_all
-from tuner._host.sysfs import format_list
+from tuner._runtime.base.sysfs import format_list
 
 # Not under TMPDIR, which differs between users and batch jobs.
 _PATH = "/tmp/tune-cpus.lock"

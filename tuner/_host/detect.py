@@ -5,13 +5,10 @@ from pathlib import Path
 
 from tuner._core.errors import InputError
 from tuner._host.cgroups import Cgroups
-from tuner._host.machine import Core, Hardware
-from tuner._host.sysfs import numbered, parse_list, read, read_field, read_ids, read_int, read_kilobytes
+from tuner._host.machine import Hardware
+from tuner._runtime.base.cores import CPU_FOLDER, NODE_FOLDER, read_cores
 from tuner._runtime.base.linux import bound_nodes
-
-CPU_FOLDER = "sys/devices/system/cpu"
-# Favoured cores of one kind turbo a few percent higher; another kind of core differs by more.
-_SAME_KIND = 0.85
+from tuner._runtime.base.sysfs import numbered, parse_list, read, read_field, read_kilobytes
 
 
 def detect(sysroot: Path | None = None) -> Hardware:
@@ -26,16 +23,15 @@ def detect(sysroot: Path | None = None) -> Hardware:
             raise InputError(
                 f"{sysroot} holds no usable CPU under {CPU_FOLDER}.\n--sysroot takes a copy of /sys and /proc."
             )
-    nodes = numbered(root / "sys/devices/system/node", "node")
-    node_of = {cpu: node for node, path in nodes.items() for cpu in read_ids(path / "cpulist", path / "cpumap")}
+    nodes, cores = numbered(root / NODE_FOLDER, "node"), read_cores(root, usable)
     allowed_nodes = cgroups.cpuset("mems") or set(nodes)
     cpuinfo = root / "proc/cpuinfo"
     memory_limits = (read_kilobytes(root / "proc/meminfo", "MemTotal"), cgroups.memory_limit())
     return Hardware(
         model=_model(cpuinfo),
-        cores=_cores(root, usable, node_of, _efficiency_cpus(root, folders)),
+        cores=cores,
         flags=tuple(sorted((read_field(cpuinfo, "flags") or read_field(cpuinfo, "Features")).split())),
-        nodes=tuple(sorted((allowed_nodes & set(nodes)) | {node_of[cpu] for cpu in usable if cpu in node_of})),
+        nodes=tuple(sorted((allowed_nodes & set(nodes)) | {core.node for core in cores if core.node is not None})),
         nodes_with_memory=tuple(node for node in _nodes_with_memory(root, nodes) if node in allowed_nodes),
         cpu_quota=cgroups.cpu_quota(),
         memory=min((limit for limit in memory_limits if limit), default=None),
@@ -51,34 +47,8 @@ def _recorded_cpus(root: Path, folders: dict[int, Path], cgroups: Cgroups) -> se
     return cpus.intersection(*(limit for limit in (online, mask, cgroups.cpuset("cpus")) if limit))
 
 
-def _cores(root: Path, usable: set[int], node_of: dict[int, int], efficiency: set[int]) -> tuple[Core, ...]:
-    cores = []
-    remaining = set(usable)
-    while remaining:
-        first = min(remaining)
-        topology = root / CPU_FOLDER / f"cpu{first}/topology"
-        cpus = read_ids(topology / "thread_siblings_list", topology / "thread_siblings") & remaining | {first}
-        remaining -= cpus
-        socket = read_int(topology / "physical_package_id") or 0
-        cores.append(Core(tuple(sorted(cpus)), socket, node_of.get(first), first in efficiency))
-    return tuple(cores)
-
-
-def _efficiency_cpus(root: Path, folders: dict[int, Path]) -> set[int]:
-    if listed := {
-        cpu for kind in ("atom", "lowpower") for cpu in parse_list(read(root / f"sys/devices/cpu_{kind}/cpus"))
-    }:
-        return listed
-    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
-        speeds = {cpu: speed for cpu, folder in folders.items() if (speed := read_int(folder / name))}
-        threshold = _SAME_KIND * max(speeds.values(), default=0)
-        if slow := {cpu for cpu, speed in speeds.items() if speed < threshold}:
-            return slow
-    return set()
-
-
 def _nodes_with_memory(root: Path, nodes: dict[int, Path]) -> list[int]:
-    listed = parse_list(read(root / "sys/devices/system/node/has_memory")) or set(nodes)
+    listed = parse_list(read(root / NODE_FOLDER / "has_memory")) or set(nodes)
     return [
         node for node, path in nodes.items() if node in listed and read_kilobytes(path / "meminfo", "MemTotal") != 0
     ]

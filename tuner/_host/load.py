@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from tuner._host.machine import Hardware
-from tuner._host.sysfs import read
 from tuner._runtime.base.linux import descendants
+from tuner._runtime.base.sysfs import read
 
 # Other programs may take this many CPUs, or this share of ours, without changing which settings win.
 _HARMLESS_CPUS = 0.25

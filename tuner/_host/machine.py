@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuner._host.isa import LATER_LEVELS, levels_of
-
-
-@dataclass(frozen=True)
-class Core:
-    cpus: tuple[int, ...]
-    socket: int
-    node: int | None
-    efficiency: bool = False
+from tuner._runtime.base.cores import Core
 
 
 @dataclass(frozen=True)

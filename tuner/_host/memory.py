@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tuner._host.cgroups import Cgroups
 from tuner._host.machine import Hardware
-from tuner._host.sysfs import read_kilobytes
+from tuner._runtime.base.sysfs import read_kilobytes
 
 
 def free_memory(cgroups: Cgroups) -> float:

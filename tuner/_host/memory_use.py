@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tuner._host.sysfs import read
+from tuner._runtime.base.sysfs import read
 
 _PROC = Path("/proc")
 _SIZE = re.compile(r"^(\w+):\s+(\d+) kB", re.MULTILINE)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from tuner._host.sysfs import read
+from tuner._runtime.base.sysfs import read
 
 # A launch is idle once it has used less than this share of a CPU for this long.
 _IDLE_SHARE, _IDLE_SECONDS = 0.02, 10.0

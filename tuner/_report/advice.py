@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tuner._host.detect import CPU_FOLDER
 from tuner._host.libraries import LIBRARIES
 from tuner._host.machine import Hardware
-from tuner._host.sysfs import read
+from tuner._runtime.base.cores import CPU_FOLDER
+from tuner._runtime.base.sysfs import read
 from tuner._space.environment import tuning_variables
 
 

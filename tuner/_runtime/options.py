@@ -30,6 +30,7 @@ MODEL_VARIABLES = (
     "TUNE_FUSED_OPTIMIZER",
     "TUNE_FLUSH_DENORMAL",
     "TUNE_SKIP_PADDING",
+    "TUNE_STREAMS",
 )
 _SWITCH = ("false", "true")
 
@@ -42,8 +43,9 @@ class ModelOptions:
     fused_optimizer: bool = False
     flush_denormal: bool = False
     skip_padding: bool = False
-    # fp32 was asked for by name, so linear layers whose weights have 16 bits compute in it too.
+    # fp32 was asked for by name, so layers whose weights have 16 bits compute in it too.
     widens: bool = False
+    streams: int = 1
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str] = os.environ) -> ModelOptions:
@@ -53,6 +55,9 @@ class ModelOptions:
                 raise ValueError(f"{variable} is {value!r}, but must be one of {', '.join(choices)}")
             return value
 
+        streams = variables.get("TUNE_STREAMS") or "1"
+        if not streams.isdecimal() or int(streams) < 1:
+            raise ValueError(f"TUNE_STREAMS is {streams!r}, but must be a whole number from 1 up")
         return cls(
             dtype=choice("TUNE_DTYPE", DTYPES),
             backend=choice("TUNE_BACKEND", ("eager", *(name for name in BACKENDS if name != "eager"))),
@@ -61,11 +66,16 @@ class ModelOptions:
             flush_denormal=choice("TUNE_FLUSH_DENORMAL", _SWITCH) == "true",
             skip_padding=choice("TUNE_SKIP_PADDING", _SWITCH) == "true",
             widens=variables.get("TUNE_DTYPE", "").lower() == "fp32",
+            streams=int(streams),
         )
 
     @property
     def changes_calls(self) -> bool:
-        return self.changes_kernels or self.skip_padding
+        return self.changes_kernels or self.changes_batches
+
+    @property
+    def changes_batches(self) -> bool:
+        return self.skip_padding or self.streams > 1
 
     @property
     def changes_kernels(self) -> bool:

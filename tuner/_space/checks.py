@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tuner._core.errors import InputError
 from tuner._core.warnings import StudyWarning, WarningKind
 from tuner._host.machine import Hardware
-from tuner._host.sysfs import format_list
+from tuner._runtime.base.sysfs import format_list
 from tuner._runtime.options import HOLD_THREADS
 from tuner._space.catalog import CATALOG
 from tuner._space.plan import Instance, LaunchPlan

@@ -11,6 +11,10 @@ def is_futile(space: Space, settings: Settings) -> bool:
     levels, cap = space.context.hardware.isa_levels, settings.get("isa")
     if settings.get("dtype") != "bf16":
         return not is_lossy(settings) and _repeats_another_cap(space, cap)
+    trains = space.context.training or bool(space.survey and space.survey.is_frozen is False)
+    # torch already gives its products in 16 bits to oneDNN.
+    if trains and backend_in(settings).prepare_layer:
+        return True
     if lacks_bf16(levels):
         return backend_in(settings).packs_weights
     # A cap would make oneDNN emulate what the CPU has.

@@ -1,12 +1,12 @@
 """Places instances on CPUs and NUMA nodes."""
 
 import contextlib
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import accumulate, zip_longest
+from itertools import accumulate
 
 from tuner._core.errors import InputError
-from tuner._host.machine import Core, Hardware
+from tuner._host.machine import Hardware
+from tuner._runtime.base.cores import Core, grouped, in_order, shares_of
 
 
 class Unfit(InputError):
@@ -56,12 +56,12 @@ def place(layout: Layout, hardware: Hardware) -> tuple[Place, ...]:
 
 def _fit(layout: Layout, hardware: Hardware, *, straddle: bool = False) -> tuple[Place, ...]:
     cores = _usable_cores(layout, hardware)
-    groups = [cores] if layout.instances_per_socket is None else _grouped(cores, lambda core: core.socket)
+    groups = [cores] if layout.instances_per_socket is None else grouped(cores, lambda core: core.socket)
     wanted = layout.instances_per_socket or layout.instances or 1
     sizes = range(1, min(map(len, groups)) // wanted + 1)
     # Given a thread count, use the fewest cores that hold it; otherwise as many as fit.
     for size in sizes if layout.threads else reversed(sizes):
-        shares = [share for group in groups for share in _shares(group, wanted, size, straddle)]
+        shares = [share for group in groups for share in shares_of(group, wanted, size, straddle=straddle)]
         if len(shares) == wanted * len(groups):
             room = min(sum(len(core.cpus) for core in share) for share in shares)
             if room >= (layout.threads or 1):
@@ -77,7 +77,7 @@ def _fit(layout: Layout, hardware: Hardware, *, straddle: bool = False) -> tuple
 
 def _usable_cores(layout: Layout, hardware: Hardware) -> list[Core]:
     """Fastest kind first, each with only the CPUs to use, and no more of those than a quota pays for."""
-    cores = sorted(hardware.cores, key=lambda core: (core.efficiency, core.socket, core.node or 0, core.cpus))
+    cores = in_order(hardware.cores)
     if layout.performance_only and hardware.is_hybrid:
         cores = [core for core in cores if not core.efficiency]
     width = None if layout.smt else 1
@@ -87,21 +87,6 @@ def _usable_cores(layout: Layout, hardware: Hardware) -> list[Core]:
         for core, used in zip(cores, used_before, strict=False)
         if used < hardware.budget
     ]
-
-
-def _grouped(cores: Iterable[Core], key: Callable[[Core], object]) -> list[list[Core]]:
-    groups: dict[object, list[Core]] = {}
-    for core in cores:
-        groups.setdefault(key(core), []).append(core)
-    return list(groups.values())
-
-
-def _shares(cores: list[Core], wanted: int, size: int, straddle: bool) -> list[list[Core]]:
-    """Up to `wanted` sets of `size` cores, dealt over the nodes in turn. One that fits a node stays in one."""
-    nodes = _grouped(cores, lambda core: core.node)
-    pools = nodes if size <= max(map(len, nodes)) and not straddle else [cores]
-    cuts = [[pool[start : start + size] for start in range(0, len(pool) - size + 1, size)] for pool in pools]
-    return [share for turn in zip_longest(*cuts) for share in turn if share][:wanted]
 
 
 def _place_on(cores: list[Core], threads: int, layout: Layout, hardware: Hardware) -> Place:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tuner._host.isa import level_in
 from tuner._host.libraries import kind_of
-from tuner._host.sysfs import format_list
+from tuner._runtime.base.sysfs import format_list
 from tuner._worker.facts import Evidence
 
 OWN_THREADS = "the program's own threads"
@@ -61,6 +61,7 @@ class Proof(Evidence):
             "layers in int8": f"{fast.int8_share:.0%}" if fast and fast.int8_share else None,
             "optimizer": "fused" if fast and fast.fused_optimizer else None,
             "padding": "skipped" if fast and fast.skip_padding else None,
+            "streams": fast.streams if fast and fast.streams > 1 else None,
             "denormals": "flushed" if fast and fast.flush_denormal else None,
             "error against fp32": None if self.work.accuracy_error is None else f"{self.work.accuracy_error:.2%}",
         }

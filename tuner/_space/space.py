@@ -19,6 +19,7 @@ from tuner._worker.facts import ModelSurvey
 
 THREADS, INSTANCES = "threads_per_instance", "instances_per_socket"
 # A pseudo-setting that tells the baseline from a trial that differs only in not inheriting tuning variables.
+STREAMS = "streams"
 INHERITED = "inherited_variables"
 _IMPLY_PINNING = ("smt", "performance_cores_only", "numa_bind")
 _LAYOUT = (THREADS, "pinned", *_IMPLY_PINNING)

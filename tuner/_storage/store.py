@@ -19,12 +19,12 @@ from pydantic import TypeAdapter
 from tuner._core.errors import UPGRADE, InputError, TuneError, unknown
 from tuner._core.secrets import masked_typed, without_secrets
 from tuner._host.host import differences
-from tuner._host.sysfs import read
 from tuner._measure.interface import Watch
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
 from tuner._results.columns import columns
 from tuner._results.result import Pair, Result, Trial
+from tuner._runtime.base.sysfs import read
 from tuner._space.values import Settings
 from tuner._storage.database import Database
 from tuner._storage.earlier_secrets import EarlierSecrets

@@ -9,7 +9,8 @@ from dataclasses import replace
 from tuner._measure.interface import Purpose, Request
 from tuner._results.result import Pair, is_fp32
 from tuner._space.catalog.model import backend_in
-from tuner._space.space import SettingsKey, Space, key_of
+from tuner._space.futile import is_futile
+from tuner._space.space import STREAMS, SettingsKey, Space, key_of
 from tuner._space.values import Settings, Value
 from tuner._study.experiment import Experiment
 from tuner._study.ledger import Ledger, was_late
@@ -28,6 +29,7 @@ _CLEARLY_WORSE = 1.1
 _COSTLY_PREPARATION = 0.15
 # So many of the best get a trial before anything else does, and are screened in the other dtypes that gain.
 _ADVISED = 2
+_STREAM_COUNTS = 3
 SLOW_TO_PREPARE = "it takes long to prepare, and is left for a longer study"
 
 
@@ -68,15 +70,22 @@ def screen(experiment: Experiment, space: Space, ledger: Ledger, compiling_secon
 
 def _quick_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey]) -> list[Settings]:
     """Every backend in the baseline's dtype and every dtype on one backend come first, and then what may still win."""
-    for candidates in ([*ranking.without_graphs(), *_first_candidates(space)], ranking.combinations()):
+    for candidates in (
+        [*ranking.without_graphs(), *_first_candidates(space)],
+        ranking.combinations(),
+        ranking.streamed(),
+    ):
         if quick := [each for each in distinct(candidates, done) if not backend_in(each).compiles]:
             return quick
     return []
 
 
 def name_of(settings: Settings) -> str:
-    extras = " and ".join(name for name in MODEL_SWITCHES if settings.get(name))
-    return f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}" + f" with {extras}" * bool(extras)
+    extras = [name for name in MODEL_SWITCHES if settings.get(name)]
+    if settings.get(STREAMS, 1) != 1:
+        extras.append(f"{settings[STREAMS]} streams")
+    name = f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}"
+    return f"{name} with {' and '.join(extras)}" if extras else name
 
 
 class Ranking:
@@ -100,7 +109,7 @@ class Ranking:
     def without_graphs(self) -> Iterator[Settings | None]:
         """A short job may not repay the graph that skipping padding needs. Some backends need none of their own."""
         for pair in self._ran:
-            needs_none = backend_in(pair.settings).prepare_linear and is_fp32(pair.settings)
+            needs_none = backend_in(pair.settings).prepare_layer and is_fp32(pair.settings)
             if needs_none and pair.settings.get("skip_padding") and self._preparing(pair) > _COSTLY_PREPARATION:
                 yield self._space.try_resolve(pair.settings | {"skip_padding": False})
 
@@ -109,7 +118,16 @@ class Ranking:
         space, backends = self._space, dict.fromkeys(pair.settings.get("backend") for pair in self._ran)
         for dtype in dict.fromkeys(pair.settings.get("dtype") for pair in self._ran if self._cost(pair) < 1):
             found = filter(None, (for_the_model(space, backend, dtype) for backend in backends))
-            yield from itertools.islice((each for each in found if space.plan(each).changes_model), _ADVISED)
+            yield from itertools.islice((each for each in found if _is_worth_screening(space, each)), _ADVISED)
+
+    def streamed(self) -> Iterator[Settings | None]:
+        """The best that keeps the answers and the best of all, each on a few numbers of streams."""
+        space, counts = self._space, [each for each in _values(self._space, STREAMS) if each not in (None, 1)]
+        spread = counts[::-1][:: max(1, math.ceil(len(counts) / _STREAM_COUNTS))]
+        for pairs in (self._exportable, self._ran):
+            able = [each.settings for each in pairs if backend_in(each.settings).has_streams]
+            best = able[0] if able else space.start
+            yield from (space.vary(best, STREAMS, count) for count in spread)
 
     def compiled(self) -> Iterator[Settings | None]:
         """Each backend that compiles, in the best dtype that it has."""
@@ -132,7 +150,7 @@ class Ranking:
     def narrowed(self, compiling_seconds: float, *, is_short: bool) -> Space:
         """The space without the values that failed, with the figures of the others, and with the best as its advice."""
         space = self._space
-        for name in ("backend", "dtype"):
+        for name in ("backend", "dtype", STREAMS):
             space = space.without(
                 name, {value: why for value in _values(space, name) if (why := self._failure(name, value))}
             )
@@ -179,7 +197,7 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
 
     def place(name: Value) -> tuple[bool, ...]:
         backend = backend_in({"backend": name})
-        return backend.compiles, not backend.prepare_linear, backend.needs_ipex, not backend.own_runtime
+        return backend.compiles, not backend.prepare_layer, backend.needs_ipex, not backend.own_runtime
 
     backends = sorted(_values(space, "backend"), key=place)
     # Only eager can leave a model in its own 16 bits.
@@ -190,6 +208,10 @@ def _first_candidates(space: Space) -> Iterator[Settings]:
     others = [dtype for dtype in _values(space, "dtype") if dtype != own]
     found[2:2] = [for_the_model(space, _for_int8(space) if dtype == "int8" else plain, dtype) for dtype in others]
     return (each for each in distinct(found) if space.plan(each).changes_model)
+
+
+def _is_worth_screening(space: Space, settings: Settings) -> bool:
+    return space.plan(settings).changes_model and not is_futile(space, settings)
 
 
 def _for_int8(space: Space) -> Value:

@@ -51,6 +51,7 @@ class FastPath(Message):
     # Why some calls ran the original.
     refusal: str | None
     skip_padding: bool = False
+    streams: int = 1
     # Of int8 with the original, where it was judged by its task.
     agreement: Agreement | None = None
     # Whether a model of 16 bits computed in fp32, and so was audited against fp32.
@@ -88,6 +89,10 @@ class ModelSurvey(Message):
     own_threads: int | None = None
     # Why this torch allows no fast path, if it does not. It is told of any model.
     unknown_torch: str | None = None
+    # The most rows that a call had.
+    rows: int | None = None
+    # Whether most of the weights are those of linear layers.
+    is_mostly_linear: bool = True
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tuner._worker.first_start import at_a_first_start
 
 _INT8_LAYER = re.compile(r"quantized::(linear|conv)")
 _FLOAT_LAYER = re.compile(r"aten::(addmm|mm|convolution)$")
-_LINEAR = re.compile(r"aten::(addmm|mm)$|mkldnn::_linear_pointwise")
+_WIDENED_LAYER = re.compile(r"aten::(addmm|mm|convolution)$|mkldnn::_(linear|convolution)_pointwise")
 _NAMES = {dtype: name for name, dtype in REDUCED.items()}
 
 
@@ -54,8 +54,8 @@ class Observation:
         layers += ["float" for operator in observed.operators if _FLOAT_LAYER.match(operator.name)]
         dtypes = {*layers, *(dtype for operator in observed.operators for dtype in operator.dtypes)}
         if contexts[0].options.widens and runners:
-            # The program's own tensors keep their 16 bits, so only the linear layers can show it, here or in a runtime.
-            linear = [each.dtypes for each in observed.operators if _LINEAR.match(each.name)]
+            # The program's own tensors keep their 16 bits, so only its layers can show it, here or in a runtime.
+            linear = [each.dtypes for each in observed.operators if _WIDENED_LAYER.match(each.name)]
             dtypes = set(layers) if reports or frozenset() in linear else dtypes
         seconds = sum(context.prepare_seconds for context in contexts)
         whole = sum(context.all_seconds for context in contexts)
@@ -73,6 +73,7 @@ class Observation:
             tolerance=max(context.tolerance.limit for context in contexts),
             refusal=next((reason for context in contexts for reason in context.refusals), None),
             skip_padding=any(context.skipped_padding for context in contexts),
+            streams=max(context.streams for context in contexts),
             converted=sorted(conversions.USED),
             is_widened=any(context.is_widened for context in contexts),
             agreement=next((context.agreement for context in contexts if context.agreement), None),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Callable
 
@@ -13,14 +13,16 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tuner._runtime.backends.support import denormals
-from tuner._runtime.backends.support.calls import Call, is_ordinary, tensors_in
+from tuner._runtime.backends.support.calls import Call, is_ordinary, samples_in, tensors_in
 from tuner._runtime.fast_path.fused_optimizer import FUSABLE
+from tuner._runtime.fast_path.models import weights_in
 from tuner._runtime.fast_path.private_names import lacking
 from tuner._runtime.fast_path.wanted import reaching_the_program
 from tuner._worker.facts import ModelSurvey
 
 # A stray denormal among millions of numbers costs nothing that could be measured.
 _DENORMAL_SHARE = 1e-4
+_CONVOLVED_SHARE = 0.1
 
 
 def has_denormals(value: Any) -> bool:
@@ -29,6 +31,13 @@ def has_denormals(value: Any) -> bool:
 
 def has_convolutions(model: Module) -> bool:
     return any(weight.dim() in (4, 5) for weight in model.parameters() if not torch.nn.parameter.is_lazy(weight))
+
+
+def is_mostly_linear(models: Iterable[Module]) -> bool:
+    """A convolution uses each of its weights many times, so a few of those outweigh the rest."""
+    models = list(models)
+    weights = [each for model in models for each in model.parameters() if not torch.nn.parameter.is_lazy(each)]
+    return sum(each.numel() for each in weights if each.dim() > 2) <= _CONVOLVED_SHARE * sum(map(weights_in, models))
 
 
 def token_mask(call: Call) -> Any:
@@ -42,7 +51,7 @@ def token_mask(call: Call) -> Any:
 
 def can_skip_padding(call: Call, outputs: Any) -> bool:
     mask = token_mask(call)
-    if mask is None or outputs is None or mask[:, -1].all():
+    if mask is None or outputs is None or mask.all():
         return False
     return all(each.dim() < 3 and each.shape != mask.shape for each in tensors_in(reaching_the_program(outputs)))
 
@@ -79,6 +88,9 @@ def survey(
         has_convolutions(model),
         any(found),
         can_fuse_optimizer=type(optimizer) in FUSABLE,
-        can_skip_padding=optimizer is None and can_skip_padding(call, outputs),
+        can_skip_padding=can_skip_padding(call, outputs),
+        is_frozen=False if optimizer else None,
+        rows=samples_in(call),
+        is_mostly_linear=is_mostly_linear([model]),
         unknown_torch=lacking(),
     )

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tuner._core.failures import Cause
 from tuner._host.libraries import LIBRARIES
-from tuner._host.sysfs import format_list, read
 from tuner._measure.process.launch import Launch
+from tuner._runtime.base.sysfs import format_list, read
 from tuner._space.plan import LaunchPlan
 
 

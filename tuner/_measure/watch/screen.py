@@ -30,7 +30,7 @@ _OVERTIME = 0.25
 # Warm-up is over when a pass is no longer this much quicker than the last.
 _SETTLED = 1.15
 _MOST_WARM_PASSES = 4
-_RANKED = ("TUNE_BACKEND", "TUNE_DTYPE")
+_RANKED = ("TUNE_BACKEND", "TUNE_DTYPE", "TUNE_STREAMS")
 
 
 class ForkRunner(Runner):

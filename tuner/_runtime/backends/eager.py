@@ -11,4 +11,4 @@ def _prepare(source: Source) -> Runner:
     return in_dtype(source.piece, source.dtype)
 
 
-BACKEND = Backend("eager", _prepare, lambda observed: True, trains=True)
+BACKEND = Backend("eager", _prepare, lambda observed: True, trains=True, has_streams=True)

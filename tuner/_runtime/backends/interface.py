@@ -70,6 +70,8 @@ class Source:
     frozen: Frozen
     calibration: list[tuple[Tensor, ...]] = field(default_factory=list)
     kept: Kept | None = None
+    # How many threads call the runner at once, each with its share of the cores.
+    streams: int = 1
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,11 @@ class Backend:
     trains: bool = False
     # Replaces the optimizer's update with its own.
     prepare_optimizer: Callable[[Optimizer], None] | None = None
-    # Given a weight, a bias and a number of rows, it makes a kernel for one fp32 linear layer. A model without
+    # Given a stock layer in fp32 and an input, it makes a kernel for a copy of its weights. A model without
     # convolutions then needs no graph.
-    prepare_linear: Callable[[Tensor, Tensor | None, int], Callable[[Tensor], Tensor]] | None = None
+    prepare_layer: Callable[[Any, Tensor], Callable[[Tensor], Tensor]] | None = None
+    # Several threads can run one of its pieces at once.
+    has_streams: bool = False
     # It turns a piece into a graph of its own, whose operators are trusted only with finite fp32 numbers.
     captures: bool = False
     # It has a cache of keys and values of its own, and takes the steps of transformers' `generate`.
@@ -149,6 +153,11 @@ class Backend:
         """Whether it needs more than torch."""
         return self.needs_ipex or self.compiles or bool(self.packages)
 
+    @property
+    def follows_autocast(self) -> bool:
+        """Whether it computes in the precision that the caller's own autocast asks for."""
+        return self.trains and not self.prepare_layer
+
     def widens(self, generates: bool) -> bool:
         """Whether it can run a model in fp32 that is loaded in 16 bits."""
-        return bool(self.prepare_linear) or (self.decodes and generates)
+        return bool(self.prepare_layer) or (self.decodes and generates)

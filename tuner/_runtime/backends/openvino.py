@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-import threading
+import queue
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -77,36 +77,42 @@ def _prepare(source: Source) -> Runner:
 
     from tuner._runtime.backends.support.openvino_model import Model
 
-    ov, model = load(), Model(_file_of(source), source.dtype)
-    # One stream runs one request at a time, so the threads share one.
-    own, lock = model.request(), threading.Lock()
+    ov, model = load(), Model(_file_of(source), source.dtype, streams=source.streams)
+    # A stream runs one request at a time, so any further threads wait for one.
+    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for _ in range(source.streams):
+        free.put(model.request())
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         # The request does not keep these alive.
-        arrays, request = [tensor.detach().contiguous().numpy() for tensor in tensors], own.value
-        with lock:
+        arrays, own = [tensor.detach().contiguous().numpy() for tensor in tensors], free.get()
+        try:
             for index, array in enumerate(arrays):
-                request.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
-            model.infer(request)
+                own.value.set_input_tensor(index, ov.Tensor(array, shared_memory=True))
+            model.infer(own.value)
             # The request writes its next outputs to the same memory.
-            return [torch.from_numpy(output.data.copy()) for output in request.output_tensors]
+            return [torch.from_numpy(output.data.copy()) for output in own.value.output_tensors]
+        finally:
+            free.put(own)
 
     vars(run).update(report=model.report)
     return run
 
 
-def properties(dtype: str) -> dict[str, Any]:
+def properties(dtype: str, streams: int = 1) -> dict[str, Any]:
     """Left alone, OpenVINO picks bf16 where it can, sizes its pool to the machine and pins it."""
     import torch
 
     from tuner._runtime.backends.support.denormals import is_flushing
+    from tuner._runtime.backends.support.streams import streams_for
 
     threads = torch.get_num_threads()
     return {
         "PERFORMANCE_HINT": "LATENCY",
-        "NUM_STREAMS": 1,
+        "NUM_STREAMS": streams,
         "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_CPU_PINNING": False,
+        # Its threads are not those of our streams, so it must hold them to their cores itself.
+        "ENABLE_CPU_PINNING": streams > 1 and streams_for(streams).are_held,
         "ENABLE_HYPER_THREADING": threads >= len(os.sched_getaffinity(0)),
         "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
         # It keeps a kernel for each layer and shape. Its own limit of 5,000 can take a gigabyte.
@@ -124,6 +130,7 @@ BACKEND = Backend(
     dtypes=tuple(_PRECISIONS),
     captures=True,
     decodes=True,
+    has_streams=True,
     packages=("openvino", "nncf"),
     chooses_memory_format=True,
     own_runtime=True,

@@ -146,9 +146,12 @@ class Capture:
         """A graph of fixed shapes is faster, so a dimension is left free only once it has changed. Tokens always do."""
         tensors = [leaf for leaf in leaves(call) if isinstance(leaf, torch.Tensor)]
         tokens = [tensor for tensor in tensors if tensor.dim() == 2 and not tensor.is_floating_point()]
-        # The int8 model that was judged must serve batches of any size.
-        batches = [tensor for tensor in tensors if tensor.dim() > 1] if self._context.int8_folder else []
-        return [(tensor, dim) for tensor in tokens for dim in (0, 1)] + [(tensor, 0) for tensor in batches]
+        # The int8 model that was judged must serve batches of any size, and streams take parts of one.
+        is_split = self._context.int8_folder or self._context.options.streams > 1
+        batches = [tensor for tensor in tensors if tensor.dim() > 1] if is_split else list(tokens)
+        # Labels of a fixed number would fix the rows.
+        batches += [tensor for tensor in tensors if any(tensor.shape == each.shape[:1] for each in batches)]
+        return [(tensor, 1) for tensor in tokens] + [(tensor, 0) for tensor in batches]
 
 
 def _call(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -43,8 +43,10 @@ class Context:
         self.judges = False
         # Whether a model of 16 bits computes in fp32.
         self.is_widened = False
-        # Whether a batch has run without its padding; and whether stderr has been told why one could not.
-        self.skipped_padding = self.has_kept_padding = False
+        # Whether a batch has run without its padding, and the most streams that one call has run on.
+        self.skipped_padding, self.streams = False, 1
+        # For each shortcut that stderr was told could not be taken, the reason.
+        self.said: dict[str, str] = {}
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
@@ -84,11 +86,16 @@ class Context:
 
     def obstacle_in_modes(self) -> str | None:
         """Why this thread's calls cannot take the fast path just now, if they cannot."""
-        if torch.is_autocast_enabled("cpu") and not (self.backend.trains and self.options.dtype == "fp32"):
+        if torch.is_autocast_enabled("cpu") and not (self.backend.follows_autocast and self.options.dtype == "fp32"):
             return "the caller has autocast on"
         if (torch.is_grad_enabled() or self.trains) and not self.backend.trains:
             return "that is for inference, so call it in eval mode and under torch.no_grad()"
         return None
+
+    def say_once(self, outcome: str, reason: str) -> None:
+        if outcome not in self.said:
+            self.said[outcome] = reason
+            print(f"tune: {outcome}: {reason}.", file=sys.stderr)
 
     def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False, is_quiet: bool = False) -> None:
         """Each model's first few reasons are printed, and so is the first wrong answer."""

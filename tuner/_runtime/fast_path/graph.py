@@ -30,10 +30,10 @@ from tuner._runtime.fast_path.extra_run import BEYOND_ROUNDING, Outcome, extra_r
 from tuner._runtime.fast_path.int8 import code_of, judged_int8
 from tuner._runtime.fast_path.program import Program, written_inputs
 from tuner._runtime.fast_path.rehearsal import Rehearsal, rehearse
+from tuner._runtime.fast_path.shortcuts import Shortcuts
 from tuner._runtime.fast_path.small_inputs import Small, small_inputs
 from tuner._runtime.fast_path.stages import Extremes, extremes_of
 from tuner._runtime.fast_path.task import task_in
-from tuner._runtime.fast_path.unpadded import Unpadded
 from tuner._runtime.fast_path.weights import Preparations, Watch
 
 
@@ -61,7 +61,7 @@ class _Answered(Audited):
 @dataclass(frozen=True)
 class _Prepared:
     program: Program
-    unpadded: Unpadded
+    shortcuts: Shortcuts
     watch: Watch
     audit: Audit
     is_random: bool
@@ -70,7 +70,7 @@ class _Prepared:
     sizes: list[tuple[int, str]]
 
     def run(self, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:
-        return self.unpadded.run(self.program, inputs, extremes)
+        return self.shortcuts.run(self.program, inputs, extremes)
 
 
 class Graph:
@@ -94,7 +94,7 @@ class Graph:
             raise Declined
         heap.note_shape(tuple(sizes))
         is_new = prepared.audit.is_new(extremes, sizes)
-        if is_new and not prepared.audit.needs_all_rows and (rows := prepared.unpadded.telling_rows(inputs)):
+        if is_new and not prepared.audit.needs_all_rows and (rows := prepared.shortcuts.telling_rows(inputs)):
             with self._auditing, self._context.checking_once():
                 self._audit(prepared, rows, is_first=True)
             prepared.audit.note_checked(extremes)
@@ -139,12 +139,14 @@ class Graph:
             watch = Watch([inputs[index] for index in frozen])
             state = self._state_of(watch, [inputs[index] for index in frozen], frozen)
             is_pure = not (rehearsal.is_random or rehearsal.writes_to_inputs or live)
-            unpadded = Unpadded(self.module, inputs, context, is_pure=is_pure)
+            shortcuts = Shortcuts(rehearsal, inputs, context, live=live)
+            streams = shortcuts.streams.count if shortcuts.streams else 1
 
             def build(calibration: Sequence[Sequence[Any]], kept: Kept | None = None) -> Program:
-                return Program(rehearsal, [example, *calibration], frozen, state, context, live=live, kept=kept)
+                examples = [example, *calibration]
+                return Program(rehearsal, examples, frozen, state, context, live=live, kept=kept, streams=streams)
 
-            batches = [batch for sample in samples[1:] for batch in unpadded.batches(sample)]
+            batches = [batch for sample in samples[1:] for batch in shortcuts.batches(sample)]
             task = task_in(task, rehearsal.outputs) if is_pure and context.tolerance.asked is None else None
             judged = judged_int8(context, self.module, [inputs[i] for i in places], task, batches, build)
             program = judged or build(batches)
@@ -153,7 +155,7 @@ class Graph:
         others = [(index, name) for index, name in enumerate(self._names) if index not in {*places, *program.written}]
         prepared = _Prepared(
             program,
-            unpadded,
+            shortcuts,
             watch,
             Audit(
                 GROSS if judged else context.tolerance,

@@ -43,7 +43,7 @@ class GraphEngine(Engine[Call]):
 
     def take(self, call: Call) -> Call:
         """With the name of its one output that is used, if the others would stand in a setting's way."""
-        name = wanted_output() if self._context.options.skip_padding or self._context.int8_folder else None
+        name = wanted_output() if self._context.options.changes_batches or self._context.int8_folder else None
         return Call(call.args, {**call.kwargs, WANTED: name}) if name and len(call.args) == 1 else call
 
     def form_of(self, work: Call) -> Hashable:

@@ -20,7 +20,7 @@ from tuner._runtime.fast_path.decoding.stock import is_of_generate
 from tuner._runtime.fast_path.engine import Engine
 from tuner._runtime.fast_path.graph_engine import GraphEngine
 from tuner._runtime.fast_path.guard import Guard
-from tuner._runtime.fast_path.layer_engine import LayerEngine, layers_worth_packing
+from tuner._runtime.fast_path.layer_engine import LayerEngine, layers_worth_swapping
 from tuner._runtime.fast_path.private_names import lacking
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 
@@ -47,11 +47,11 @@ class ModelGuard(Guard):
         if decodes:
             engines = _for_generate(model, context, calibration)
         elif self._swaps_kernels:
-            for layer in layers_worth_packing(model):
+            for layer in layers_worth_swapping(model):
                 if layer is model:
                     engines = [LayerEngine(layer, context)]
                 else:
-                    Guard(layer, context, [LayerEngine(layer, context)], f"a linear layer of {name}")
+                    Guard(layer, context, [LayerEngine(layer, context)], f"a layer of {name}")
         elif context.options.changes_calls:
             engines = [GraphEngine(model, context, calibration)]
         self._flushed = threading.local() if context.options.flush_denormal else None
@@ -96,9 +96,9 @@ def _for_generate(model: Any, context: Context, calibration: Sequence[Call] = ()
 
 def _needs_no_graph(model: Module, context: Context) -> bool:
     """A lower precision must be audited on the whole, and another memory format must not reach the model's Python."""
-    if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_packing(model)):
+    if context.options.widens and any(layer.weight.dtype in REDUCED.values() for layer in layers_worth_swapping(model)):
         return True
-    if context.options.skip_padding:
+    if context.options.changes_batches:
         return False
     has_convolutions = any(isinstance(module, torch.nn.Conv2d) for module in model.modules())
-    return bool(context.backend.prepare_linear) and not context.tolerance.is_lossy and not has_convolutions
+    return bool(context.backend.prepare_layer) and not context.tolerance.is_lossy and not has_convolutions

@@ -20,15 +20,16 @@ from tuner._runtime.backends.support.unfused import keep_unfused
 from tuner._runtime.fast_path import operators
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.partition import Partition
+from tuner._runtime.fast_path.real_tokens import gather_real_tokens
 from tuner._runtime.fast_path.stages import Extremes, Stage, Values, copy_nodes, extremes_of
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
 class Piece(Stage):
-    def __init__(self, partition: Partition, nodes: list[fx.Node], context: Context) -> None:
+    def __init__(self, partition: Partition, nodes: list[fx.Node], context: Context, streams: int) -> None:
         super().__init__(partition, nodes, context.backend)
-        self._context, facts = context, partition.facts
+        self._context, self._streams, facts = context, streams, partition.facts
         self._needs_finite = context.backend.captures
         self._scanning = on_one_thread if context.backend.own_runtime else contextlib.nullcontext
         variables = [node for node in self.sources if node not in partition.constants]
@@ -67,6 +68,7 @@ class Piece(Stage):
         take = torch.Tensor.detach if context.backend.own_runtime else copy_of
         piece = self._module({node: take(samples[0][node.name]) for node in constants})
         if not context.backend.own_runtime:
+            gather_real_tokens(piece)
             use_stock_layers(piece)
             if context.backend.captures:
                 keep_unfused(piece)
@@ -74,9 +76,8 @@ class Piece(Stage):
             use_channels_last(piece)
         shapes = [[size if isinstance(size, int) else -1 for size in node.meta["sizes"]] for node in self._tensors]
         example, *others = (tuple(map(copy_of, self._inputs(sample))) for sample in samples)
-        source = Source(
-            piece, example, shapes + [[-1]] * len(self._lengths), context.options.dtype, live, frozen, others, kept
-        )
+        shapes += [[-1]] * len(self._lengths)
+        source = Source(piece, example, shapes, context.options.dtype, live, frozen, others, kept, self._streams)
         self._runner = context.backend.prepare(source)
 
     def run(self, values: Values, extremes: Extremes) -> None:

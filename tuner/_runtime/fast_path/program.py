@@ -34,6 +34,7 @@ class Program:
         *,
         live: bool,
         kept: Kept | None = None,
+        streams: int = 1,
     ) -> None:
         """`samples` are the graph's inputs for the example and for calibration. Those at `frozen` are constants."""
         inputs = list(rehearsal.graph.find_nodes(op="placeholder"))
@@ -43,7 +44,7 @@ class Program:
         partition = Partition(rehearsal, [inputs[index] for index in self.frozen], captures=context.backend.captures)
         self._stages: list[Stage] = [RememberedStage(partition, context.backend)] if partition.by_size else []
         self._stages += [
-            Piece(partition, nodes, context) if for_backend else Stage(partition, nodes, context.backend)
+            Piece(partition, nodes, context, streams) if for_backend else Stage(partition, nodes, context.backend)
             for for_backend, nodes in partition.stages()
         ]
         pieces = [stage for stage in self._stages if isinstance(stage, Piece)]

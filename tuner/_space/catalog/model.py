@@ -14,6 +14,8 @@ from tuner._worker.facts import ModelSurvey
 _APPLY = "tuner.apply"
 _NOT_OURS = "without --steps, nothing applies it to the command's model"
 _NO_CACHE = "its graphs cannot hold the cache of keys and values"
+# A graph of free sizes takes no fewer.
+_ROWS_A_STREAM = 2
 _NEVER_APPLIED = "a model that was never changed"
 
 
@@ -39,8 +41,11 @@ def _cannot_generate(value: Value) -> bool:
 
 
 def _backend_pointless(value: Value, survey: ModelSurvey) -> str | None:
-    if BACKENDS[str(value)].trains:
+    if BACKENDS[str(value)].follows_autocast:
         return _no_model(survey)
+    if BACKENDS[str(value)].trains and survey.is_frozen is False:
+        few = when(not survey.is_mostly_linear, "in training it changes only linear layers, and the model has few")
+        return _dtype_pointless(value, survey) or few
     if BACKENDS[str(value)].is_outclassed:
         return "other backends were faster on every model that was measured; name it to try it"
     if survey.generates and _cannot_generate(value):
@@ -123,6 +128,37 @@ def _batch_obstacle(value: Value, context: Context) -> str | None:
     if context.command:
         return when("batch_size" not in placeholders_in(context.command), "the command has no {batch_size}")
     return when(not context.takes_batch_size, "the factory has no batch_size parameter")
+
+
+def _stream_counts(context: Context) -> list[Value]:
+    """One for each NUMA node, and then ever more, down to a core each."""
+    hardware = context.hardware
+    cores, nodes = min(hardware.budget, len(hardware.cores)), len({core.node for core in hardware.cores})
+    return [*sorted(n for n in {1, nodes, cores // 16, cores // 8, cores // 4, cores // 2, cores} if 1 <= n <= cores)]
+
+
+def _streams_obstacle(value: Value, context: Context) -> str | None:
+    cores = len(context.hardware.cores)
+    too_many = when(int(str(value)) > cores, f"only {cores} core(s) are usable")
+    return _out_of_reach("streams", context) or when(context.training, "they are for inference") or too_many
+
+
+def _streams_pointless(value: Value, survey: ModelSurvey) -> str | None:
+    if survey.is_frozen is False or survey.generates or survey.autocasts:
+        return "they need inference under torch.no_grad(), without autocast or generation"
+    too_few = survey.rows is not None and survey.rows < _ROWS_A_STREAM * int(str(value))
+    return _no_model(survey) or when(too_few, "the batches have too few rows")
+
+
+def _streams_conflict(settings: Settings) -> str | None:
+    streams, threads = int(str(settings["streams"])), settings.get("threads_per_instance")
+    if streams == 1:
+        return None
+    if any(settings.get(name) not in (None, 1) for name in ("instances", "instances_per_socket")):
+        return "streams and instances would both divide the cores"
+    if any(settings.get(name) for name in ("omp_proc_bind", "omp_places", "kmp_affinity")):
+        return "OpenMP's binding would put all streams on the same cores"
+    return when(isinstance(threads, int) and threads < streams, "each stream needs a thread")
 
 
 def _seen(name: str, otherwise: str) -> Callable[[Value, Proof], str | None]:
@@ -236,19 +272,34 @@ SETTINGS = (
     ),
     Setting(
         "skip_padding",
-        "Run a batch of texts in groups of like length, without its padding",
+        "Leave out the padding in a batch of texts",
         switch,
         default=False,
         variable="TUNE_SKIP_PADDING",
-        obstacle=lambda value, context: (
-            _out_of_reach("skip_padding", context) or when(context.training, "it is for inference")
-        ),
+        obstacle=lambda value, context: _out_of_reach("skip_padding", context),
         futile=_not_ours,
         pointless=lambda value, survey: (
             _no_model(survey)
             or when(not survey.can_skip_padding, "the batches have no padding, or the program gets values from there")
         ),
         check=_seen("skip_padding", "batches with their padding"),
+        major=True,
+        needs=_APPLY,
+        by_hook=True,
+    ),
+    Setting(
+        "streams",
+        "How many groups of one call's rows run at once, each on its own cores",
+        count(1),
+        default=1,
+        variable="TUNE_STREAMS",
+        auto=_stream_counts,
+        obstacle=_streams_obstacle,
+        futile=_not_ours,
+        pointless=_streams_pointless,
+        moot=lambda settings: when(not backend_in(settings).has_streams, "this backend has no streams"),
+        conflict=_streams_conflict,
+        check=lambda value, proof: differs(proof.fast_path.streams if proof.fast_path else _NEVER_APPLIED, value),
         major=True,
         needs=_APPLY,
         by_hook=True,

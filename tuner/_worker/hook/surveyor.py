@@ -9,7 +9,7 @@ from typing import Any, Callable
 import torch
 from torch.nn import Module
 
-from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call, samples_in
 from tuner._runtime.fast_path.fused_optimizer import FUSABLE
 from tuner._runtime.fast_path.models import multiplies_by_weights, without_wrappers
 from tuner._runtime.fast_path.private_names import lacking
@@ -21,6 +21,7 @@ from tuner._worker.survey import (
     dtype_name,
     has_convolutions,
     has_denormals,
+    is_mostly_linear,
     state_of,
     weights_by_dtype,
 )
@@ -32,7 +33,7 @@ _SEARCHED_CALLS = 2
 class Surveyor(Listener):
     def __init__(self, recorder: Recorder, aside: Callable[[], AbstractContextManager[None]]) -> None:
         self._recorder, self._aside = recorder, aside
-        self._calls = 0
+        self._calls = self._rows = 0
         self._weights: collections.Counter[str] = collections.Counter()
         self._can_skip_padding = False
         self._autocast_dtype: str | None = None
@@ -44,6 +45,8 @@ class Surveyor(Listener):
             self._autocast_dtype = dtype_name(torch.get_autocast_dtype("cpu"))
         if isinstance(model, Module):
             self._runs_frozen = self._runs_frozen or not (torch.is_grad_enabled() or model.training)
+            with self._aside():
+                self._rows = max(self._rows, samples_in(call))
             if model not in self._recorder.models:
                 self._has_model = self._has_model or multiplies_by_weights(without_wrappers(model)[1])
                 self._has_convolutions = self._has_convolutions or has_convolutions(model)
@@ -60,7 +63,7 @@ class Surveyor(Listener):
             THREAD.on_part = on_part
 
     def after_call(self, model: Any, call: Call, outputs: Any) -> None:
-        if not (self._can_skip_padding or torch.is_grad_enabled()):
+        if not self._can_skip_padding:
             with self._aside():
                 self._can_skip_padding = can_skip_padding(call, outputs)
 
@@ -80,6 +83,8 @@ class Surveyor(Listener):
             can_skip_padding=self._can_skip_padding,
             weights=sum(self._weights.values()),
             unknown_torch=lacking(),
+            rows=self._rows,
+            is_mostly_linear=is_mostly_linear(recorder.models),
         )
 
     def _search(self, module: Any, args: tuple[Any, ...], outputs: Any) -> None:

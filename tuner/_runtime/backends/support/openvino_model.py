@@ -16,8 +16,8 @@ _NAMES = {"f32": "fp32", "f16": "fp16", "i8": "int8", "u8": "int8"}
 
 
 class Model:
-    def __init__(self, file: Path, dtype: str, more: dict[str, Any] | None = None) -> None:
-        ov, core, properties = openvino.load(), openvino.core(), {**openvino.properties(dtype), **(more or {})}
+    def __init__(self, file: Path, dtype: str, more: dict[str, Any] | None = None, streams: int = 1) -> None:
+        ov, core, properties = openvino.load(), openvino.core(), {**openvino.properties(dtype, streams), **(more or {})}
         if openvino.is_inherited():
             if properties["INFERENCE_NUM_THREADS"] > 1:
                 raise Refusal("OpenVINO's threads do not survive a fork, so a child needs torch.set_num_threads(1)")

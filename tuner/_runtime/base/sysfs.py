@@ -1,5 +1,7 @@
 """Reads sysfs and procfs, live or from a recorded copy."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 from itertools import groupby
