@@ -18,7 +18,7 @@ Fillers = tuple[tuple[Any, ...], ...]
 
 
 class Group(NamedTuple):
-    rows: list[int]
+    rows: Sequence[int]
     length: int
 
 
@@ -69,14 +69,15 @@ class Batch:
         return found if all(len(values) <= 1 for values in found) else None
 
     def cut(self, inputs: Sequence[Any], group: Group) -> list[Any]:
-        """What it cuts is a copy."""
+        """A range of rows is a view, and a list of them a copy."""
         sizes = {**dict.fromkeys(self.rows, len(group.rows)), **dict.fromkeys(self.length, group.length)}
         cut: list[Any] = [sizes.get(node.meta.get("size"), value) for node, value in zip(self.nodes, inputs)]
         for index in self.tokens:
             cut[index] = cut[index][:, : group.length]
+        rows = slice(group.rows.start, group.rows.stop) if isinstance(group.rows, range) else group.rows
         with on_one_thread():
             for index in self.by_row:
-                cut[index] = cut[index][group.rows]
+                cut[index] = cut[index][rows]
         return cut
 
     def pad(self, cut: list[Any], is_real: Tensor, fillers: Fillers) -> None:

@@ -31,9 +31,10 @@ from tuner._runtime.fast_path.distrust import (
     require_no_nested_tensors,
     without_shortcuts,
 )
-from tuner._runtime.fast_path.engine import Declined, Unprepared
+from tuner._runtime.fast_path.engine import Declined, NeedsFixedSizes, Unprepared
 from tuner._runtime.fast_path.graph import Graph
 from tuner._runtime.fast_path.reasons import users_line
+from tuner._runtime.fast_path.shape_caches import with_shape_caches
 from tuner._runtime.fast_path.wanted import WANTED
 
 # Each takes seconds, and holds a copy of the weights.
@@ -69,9 +70,10 @@ _PROBE = _Probe()
 
 
 class Capture:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, is_fixed: bool = False) -> None:
+        """With `is_fixed`, each shape of its inputs gets a graph of its own."""
         _keep_fused_attention_out()
-        self._context, self._captures = context, 0
+        self._context, self._is_fixed, self._captures = context, is_fixed, 0
         self._start_anew()
 
     def _start_anew(self) -> None:
@@ -117,12 +119,16 @@ class Capture:
     def capture(self, model: Module, call: Call) -> tuple[Graph, Sequence[Any]]:
         """The same, for a call that has no graph yet. Raises `Refusal`."""
         if self._captures >= _MOST_CAPTURES:
+            if self._is_fixed:
+                raise Declined(f"its sizes cannot be left free, and only {_MOST_CAPTURES} shapes get a graph")
             raise Refusal(f"what its Python reads keeps changing, and would need more than {_MOST_CAPTURES} graphs")
         # Tokenizers return a UserDict, whose methods Dynamo does not follow unless it is told to.
         has_user_dict = any(isinstance(each, UserDict) for each in (*call.args, *call.kwargs.values()))
-        settings = torch._dynamo.config.patch({**_SETTINGS, "dont_skip_tracing": has_user_dict})
+        free = [] if self._is_fixed else self._free_dimensions(call)
+        own = {"dont_skip_tracing": has_user_dict, "automatic_dynamic_shapes": not self._is_fixed}
+        settings = torch._dynamo.config.patch(_SETTINGS | own)
         try:
-            with settings, without_shortcuts(), marked_free(self._free_dimensions(call)), _probing():
+            with settings, without_shortcuts(), with_shape_caches(), marked_free(free), _probing():
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -134,7 +140,9 @@ class Capture:
             line = users_line(
                 (each.filename, each.lineno) for each in reversed(getattr(error, "real_stack", None) or [])
             )
-            raise Refusal(f"{reason} ({line})" if line else reason) from error
+            # An earlier call had a graph, so it may be only a free size that stands in the way.
+            kind = NeedsFixedSizes if self._captures else Refusal
+            raise kind(f"{reason} ({line})" if line else reason) from error
         self._captures += 1
         self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):

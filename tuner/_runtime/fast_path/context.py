@@ -19,6 +19,8 @@ from tuner._runtime.fast_path.reasons import calling_line
 from tuner._runtime.options import INT8_MODELS, ModelOptions
 
 _MOST_PRINTED = 3
+# Fallbacks may prepare for this long, and for this share of the time that the models have run.
+_FALLBACK_SECONDS, _FALLBACK_SHARE = 15.0, 0.1
 
 
 class Context:
@@ -53,7 +55,9 @@ class Context:
         self._printed: dict[str, set[str]] = {}
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
-        # The parts of that which `checking_once` and `auditing` took.
+        # The part of the first that fallbacks took.
+        self._fallback_seconds = 0.0
+        # The parts of the second which `checking_once` and `auditing` took.
         self.check_seconds = self.audit_seconds = 0.0
         # What the first audit of a real call took, for each graph or layer. A longer job does not repeat those.
         self.first_audit_seconds = 0.0
@@ -70,6 +74,10 @@ class Context:
     def tolerance_in_effect(self) -> Tolerance:
         """For the whole model's answers against the original's."""
         return GROSS if is_judged_otherwise(self.agreement, self.is_widened) else self.tolerance
+
+    @property
+    def can_afford_fallback(self) -> bool:
+        return self._fallback_seconds < _FALLBACK_SECONDS + _FALLBACK_SHARE * self.all_seconds
 
     def note_dtype(self, dtype: torch.dtype) -> None:
         """Of the original. A lower precision gets no allowance for an original that has 16 bits."""
@@ -112,13 +120,16 @@ class Context:
             self.refusals.append(reason)
 
     @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
+    def preparing(self, *, is_fallback: bool = False) -> Iterator[None]:
         began = time.monotonic()
         try:
             with self.setting_up():
                 yield
         finally:
-            self.prepare_seconds += time.monotonic() - began
+            seconds = time.monotonic() - began
+            self.prepare_seconds += seconds
+            if is_fallback:
+                self._fallback_seconds += seconds
 
     @contextlib.contextmanager
     def setting_up(self) -> Iterator[None]:

@@ -10,7 +10,6 @@ import contextlib
 import types
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -24,8 +23,8 @@ from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 from torch.nn import Module
 
 from tuner._runtime.backends.interface import Refusal
+from tuner._runtime.base.libraries import OWN_FOLDER, installed_name
 
-_OWN_FOLDER = str(Path(__file__).parents[2])
 _QUESTIONS = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling", "getenv"}
 # How Dynamo names what is reached from the call's own arguments.
 _ARGUMENTS = ("L['args'][1]", "L['args'][2]")
@@ -95,7 +94,7 @@ def without_shortcuts() -> Iterator[None]:
 
 def _is_library(code: types.CodeType) -> bool:
     """Libraries are written to be compiled, and their makers see to it that the answers stay the same."""
-    return "-packages/" in code.co_filename or code.co_filename.startswith(_OWN_FOLDER)
+    return bool(installed_name(code.co_filename)) or code.co_filename.startswith(OWN_FOLDER)
 
 
 def require_faithful_trace() -> None:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.nn import Module
 
+from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import Call
 
 Work = TypeVar("Work")
@@ -21,6 +22,10 @@ class Declined(Exception):
     """The original must make this one call. A message, if there is one, is for the user. Nothing has happened."""
 
 
+class NeedsFixedSizes(Refusal):
+    """The same call may have a graph if none of its sizes is left free."""
+
+
 class Audited(Exception):
     """The original must make this call, as the reference for answers that are ready. Nothing has happened."""
 
@@ -31,6 +36,9 @@ class Audited(Exception):
 
 class Engine(ABC, Generic[Work]):
     """Any exception but these three is a reason to give up the form of call that met it."""
+
+    # It stands in for a quicker way that failed, and may prepare again and again. So its time for that is limited.
+    is_fallback = False
 
     @abstractmethod
     def take(self, call: Call) -> Work | None:
@@ -56,5 +64,5 @@ class Engine(ABC, Generic[Work]):
         """Lets go of whatever needs the parent's threads."""
 
     def parts(self) -> list[tuple[Module, Engine[Any]]]:
-        """The submodules that may take the fast path where the whole cannot, each with an engine."""
+        """The submodules, at any depth, that may take the fast path where the whole cannot, each with an engine."""
         return []

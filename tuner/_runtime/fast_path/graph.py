@@ -139,12 +139,13 @@ class Graph:
             watch = Watch([inputs[index] for index in frozen])
             state = self._state_of(watch, [inputs[index] for index in frozen], frozen)
             is_pure = not (rehearsal.is_random or rehearsal.writes_to_inputs or live)
-            shortcuts = Shortcuts(rehearsal, inputs, context, live=live)
-            streams = shortcuts.streams.count if shortcuts.streams else 1
+            shortcuts = Shortcuts(rehearsal, inputs, checked[-1] if checked else inputs, context, live=live)
+            plan = shortcuts.plan
+            example = shortcuts.batches(example)[0] if plan.fixed else example
 
             def build(calibration: Sequence[Sequence[Any]], kept: Kept | None = None) -> Program:
                 examples = [example, *calibration]
-                return Program(rehearsal, examples, frozen, state, context, live=live, kept=kept, streams=streams)
+                return Program(rehearsal, examples, frozen, state, context, live=live, kept=kept, plan=plan)
 
             batches = [batch for sample in samples[1:] for batch in shortcuts.batches(sample)]
             task = task_in(task, rehearsal.outputs) if is_pure and context.tolerance.asked is None else None

@@ -11,9 +11,10 @@ import torch
 from torch.nn import Module
 
 from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.backends.support.conversions import Unconvertible
 from tuner._runtime.backends.support.process import undisturbed, without_collections
 from tuner._runtime.fast_path.context import Context
-from tuner._runtime.fast_path.engine import Declined, Engine, Unprepared
+from tuner._runtime.fast_path.engine import Declined, Engine, NeedsFixedSizes, Unprepared
 from tuner._runtime.fast_path.models import parts_of, weights_in
 from tuner._runtime.fast_path.private_names import lacking_for_capture
 from tuner._runtime.fast_path.task import task_of
@@ -23,14 +24,14 @@ from tuner._runtime.fast_path.wanted import WANTED, wanted_output
 _MOST_PARTS = 64
 
 
-def new_capture(context: Context) -> Any:
+def new_capture(context: Context, *, is_fixed: bool = False) -> Any:
     with undisturbed(imports=True):
         if reason := lacking_for_capture():
             raise Declined(reason)
         # Importing Dynamo takes seconds, which a model that needs no graph is spared.
         from tuner._runtime.fast_path.capture import Capture
 
-        return Capture(context)
+        return Capture(context, is_fixed=is_fixed)
 
 
 class GraphEngine(Engine[Call]):
@@ -40,6 +41,7 @@ class GraphEngine(Engine[Call]):
         self._context, self._calibration = context, calibration
         self._least = least or max(1, weights_in(model) // _MOST_PARTS)
         self._capture: Any = None
+        self.is_fallback, self._is_fixed = bool(least), False
 
     def take(self, call: Call) -> Call:
         """With the name of its one output that is used, if the others would stand in a setting's way."""
@@ -64,6 +66,16 @@ class GraphEngine(Engine[Call]):
             raise
 
     def prepare(self, work: Call) -> None:
+        try:
+            self._prepare(work)
+        except NeedsFixedSizes:
+            if self._is_fixed:
+                raise
+            self.is_fallback = self._is_fixed = True
+            self._capture = new_capture(self._context, is_fixed=True)
+            self._prepare(work)
+
+    def _prepare(self, work: Call) -> None:
         context, model = self._context, self._model()
         if reason := context.obstacle_in_modes():
             raise Declined(reason)
@@ -78,10 +90,15 @@ class GraphEngine(Engine[Call]):
             found = filter(None, (capture.find(model, self.take(each)) for each in self._calibration))
             samples = [inputs, *(values for other, values in found if other is graph)]
             weights = {id(each) for each in (*model.parameters(), *model.buffers())}
-            graph.prepare(samples, weights, task_of(model, work.kwargs.get(WANTED)))
+            try:
+                graph.prepare(samples, weights, task_of(model, work.kwargs.get(WANTED)))
+            except Unconvertible as refusal:
+                if any(isinstance(each, int) for each in inputs):
+                    raise NeedsFixedSizes(str(refusal)) from refusal
+                raise
 
     def drop(self, form: Hashable) -> None:
-        self._capture = None
+        self._capture, self._is_fixed = None, False
 
     def after_fork(self) -> None:
         if self._capture:

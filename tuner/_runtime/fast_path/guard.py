@@ -1,7 +1,8 @@
 """The one guard. It decides at each call of a module whether an engine makes it, or the module's own code.
 
 Each form of call begins on the original, is prepared by one thread while the others go on, and is then fast until a
-refusal, a failure or the audit switches it off.
+refusal, a failure or the audit switches it off. A model that changed itself in the refused call, as one does that
+fills a cache, gets a second try.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from tuner._runtime.base.judge import WrongAnswer
 from tuner._runtime.fast_path.audit import Slower
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.engine import Audited, Declined, Engine, Unprepared
+from tuner._runtime.fast_path.models import state_of_attributes
 from tuner._runtime.fast_path.reasons import reason_for
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE, StandIn
 
@@ -39,12 +41,19 @@ class Guard(StandIn):
         self._refused: dict[Engine[Any], set[Hashable]] = {}
         self._failed_preparations, self._forks = 0, forks.count
         self._conversion: Converting | None = None
+        # The forms that have had their second try, and the refusal that `prepare` met for a call still to come.
+        self._retried: set[Hashable] = set()
+        self._foreseen: dict[Hashable, Refusal] = {}
+        # How often it has changed its way: by trying again, or by giving a form up.
+        self.turns = 0
         # Last, since other threads may call it from then on.
         super().__init__(host, context, name)
 
     def serve(self, call: Call) -> Any:
         if (taken := self._taken(call)) is None:
             return self._original(call)
+        if self._foreseen and (refusal := self._foreseen.pop(taken[0].form_of(taken[1]), None)):
+            return self._after(refusal, call, taken)
         began = time.perf_counter()
         outputs, problem = _attempt(self._run, *taken)
         if problem is None:
@@ -62,8 +71,10 @@ class Guard(StandIn):
             _, problem = _attempt(self._prepare, *taken, True)
             if isinstance(problem, Declined):
                 self._report(problem)
+            elif isinstance(problem, Refusal) and not _is_final(problem):
+                self._foreseen[taken[0].form_of(taken[1])] = problem
             elif problem:
-                self._leave(problem, *taken, has_parts=not _is_final(problem) and bool(self._guard_parts(taken[0])))
+                self._leave(problem, *taken)
 
     def _taken(self, call: Call) -> tuple[Engine[Any], Any] | None:
         """The engine for the call and its work, unless the original must make it."""
@@ -99,12 +110,14 @@ class Guard(StandIn):
             raise Declined("its calls kept raising while it was prepared")
         if self._conversion and not self._conversion.is_done():
             raise Declined
+        if engine.is_fallback and not self._context.can_afford_fallback:
+            raise Declined
         while conversion := self._try_preparing(engine, work):
             self._conversion = conversion
             if not (waits or self._context.waits_for_conversions) and has_clients():
                 conversion.go_on_alone()
                 raise Declined
-            with self._context.preparing():
+            with self._context.preparing(is_fallback=engine.is_fallback):
                 conversion.wait()
 
     def _try_preparing(self, engine: Engine[Any], work: Any) -> Converting | None:
@@ -112,7 +125,7 @@ class Guard(StandIn):
         if not PREPARING.acquire(blocking=False):
             raise Declined
         try:
-            with self._context.preparing():
+            with self._context.preparing(is_fallback=engine.is_fallback):
                 engine.prepare(work)
         except Converting as conversion:
             return conversion.with_traceback(None)
@@ -133,42 +146,37 @@ class Guard(StandIn):
         new = {id(tensor): tensor for tensor in tensors_in(outputs) if id(tensor) not in old}
         _, problem = _attempt(audit.finish, list(new.values()), fast_seconds, seconds)
         if problem:
-            self._leave(problem, *taken, has_parts=False)
+            self._leave(problem, *taken)
         return outputs
 
     def _after(self, problem: Exception, call: Call, taken: tuple[Engine[Any], Any]) -> Any:
         """Makes the call with the module's own code. If that raises too, the call was at fault and not the backend."""
         if _is_final(problem):
-            self._leave(problem, *taken, has_parts=False)
+            self._leave(problem, *taken)
             return self._original(call)
-        # Bad input raises in the engine again and again, and must not have the parts prepared each time.
-        parts = self._guard_parts(taken[0]) if isinstance(problem, Refusal) else []
-        try:
-            outputs = self._original(call)
-        except BaseException:
-            for part, earlier in parts:
-                vars(part)[ATTRIBUTE] = earlier
-            raise
-        self._leave(problem, *taken, has_parts=bool(parts or self._guard_parts(taken[0])))
+        form = taken[0].form_of(taken[1])
+        may_retry = isinstance(problem, Refusal) and form not in self._retried
+        before = state_of_attributes(self._host()) if may_retry else None
+        outputs = self._original(call)
+        if may_retry and state_of_attributes(self._host()) != before:
+            self._retried.add(form)
+            self.turns += 1
+        else:
+            self._leave(problem, *taken)
         return outputs
 
-    def _leave(self, problem: Exception, engine: Engine[Any], work: Any, *, has_parts: bool) -> None:
+    def _leave(self, problem: Exception, engine: Engine[Any], work: Any) -> None:
         refused = self._refused.setdefault(engine, set())
         refused.add(form := engine.form_of(work))
         engine.drop(form)
         if isinstance(problem, WrongAnswer) or len(refused) >= _MOST_REFUSED_FORMS:
             self._engines, self._refused = [], {}
-        self._failed_preparations = 0
-        self._report(problem, "; its parts still take it" if has_parts else "")
-
-    def _guard_parts(self, engine: Engine[Any]) -> list[tuple[Module, Any]]:
-        """Each part that now has a guard, with what stood before it until now."""
-        parts = []
-        for part, own in () if self._is_compiled() else engine.parts():
-            parts.append((part, earlier := vars(part).get(ATTRIBUTE)))
-            if not isinstance(earlier, StandIn):
-                Guard(part, self._context, [own], type(part).__name__, is_quiet=True)
-        return parts
+        self._failed_preparations, self.turns = 0, self.turns + 1
+        parts = [] if _is_final(problem) or self._is_compiled() else engine.parts()
+        for part, own in parts:
+            if not isinstance(vars(part).get(ATTRIBUTE), StandIn):
+                _PartGuard(part, self._context, own)
+        self._report(problem, "; its parts are tried instead" if parts else "")
 
     def _after_fork(self) -> None:
         self._forks, self._conversion = forks.count, None
@@ -180,6 +188,22 @@ class Guard(StandIn):
             is_wrong = isinstance(problem, WrongAnswer)
             reason = reason_for(problem) + more
             self._context.fall_back(self._name, reason, is_wrong_answer=is_wrong, is_quiet=self._is_quiet)
+
+
+class _PartGuard(Guard):
+    """Every part that might be called gets one. The outermost that is called takes those within it away."""
+
+    def __init__(self, part: Module, context: Context, engine: Engine[Any]) -> None:
+        self._was_called = False
+        super().__init__(part, context, [engine], type(part).__name__, is_quiet=True)
+
+    def serve(self, call: Call) -> Any:
+        if not self._was_called:
+            self._was_called = True
+            for inner in self._host().modules():
+                if isinstance(guard := vars(inner).get(ATTRIBUTE), _PartGuard) and not guard._was_called:
+                    vars(inner)[ATTRIBUTE] = guard._earlier
+        return super().serve(call)
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:

@@ -19,12 +19,17 @@ def without_wrappers(model: Module) -> tuple[Module, Module]:
 
 
 def parts_of(model: Module, least: int) -> Iterator[Module]:
-    """A list of modules is never called, so its members count."""
+    """At any depth, since a module may be looped over and never called."""
     for child in model.children():
-        if type(child).forward is Module.forward:
-            yield from parts_of(child, least)
-        elif weights_in(child) >= least:
+        if weights_in(child) >= least:
             yield child
+            yield from parts_of(child, least)
+
+
+def state_of_attributes(model: Module) -> list[tuple[int, int]]:
+    """It differs once one of its modules has set an attribute, or has added to one."""
+    values = [value for module in model.modules() for value in (*vars(module).values(), *module._buffers.values())]
+    return [(id(value), len(value) if isinstance(value, (dict, list, set)) else 0) for value in values]
 
 
 def multiplies_by_weights(module: Module) -> bool:

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -26,10 +26,19 @@ from tuner._runtime.fast_path.stages import Extremes, Stage, Values, copy_nodes,
 _LARGEST = torch.finfo(torch.float32).max
 
 
+class Plan(NamedTuple):
+    """How the pieces will be called."""
+
+    # By how many threads at once.
+    streams: int
+    # The graph's free sizes that will always be the same, by their symbols.
+    fixed: Mapping[str, int]
+
+
 class Piece(Stage):
-    def __init__(self, partition: Partition, nodes: list[fx.Node], context: Context, streams: int) -> None:
+    def __init__(self, partition: Partition, nodes: list[fx.Node], context: Context, plan: Plan) -> None:
         super().__init__(partition, nodes, context.backend)
-        self._context, self._streams, facts = context, streams, partition.facts
+        self._context, self._plan, facts = context, plan, partition.facts
         self._needs_finite = context.backend.captures
         self._scanning = on_one_thread if context.backend.own_runtime else contextlib.nullcontext
         variables = [node for node in self.sources if node not in partition.constants]
@@ -74,10 +83,11 @@ class Piece(Stage):
                 keep_unfused(piece)
         if context.options.channels_last and not context.backend.chooses_memory_format:
             use_channels_last(piece)
-        shapes = [[size if isinstance(size, int) else -1 for size in node.meta["sizes"]] for node in self._tensors]
+        sizes, fixed = [node.meta["sizes"] for node in self._tensors], self._plan.fixed
+        shapes = [[size if isinstance(size, int) else fixed.get(size, -1) for size in own] for own in sizes]
         example, *others = (tuple(map(copy_of, self._inputs(sample))) for sample in samples)
         shapes += [[-1]] * len(self._lengths)
-        source = Source(piece, example, shapes, context.options.dtype, live, frozen, others, kept, self._streams)
+        source = Source(piece, example, shapes, context.options.dtype, live, frozen, others, kept, self._plan.streams)
         self._runner = context.backend.prepare(source)
 
     def run(self, values: Values, extremes: Extremes) -> None:

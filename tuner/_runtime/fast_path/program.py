@@ -15,7 +15,7 @@ from tuner._runtime.backends.support.layers import nodes_in
 from tuner._runtime.backends.support.sandbox import Sandbox, copy_of
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.partition import Partition
-from tuner._runtime.fast_path.piece import Piece
+from tuner._runtime.fast_path.piece import Piece, Plan
 from tuner._runtime.fast_path.rehearsal import Rehearsal
 from tuner._runtime.fast_path.stages import Extremes, RememberedStage, Stage, Values, copy_nodes
 
@@ -33,8 +33,8 @@ class Program:
         context: Context,
         *,
         live: bool,
+        plan: Plan,
         kept: Kept | None = None,
-        streams: int = 1,
     ) -> None:
         """`samples` are the graph's inputs for the example and for calibration. Those at `frozen` are constants."""
         inputs = list(rehearsal.graph.find_nodes(op="placeholder"))
@@ -44,7 +44,7 @@ class Program:
         partition = Partition(rehearsal, [inputs[index] for index in self.frozen], captures=context.backend.captures)
         self._stages: list[Stage] = [RememberedStage(partition, context.backend)] if partition.by_size else []
         self._stages += [
-            Piece(partition, nodes, context, streams) if for_backend else Stage(partition, nodes, context.backend)
+            Piece(partition, nodes, context, plan) if for_backend else Stage(partition, nodes, context.backend)
             for for_backend, nodes in partition.stages()
         ]
         pieces = [stage for stage in self._stages if isinstance(stage, Piece)]

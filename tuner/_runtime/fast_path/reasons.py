@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 
 from tuner._runtime.backends.interface import Refusal, gist
 from tuner._runtime.base.judge import WrongAnswer
+from tuner._runtime.base.libraries import OWN_FOLDER, is_the_users
 from tuner._runtime.fast_path.engine import Declined
-
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
-_NOT_THE_USERS = _PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<"
 
 
 def reason_for(problem: Exception) -> str:
@@ -26,7 +22,7 @@ def reason_for(problem: Exception) -> str:
 def users_line(frames: Iterable[tuple[str, int | None]]) -> str | None:
     """Of the innermost of these files and lines that belongs to no library."""
     for file, line in frames:
-        if "-packages/" not in file and not file.startswith(_NOT_THE_USERS):
+        if is_the_users(file):
             return f"{os.path.basename(file)}:{line}"
     return None
 
@@ -37,6 +33,6 @@ def calling_line() -> str | None:
 
 def own_fault(error: Exception) -> str:
     """For an exception that was raised in tune's code."""
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename.startswith(_PACKAGE)]
-    where = f" at {frames[-1].filename.removeprefix(_PACKAGE)}:{frames[-1].lineno}" if frames else ""
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename.startswith(OWN_FOLDER)]
+    where = f" at {frames[-1].filename.removeprefix(OWN_FOLDER)}:{frames[-1].lineno}" if frames else ""
     return f"tune itself raised {type(error).__name__}{where}, through no fault of your program: {gist(error)}"

@@ -21,6 +21,8 @@ _TOKENS_A_GROUP = 12
 # A larger group's activations leave the CPU's caches: in tokens, and in bytes of its largest value.
 _MOST_TOKENS_A_THREAD = 512
 _MOST_BYTES_A_THREAD = 4 << 20
+# Filling up a group of more rows could cost a small call much.
+_MOST_FIXED_ROWS = 8
 # The graph is followed on rows of this many tokens, with this much padding.
 _FOLLOWED_TOKENS, _FOLLOWED_PADDING = 4, 9
 # What may drop the length from fractions. If padding reaches one of these, following the tokens shows it. It would
@@ -74,18 +76,31 @@ class RowGroups:
 class EvenGroups(RowGroups):
     """Of whole rows. The graph's values are followed at once."""
 
-    def __init__(self, batch: Batch, inputs: Sequence[Any]) -> None:
+    def __init__(self, batch: Batch, example: Sequence[Any]) -> None:
         super().__init__(batch)
-        rows = list(range(len(inputs[batch.leader])))
-        few = batch.cut(inputs, Group((rows * ROWS)[:ROWS], 0))
+        rows = list(range(len(example[batch.leader])))
+        few = batch.cut(example, Group((rows * ROWS)[:ROWS], 0))
         self._bytes_a_number = require_rows_to_themselves(batch, few) / self._numbers_in(few)
+        # If set, every group has this many rows, and the last is filled up with repeats.
+        self.fixed_rows: int | None = None
+
+    def fix_rows(self, inputs: Sequence[Any], streams: int, threads: int) -> None:
+        """A runtime is faster on fixed shapes. That is safe where a few rows already fill the caches."""
+        groups = self.groups(inputs, streams, threads)
+        sizes = {size for node in self.batch.nodes for size in node.meta.get("sizes", ()) if isinstance(size, str)}
+        if sizes == self.batch.rows and len(groups) > streams and len(groups[0].rows) <= _MOST_FIXED_ROWS:
+            self.fixed_rows = len(groups[0].rows)
 
     def groups(self, inputs: Sequence[Any], streams: int, threads: int) -> list[Group]:
         """Each stream gets equally many, which fit its caches."""
         rows, size = len(inputs[self.batch.leader]), self._bytes_a_number * self._numbers_in(inputs)
+        if each := self.fixed_rows:
+            whole = [Group(range(start, start + each), 0) for start in range(0, rows - each + 1, each)]
+            last = [min(row, rows - 1) for row in range(len(whole) * each, math.ceil(rows / each) * each)]
+            return [*whole, Group(last, 0)] if last else whole
         turns = max(1, math.ceil(size / (_MOST_BYTES_A_THREAD * threads * streams)))
         count = max(1, min(turns * streams, rows // LEAST_SIZE))
-        return [Group(list(range(i * rows // count, (i + 1) * rows // count)), 0) for i in range(count)]
+        return [Group(range(index * rows // count, (index + 1) * rows // count), 0) for index in range(count)]
 
     def _numbers_in(self, inputs: Sequence[Any]) -> int:
         return max(1, *(inputs[index].numel() for index in self.batch.by_row))
@@ -133,21 +148,21 @@ class TrimmedGroups(RowGroups):
 def joined(parts: Sequence[Sequence[Any]], groups: Sequence[Group]) -> list[Any]:
     """The groups' results, with the rows in the call's order."""
     rows = [row for group in groups for row in group.rows]
-    places = slice(None) if rows == sorted(rows) else torch.tensor(rows).argsort()
+    places = slice(rows[-1] + 1) if rows == sorted(rows) else torch.tensor(rows).argsort()
     with on_one_thread():
         return [torch.cat(own)[places] if own[0].numel() else own[0] for own in zip(*parts)]
 
 
 def _by_length(order: list[int], lengths: list[int], most_wasted: int, most_tokens: int) -> list[Group]:
     """From the longest row down, a group ends where it would waste more than another group costs."""
-    groups = [Group([], lengths[order[0]])]
+    groups: list[tuple[list[int], int]] = [([], lengths[order[0]])]
     wasted = 0
     for place, row in enumerate(order):
         rows, length = groups[-1]
         wasted += length - lengths[row]
         is_full = wasted > most_wasted or (len(rows) + 1) * length > most_tokens
         if is_full and len(rows) >= LEAST_SIZE and len(order) - place >= LEAST_SIZE:
-            groups.append(Group([], lengths[row]))
+            groups.append(([], lengths[row]))
             wasted = 0
-        groups[-1].rows.append(row)
-    return groups
+        groups[-1][0].append(row)
+    return [Group(*each) for each in groups]

@@ -12,6 +12,7 @@ from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.streams import Streams, streams_for
 from tuner._runtime.fast_path.batch import Batch, Group, mask_among, rows_among
 from tuner._runtime.fast_path.context import Context
+from tuner._runtime.fast_path.piece import Plan
 from tuner._runtime.fast_path.program import Program
 from tuner._runtime.fast_path.real_tokens import RealTokens, Tokens
 from tuner._runtime.fast_path.rehearsal import Rehearsal
@@ -22,22 +23,27 @@ PADDING_KEPT, STREAMS_UNUSED = "the padding is still computed", "the streams are
 
 
 class Shortcuts:
-    def __init__(self, rehearsal: Rehearsal, inputs: Sequence[Any], context: Context, *, live: bool) -> None:
-        self._context, self._module = context, rehearsal.module
+    def __init__(
+        self, rehearsal: Rehearsal, inputs: Sequence[Any], small: Sequence[Any], context: Context, *, live: bool
+    ) -> None:
+        """`small` are the inputs that were rehearsed."""
+        self._context, module, self._has_run = context, rehearsal.module, False
         self._trimmed: TrimmedGroups | None = None
         self._tokens: RealTokens | None = None
         self._even: EvenGroups | None = None
-        self._has_run = False
-        if context.options.skip_padding and (mask := mask_among(self._module, inputs)) is not None:
+        if context.options.skip_padding and (mask := mask_among(module, inputs)) is not None:
             with self._or_else(PADDING_KEPT):
-                self._skip_padding(Batch(self._module, inputs, mask, has_mask=True), rehearsal, live)
-        if context.options.streams > 1 and (leader := rows_among(self._module)) is not None:
+                self._skip_padding(Batch(module, inputs, mask, has_mask=True), rehearsal, live)
+        if context.options.streams > 1 and (leader := rows_among(module)) is not None:
             with self._or_else(STREAMS_UNUSED):
                 _require_pure(rehearsal, live)
-                if not context.backend.has_streams or torch.is_autocast_enabled("cpu"):
-                    raise Refusal("this backend has none, or the caller has autocast on")
-                streams_for(context.options.streams)
-                self._even = EvenGroups(Batch(self._module, inputs, leader, has_mask=False), inputs)
+                self._use_streams(Batch(module, inputs, leader, has_mask=False), inputs, small)
+
+    @property
+    def plan(self) -> Plan:
+        even, streams = self._even, self.streams
+        fixed = dict.fromkeys(even.batch.rows, even.fixed_rows) if even and even.fixed_rows else {}
+        return Plan(streams.count if streams else 1, fixed)
 
     @property
     def streams(self) -> Streams | None:
@@ -86,6 +92,15 @@ class Shortcuts:
         except Refusal:
             if self._tokens is None:
                 raise
+
+    def _use_streams(self, batch: Batch, inputs: Sequence[Any], small: Sequence[Any]) -> None:
+        context = self._context
+        if not context.backend.has_streams or torch.is_autocast_enabled("cpu"):
+            raise Refusal("this backend has none, or the caller has autocast on")
+        streams, self._even = streams_for(context.options.streams), EvenGroups(batch, small)
+        # The int8 model that was judged must serve batches of any size.
+        if context.backend.own_runtime and not context.int8_folder:
+            self._even.fix_rows(inputs, streams.count, streams.threads)
 
     def _groups(self, inputs: Sequence[Any]) -> tuple[RowGroups | None, list[Group]]:
         streams, trimmed, even = self.streams, self._trimmed, self._even

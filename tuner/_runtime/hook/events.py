@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from tuner._runtime import api
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.backends.support.signals import is_from_signal_handler
+from tuner._runtime.backends.support.streams import Stream
 
 
 class Listener:
@@ -41,11 +42,14 @@ class Listener:
 
 
 class _ThreadState(threading.local):
-    is_inside = is_in_backward = False
+    is_in_backward = False
     # False for certain. True may be left from a step that raised, so `steps_under_way` has the last word.
     may_be_updating = False
     # If set, it sees each module that is called inside a model: the module, its arguments and its outputs.
     on_part: Callable[[Module, tuple[Any, ...], Any], None] | None = None
+
+    def __init__(self) -> None:
+        self.is_inside = isinstance(threading.current_thread(), Stream)
 
 
 THREAD = _ThreadState()

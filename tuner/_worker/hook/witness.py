@@ -38,9 +38,10 @@ class Witness(Listener):
     def before_call(self, model: Any, call: Call) -> None:
         if not isinstance(model, Module):
             return
-        # A call may come before another thread has put the guard in place.
+        # A call may come before another thread has put the guard in place, or before that has found its way.
         guard = vars(without_wrappers(model)[0]).get(ATTRIBUTE)
-        if self._takes_profiler((id(model), torch.is_grad_enabled(), guard is None), model):
+        turns = guard.turns if isinstance(guard, Guard) else None
+        if self._takes_profiler((id(model), torch.is_grad_enabled(), turns), model):
             if isinstance(guard, Guard):
                 # The first audit runs the original too, so it must be over first.
                 guard.prepare(call)

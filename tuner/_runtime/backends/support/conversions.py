@@ -29,6 +29,10 @@ USED: set[str] = set()
 MADE: set[str] = set()
 
 
+class Unconvertible(Refusal):
+    """The converter has failed on it."""
+
+
 class Converting(Exception):
     """A model is being converted. Ask for it again once that is done."""
 
@@ -192,7 +196,7 @@ def _ask(folder: Path) -> None:
             if not reply:
                 _end()
     if problem := json.loads(reply) if reply else "the converter ended without an answer":
-        raise Refusal(f"the backend cannot convert it: {problem}")
+        raise Unconvertible(f"the backend cannot convert it: {problem}")
     (folder / converter.JOB).unlink()
 
 

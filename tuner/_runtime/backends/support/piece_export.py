@@ -20,12 +20,12 @@ def convert_piece(job: dict[str, Any], folder: Path) -> None:
     free = [{dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size < 0} for shape in job["shapes"]]
     with torch.no_grad():
         program = torch.export.export(piece, tuple(job["example"]), dynamic_shapes=free, strict=False)
-    # The export may have had to fix a dimension. The runtime then refuses other sizes, and torch runs them.
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    shapes = [[int(size) if _is_fixed(size) else -1 for size in tensor.shape] for tensor in inputs]
+    if any(_is_fixed(tensor.shape[dim]) for tensor, dims in zip(inputs, free) for dim in dims):
+        raise ValueError("its code holds only for one size of an input")
     require_shown(program.graph)
     rewrite(program.graph, _runtime_of(job["convert"]))
-    job["convert"](program, shapes, job["calibration"], folder)
+    job["convert"](program, job["shapes"], job["calibration"], folder)
 
 
 def _runtime_of(convert: Any) -> str:

@@ -18,6 +18,10 @@ from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.base.cores import Core, largest_shares, read_cores
 
 
+class Stream(threading.Thread):
+    """Whatever it runs is part of a call that another thread made."""
+
+
 class Seat(NamedTuple):
     threads: int
     # None leaves the placement to the system.
@@ -56,7 +60,7 @@ class Streams:
         self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         own, seated = torch.get_num_threads(), threading.Barrier(len(seats) + 1)
         for seat in seats:
-            threading.Thread(target=self._serve, args=(seat, seated), name="tune stream", daemon=True).start()
+            Stream(target=self._serve, args=(seat, seated), name="tune stream", daemon=True).start()
         seated.wait()
         # torch gives each new thread the count that was set last.
         torch.set_num_threads(own)

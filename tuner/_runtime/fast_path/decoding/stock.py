@@ -7,7 +7,6 @@ out, and be run a second time for an audit.
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -19,13 +18,13 @@ from torch.nn import Module
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.backends.support.calls import is_ordinary
 from tuner._runtime.backends.support.process import without_collections
+from tuner._runtime.base.libraries import is_standard
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 from tuner._runtime.fast_path.weights import Watch
 
 _MODEL_LIBRARIES = ("transformers", "torch")
 # What transformers itself calls on. With `kernels` installed, some of its layers are called through that.
 _LIBRARIES = {*_MODEL_LIBRARIES, "huggingface_hub", "kernels", "packaging", "numpy", "typing_extensions", "tuner"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NOT_OF_THE_CALL = (ATTRIBUTE, "generation_config")
 # Namespaces of modules and classes, by their owner's id and by a name that is looked up in them.
 Places = dict[tuple[int, str], Mapping[str, Any]]
@@ -152,7 +151,7 @@ def libraries_only(places: Places) -> Iterator[None]:
 def _is_allowed(frame: FrameType) -> bool:
     package = _package_of(frame)
     file = str(getattr(sys.modules.get(package), "__file__", None))
-    return package in _LIBRARIES or (file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file)
+    return package in _LIBRARIES or is_standard(file)
 
 
 def _package_of(frame: FrameType) -> str:
