@@ -58,5 +58,5 @@ $(BIN)/python:
 
 $(STOCK)/.ready: Makefile
 	$(PYTHON) -m venv $(STOCK)
-	$(STOCK)/bin/pip install --quiet --upgrade torch pytest pytest-xdist gunicorn nncf openvino onnx onnxruntime onnxscript transformers
+	$(STOCK)/bin/pip install --quiet --upgrade torch pytest pytest-xdist gunicorn nncf openvino onnx onnxruntime onnxscript peft transformers
 	touch $@

@@ -1,5 +1,6 @@
 import json
 import tarfile
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from tests.machines import amx_xeon, machine, write_sysroot
 from tuner._host.detect import detect
 from tuner._host.isa import level_in
 from tuner._report.advice import about_the_machine, about_the_shell
+from tuner._runtime.backends.support.streams import seats_on
 
 pytestmark = pytest.mark.quick
 
@@ -35,9 +37,26 @@ def test_recorded_machines_match_hwloc(name, tmp_path):
     assert {str(node): cpus for node, cpus in hardware.numa_nodes.items()} == expected["numa_nodes"]
     efficiency = [cpu for core in hardware.cores if core.efficiency for cpu in core.cpus]
     assert efficiency == expected.get("cpu_kinds_slowest_first", [[]])[0]
+    require_streams_on_their_own_cores(hardware)
+
+
+def require_streams_on_their_own_cores(hardware):
+    cores, nodes = hardware.cores, Counter(core.node for core in hardware.cores)
+    core_of = {cpu: core for core in cores for cpu in core.cpus}
+    for streams in range(2, len(cores) + 1):
+        seats = seats_on(cores, streams, len(cores))
+        shares = [{core_of[cpu] for cpu in seat.cpus} for seat in seats]
+        assert len(seats) == streams and len(set().union(*shares)) == sum(map(len, shares))
+        assert {seat.threads for seat in seats} == {len(shares[0])}
+        if len(shares[0]) <= max(nodes.values()):
+            assert all(len({core.node for core in share}) == 1 for share in shares)
+        if streams % len(nodes) == 0 and len(set(nodes.values())) == 1 and len(cores) % streams == 0:
+            assert sum(map(len, shares)) == len(cores)
+    assert seats_on(cores, 2, len(cores) - 1)[0].cpus is None
 
 
 def test_an_amx_xeon(tmp_path):
+    require_streams_on_their_own_cores(amx_xeon())
     seen = tune_json("hardware", "--sysroot", write_sysroot(tmp_path, amx_xeon()))
     assert (seen["sockets"], seen["physical_cores"], len(seen["cpus"]), seen["cpu_quota"]) == (2, 112, 224, None)
     assert seen["isa"][-1] == "AVX512_CORE_AMX"

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from tests.worker.support import fast, observed
-from tuner._runtime.backends.support.calls import Call
+from tuner._runtime.backends.support.calls import Call, tensors_in
 from tuner._runtime.base.agreement import REQUIRED, WORDS
-from tuner._runtime.fast_path.decoding import models, runtime
+from tuner._runtime.fast_path.decoding import engine, models, runtime, stock
 from tuner._runtime.options import INT8_MODELS
 
 transformers = pytest.importorskip("transformers")
@@ -172,6 +172,65 @@ def test_what_torch_refuses_is_refused_and_other_requests_run_the_original():
     got, want = (written(each, ONE, **options).hidden_states for each in (model, plain))
     torch.testing.assert_close(got, want)
     assert context.uses == 8 and not context.wrong_answer
+    assert written(model, ONE).equal(written(plain, ONE)) and context.uses == 16 and len(context.prepared) == 1
+
+
+def test_the_model_is_checked_once_a_text_unless_the_programs_code_runs_between_its_tokens(monkeypatch):
+    checks, changed = [], stock.Stock.changed
+    monkeypatch.setattr(stock.Stock, "changed", lambda *given: checks.append(1) or changed(*given))
+    plain, _ = both(model := llama())
+
+    def checks_in(**way):
+        written(model, ONE, **way), checks.clear(), written(model, ONE, **way)
+        return len(checks)
+
+    assert checks_in() <= 2 and checks_in(num_beams=2, repetition_penalty=1.2) <= 2
+    assert checks_in(prefix_allowed_tokens_fn=lambda *_: list(range(97))) == 8
+    own = model._update_model_kwargs_for_generation
+    monkeypatch.setattr(type(model), own.__name__, lambda _, *args, **more: own(*args, **more))
+    assert checks_in() == 8
+    monkeypatch.undo()
+    for each in (model, plain):
+        each.model.layers[0].mlp.down_proj.weight.data.neg_()
+    assert written(model, ONE).equal(written(plain, ONE))
+
+
+def test_beams_are_reordered_within_openvino_and_the_cache_comes_back_as_it_would(monkeypatch):
+    plain, context = both(model := t5())
+    written(model, PADDED, num_beams=3)
+    loads, require = [], runtime.Text._require_shapes
+    monkeypatch.setattr(runtime.Text, "_require_shapes", staticmethod(lambda *a: (loads.append(a[0]), require(*a))))
+    got, want = (written(each, PADDED, num_beams=3, return_dict_in_generate=True) for each in (model, plain))
+    ours, theirs = (next(x for x in each.values() if hasattr(x, "is_updated")) for each in (got, want))
+    torch.testing.assert_close(tensors_in(ours), tensors_in(theirs), rtol=1e-3, atol=1e-3)
+    assert got.sequences.equal(want.sequences) and not any(loads) and not context.refusals
+    assert vars(ours).keys() == vars(theirs).keys()
+
+
+def test_an_adapter_is_served_and_so_is_a_change_of_its_scale():
+    peft = pytest.importorskip("peft")
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    plain = copy.deepcopy(model := peft.get_peft_model(llama(), adapter).eval())
+    context, texts = fast(model.get_base_model(), backend="openvino"), []
+    for scale in (2.0, -9.0):
+        for layer in (layer for each in (model, plain) for layer in each.modules() if hasattr(layer, "lora_A")):
+            layer.scaling["default"] = scale
+        texts.append(written(plain, PADDED))
+        assert written(model, PADDED).equal(texts[-1])
+    assert context.uses == 16 and not context.refusals and not texts[0].equal(texts[1])
+
+
+def test_a_sliding_window_is_served_until_the_text_fills_it():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(
+        vocab_size=97, num_hidden_layers=2, initializer_range=0.2, sliding_window=16, pad_token_id=0, **sizes
+    )
+    plain, context = both(model := transformers.MistralForCausalLM(config).eval())
+    assert written(model, PADDED).equal(written(plain, PADDED)) and context.uses == 8 and not context.refusals
+    options = {"max_new_tokens": 24, "min_new_tokens": 24, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (written(each, PADDED, **options).logits for each in (model, plain))
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3)
+    assert context.uses == 8 + 10 and context.refusals == ["its text has filled the sliding window"]
 
 
 def test_a_wrong_runtime_is_caught_before_its_answer_is_used(monkeypatch):
@@ -257,9 +316,10 @@ def test_a_loop_of_the_programs_own_may_do_anything_to_its_cache_or_to_attention
 
 
 def test_a_long_text_grows_its_cache_in_place(monkeypatch):
-    monkeypatch.setattr(runtime, "_LONG_TEXT", 8)
+    monkeypatch.setattr(engine, "_LONG_TEXT", 8)
     plain, context = both(model := llama())
-    assert written(model, PADDED, max_new_tokens=30).equal(written(plain, PADDED, max_new_tokens=30))
+    got, want = (written(each, PADDED, max_new_tokens=30, return_dict_in_generate=True) for each in (model, plain))
+    assert got.sequences.equal(want.sequences)
     assert context.uses > 8 and not context.refusals
 
 

@@ -82,19 +82,28 @@ ENDS = {
     "a rare value among flattened tokens": lambda states, mask: (
         states[:, 0] + (states.flatten(0, 1) - 50).relu().view(states.shape).mean(1)
     ),
+    "a rare value among all but the first token": lambda states, mask: (states[:, 1:] - 50).relu().sum(1),
+    "a rare value at a late place": lambda states, mask: states[:, 0] + (states[:, 17:19] - 50).relu().sum(1),
     "a rare effect of the other rows": lambda states, mask: states[:, 0] * (1 + (mask.sum() > 2000)),
+}
+# These read no value at a padded position, so their layers can still take only the real tokens.
+ON_SHAPES_AND_ROWS_ALONE = {
+    *("divided by the width", "a width that counts only when it is great", "a rare effect of the other rows"),
+    *("a softmax over the rows", "a rare value in an earlier row", "a sum over the earlier rows"),
+    *("a maximum that the padding may win", "the same with its places"),
 }
 
 
 @pytest.mark.parametrize("end", ENDS)
 @torch.no_grad()
-def test_a_model_whose_answers_depend_on_the_padding_or_the_other_rows_keeps_them(end, capsys):
+def test_a_model_whose_answers_depend_on_the_padding_or_the_other_rows_keeps_them(end, computed, capsys):
     plain = copy.deepcopy(model := Pooled(ENDS[end]).eval())
     context = fast(model, backend="packed", skip_padding=True)
     few = {name: nn.functional.pad(each, (0, 80)) for name, each in batch([3, 3, 2]).items()}
     for inputs in (batch([20, 20, 20]), few, batch(LENGTHS), batch(LENGTHS * 9)):
         torch.testing.assert_close(model(**inputs), plain(**inputs), rtol=1e-4, atol=1e-5)
-    assert context.uses and not context.wrong_answer and "the padding is still computed" in capsys.readouterr().err
+    assert context.uses and not context.wrong_answer and computed[-1] == 90 * 90
+    assert (PADDING_KEPT in capsys.readouterr().err) == (end not in ON_SHAPES_AND_ROWS_ALONE)
 
 
 RARE_TOKENS = {
@@ -108,7 +117,7 @@ RARE_TOKENS = {
 
 @pytest.mark.parametrize("end", RARE_TOKENS)
 @torch.no_grad()
-def test_a_dependence_that_only_a_rare_token_wakes_is_seen_without_that_token(end):
+def test_a_dependence_that_only_a_rare_token_wakes_is_seen_without_that_token(end, computed):
     class WithTokens(Pooled):
         def forward(self, input_ids, attention_mask):
             states = self.layer(self.words(input_ids))
@@ -116,7 +125,7 @@ def test_a_dependence_that_only_a_rare_token_wakes_is_seen_without_that_token(en
 
     context = fast(model := WithTokens().eval(), skip_padding=True)
     model(**batch(LENGTHS))
-    assert PADDING_KEPT in context.said and not context.skipped_padding
+    assert computed[-1] == 900 and context.skipped_padding == (end != "it lifts the mask")
 
 
 MASKED_ENDS = {

@@ -237,6 +237,7 @@ class Graph:
             with contextlib.nullcontext() if is_plain else outside_inference_mode():
                 return extra_run(function, values, program.written, is_random=prepared.is_random)
 
+        prepared.shortcuts.look_ahead(inputs)
         got = run(lambda *values: prepared.run(values, extremes))
         want = want or run(self.module.forward)
         try:

@@ -25,6 +25,7 @@ from tuner._runtime.fast_path.token_flow import ROWS, require_padding_unread
 _TOKENS_AT = "tokens_at"
 # With less padding than this, gathering the tokens costs as much as it saves.
 _LEAST_PADDING = 0.05
+_FOLLOWED_WIDTH = 16
 _BY_ELEMENT = (
     *(functional.gelu, functional.silu, functional.relu, torch.relu, torch.tanh, torch.sigmoid, torch.pow),
     *(operator.add, operator.mul, operator.truediv, "to"),
@@ -102,9 +103,9 @@ class RealTokens:
         return are_usual
 
     def _follow(self, inputs: Sequence[Any], is_left: bool, fillers: Fillers) -> None:
-        """On the call's longest row, under masks from the shortest to a full one."""
+        """On the start of the call's longest row, under masks from the shortest to a full one."""
         mask = inputs[self._batch.leader]
-        width, longest = mask.shape[1], int((mask != 0).sum(1).argmax())
+        width, longest = min(_FOLLOWED_WIDTH, mask.shape[1]), int((mask != 0).sum(1).argmax())
         lengths = torch.tensor([width // 2, LEAST_SIZE, width - 1, width]).clamp(min=LEAST_SIZE)
         padded = self._batch.cut(inputs, Group([longest] * ROWS, width))
         self._batch.pad(padded, _mask_of(lengths, width, is_left), fillers)

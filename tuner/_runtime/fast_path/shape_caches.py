@@ -13,11 +13,12 @@ from torch._dynamo.source import GetItemSource
 from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import SizeVariable
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 
 @contextlib.contextmanager
 def with_shape_caches() -> Iterator[None]:
-    """A shape that the model has kept becomes free once it has changed, as its inputs' do.
+    """A shape that the model has kept is left free.
 
     It would otherwise need a graph for each pair of an earlier and a later shape.
     """
@@ -28,8 +29,8 @@ def with_shape_caches() -> Iterator[None]:
         if type(value) is not torch.Size:
             return wrap(builder, value)
         builder.install_guards(GuardBuilder.SEQUENCE_LENGTH)
-        sources = [GetItemSource(builder.source, index) for index in range(len(value))]
-        sizes = [VariableBuilder(builder.tx, source).wrap_symint(size) for source, size in zip(sources, value)]
+        builders = [VariableBuilder(builder.tx, GetItemSource(builder.source, index)) for index in range(len(value))]
+        sizes = [each.wrap_symint(size, dynamism=DimDynamic.DYNAMIC) for each, size in zip(builders, value)]
         return SizeVariable(sizes, source=builder.source)
 
     def call_method(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -71,6 +71,11 @@ class Shortcuts:
         self._context.streams = max(self._context.streams, min(streams.count, len(groups)))
         return joined(parts, groups)
 
+    def look_ahead(self, inputs: Sequence[Any]) -> None:
+        """Follows the tokens now, if this call needs that, so that its run draws only the model's random numbers."""
+        if not self._groups(inputs)[1]:
+            self._real_tokens(inputs)
+
     def batches(self, inputs: Sequence[Any]) -> list[Sequence[Any]]:
         """The inputs as the program gets them."""
         rows, groups = self._groups(inputs)

@@ -103,7 +103,9 @@ class _Flow:
 
     def _look_at(self, node: fx.Node, value: Any) -> None:
         """Raises `Refusal` for what no comparison of values would show."""
-        length = self._batch.length
+        length, sizes = self._batch.length, node.meta.get("sizes", ())
+        if sizes and any(isinstance(size, int) and size != own for size, own in zip(sizes, value.shape)):
+            raise IndexError("a slice has come out short")
         if node in self._data and "sizes" in node.meta and not _name_of(node).startswith("new_"):
             has_length = mentions(node.meta["sizes"], length)
             if has_length and not value.is_floating_point():
@@ -237,6 +239,10 @@ class _Refilled(_Flow):
         # Both draw the same numbers, and none of the program's.
         with Sandbox():
             return interpreter.run_node(node)
+
+    def _is_masked(self, node: fx.Node) -> bool:
+        """A layer that is not computed there gives no zeros for zeros."""
+        return node.target not in _BY_TOKEN and super()._is_masked(node)
 
     def _real_parts(self, sizes: Sequence[Any], padded: Tensor, twin: Tensor) -> tuple[Tensor, Tensor]:
         is_real, zero = _all_of(self._real_along(sizes)), padded.new_zeros(())

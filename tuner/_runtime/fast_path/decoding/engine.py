@@ -23,6 +23,7 @@ from tuner._runtime.base.agreement import GROSS, WORDS
 from tuner._runtime.fast_path.audit import Audit
 from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.decoding import stock
+from tuner._runtime.fast_path.decoding.loop import ClosedLoop, Reordering, closed_loop_in, generating_frame
 from tuner._runtime.fast_path.decoding.models import Models
 from tuner._runtime.fast_path.decoding.runtime import Runtime, Text
 from tuner._runtime.fast_path.decoding.step import (
@@ -45,6 +46,9 @@ from tuner._runtime.fast_path.weights import Preparations
 
 # Each holds a copy of the weights.
 _MOST_FORMS = 3
+# As in torch, each step's cache is a new copy, where the program can get it. For a long text that would cost as much as
+# the step, so within `generate` it then grows in place.
+_LONG_TEXT = 512
 _POSITIONS = ("max_target_positions", "max_position_embeddings")
 
 
@@ -74,6 +78,9 @@ class _Work(NamedTuple):
     kwargs: dict[str, Any]
     own: Step
     step: Step
+    is_in_generate: bool
+    loop: ClosedLoop | None
+    reordering: Reordering | None
 
 
 class DecodingEngine(Engine[_Work]):
@@ -89,8 +96,11 @@ class DecodingEngine(Engine[_Work]):
     def take(self, call: Call) -> _Work | None:
         if _AUDITING.is_on:
             raise Declined
+        frame = generating_frame()
+        loop = closed_loop_in(frame, self._host())
+        reordering = loop.take_reordering() if loop else None
         if (kwargs := self._as_a_step(*call)) is None:
-            if stock.is_in_generate():
+            if frame:
                 raise Declined
             return None
         own = taken_apart(kwargs)
@@ -98,27 +108,27 @@ class DecodingEngine(Engine[_Work]):
             raise Declined(reason)
         if self._host().training:
             raise Declined("it is in training mode")
-        return _Work(kwargs, own, with_mask(own))
+        return _Work(kwargs, own, with_mask(own), frame is not None, loop, reordering)
 
     def form_of(self, work: _Work) -> Hashable:
         return work.step.form
 
     def prepare(self, work: _Work) -> None:
-        if self._prepared_for(work.step):
+        if self._prepared_for(work):
             return
         if len(self._forms) >= _MOST_FORMS:
             raise Declined(f"its calls have more than {_MOST_FORMS} forms")
         with undisturbed():
-            self._forms[work.step.form] = self._prepare(self._host(), work.own)
+            self._forms[work.step.form] = self._prepare(self._host(), work)
 
     def run(self, work: _Work) -> Any:
         began = time.perf_counter() - self._context.setup_seconds
-        if (prepared := self._prepared_for(work.step)) is None:
+        if (prepared := self._prepared_for(work)) is None:
             raise Unprepared
-        with prepared.runtime.text_for(work.step) as text:
-            results = self._results(prepared, text, work.own, work.step)
+        with prepared.runtime.text_for(work.step, work.reordering) as text:
+            results = self._results(prepared, text, work)
             with on_one_thread():
-                outputs = self._outputs(prepared, text, work.step, results, work.kwargs)
+                outputs = self._outputs(prepared, text, work, results)
         prepared.audit.count(max(0.0, time.perf_counter() - self._context.setup_seconds - began))
         self._context.note_use(prepared.runtime)
         return outputs
@@ -138,14 +148,14 @@ class DecodingEngine(Engine[_Work]):
             return {first: args[0], **kwargs}
         return None if args else kwargs
 
-    def _results(self, prepared: _Prepared, text: Text, own: Step, step: Step, want: Results | None = None) -> Results:
-        """`own` is the step as the program made it. `want` is torch's answer, where that is known already."""
-        audit = prepared.audit
+    def _results(self, prepared: _Prepared, text: Text, work: _Work, want: Results | None = None) -> Results:
+        """`want` is torch's answer, where that is known already."""
+        audit, own, step = prepared.audit, work.own, work.step
         with on_one_thread():
             extremes = self._checked_extremes(prepared, step)
             is_new = audit.is_new(extremes, ())
             is_audited = want is not None or is_new or audit.is_due()
-            text.load(step)
+            text.load(step, work.reordering)
             if is_audited and own.past and self._dtype is not torch.float32:
                 own = own._replace(past=text.past(), across=text.across)
         began = time.perf_counter()
@@ -202,28 +212,37 @@ class DecodingEngine(Engine[_Work]):
                 extremes[name] = 0, 1 - least
         return extremes
 
-    def _outputs(self, prepared: _Prepared, text: Text, step: Step, results: Results, kwargs: dict[str, Any]) -> Any:
+    def _outputs(self, prepared: _Prepared, text: Text, work: _Work, results: Results) -> Any:
         """As the model gives them, with the program's cache grown."""
+        kwargs, step, loop = work.kwargs, work.step, work.loop
         # Logits of 16 bits tie so often that the text would be neither fp32's nor the model's own.
-        stays_wide = self._dtype is torch.float32 or (not self._is_encoder and stock.is_in_generate())
+        stays_wide = self._dtype is torch.float32 or (not self._is_encoder and work.is_in_generate)
         fields = {prepared.fields[0]: results.output if stays_wide else results.output.to(self._dtype)}
         if results.added is not None and (name := step.form.cache_name):
-            past, across = text.hand_over(step, results.added, self._dtype)
+            is_long = work.is_in_generate and step.sizes["all"] > _LONG_TEXT
+            grows_in_place = is_long or bool(loop and not loop.returns_cache)
+            past, across = text.hand_over(step, results.added, self._dtype, grows_in_place=grows_in_place)
             own, of_encoder = halves_of(kwargs[name], is_paired=ENCODED in kwargs)
             fill(own, past)
             if across and not step.across:
                 fill(of_encoder, across)
                 kwargs[name].is_updated.update(dict.fromkeys(range(len(across) // 2), True))
+            if loop:
+                loop.hear_of_reordering(kwargs[name], step, list(past))
             fields |= {field: kwargs[name] if field == name else step.tensors[ENCODED] for field in prepared.fields[1:]}
         return prepared.output_class(**fields)
 
-    def _prepared_for(self, step: Step) -> _Prepared | None:
-        if self._stock is not None and self._stock.changed(self._host()):
-            self._stock, self._forms = None, {}
-        return self._forms.get(step.form)
+    def _prepared_for(self, work: _Work) -> _Prepared | None:
+        loop, found = work.loop, self._stock
+        if found is not None and not (loop and loop.checked is found):
+            if found.changed(self._host()):
+                self._stock, self._forms = None, {}
+            elif loop:
+                loop.checked = found
+        return self._forms.get(work.step.form)
 
-    def _prepare(self, model: Any, own: Step) -> _Prepared:
-        context, options, step = self._context, self._context.options, with_mask(own)
+    def _prepare(self, model: Any, work: _Work) -> _Prepared:
+        context, options, own, step = self._context, self._context.options, work.own, work.step
         self._stock, self._dtype = self._stock or stock.Stock(model, self._places), model.dtype
         if self._dtype is not torch.float32 and not (self._dtype in REDUCED.values() and options.names_dtype):
             raise Refusal(f"it computes in {str(self._dtype).removeprefix('torch.')}, and no other dtype was named")
@@ -246,7 +265,7 @@ class DecodingEngine(Engine[_Work]):
         audit = Audit(tolerance, is_scheduled=context.schedules_audits, task=task)
         prepared = _Prepared(runtime, audit, type(outputs), fields, greatest, min(positions, runtime.longest))
         with contextlib.suppress(Declined), runtime.text_for(step) as text:
-            self._results(prepared, text, own, step, want)
+            self._results(prepared, text, work, want)
         return prepared
 
     def _texts(self, form: Form, longest: float) -> list[list[Word]]:

@@ -55,8 +55,10 @@ class Models:
         return self._load(converted(parts, narrow_to_int8, lambda: {"exact": self._exact(), "left": 0}, lambda: True))
 
     def _exact(self) -> Path:
-        job = {"model": self._model, "form": self._form}
-        return converted((self.key, openvino.load().__version__), convert, lambda: job, self._is_current)
+        def job() -> dict[str, Any]:
+            return {"model": stock.without_hooks(self._model), "form": self._form}
+
+        return converted((self.key, openvino.load().__version__), convert, job, self._is_current)
 
     def _load(self, folder: Path) -> Runtime:
         return Runtime(folder, self._dtype)

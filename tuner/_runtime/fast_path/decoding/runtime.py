@@ -22,13 +22,11 @@ from tuner._runtime.backends import openvino
 from tuner._runtime.backends.interface import Refusal, RuntimeReport
 from tuner._runtime.backends.support.openvino_model import Model
 from tuner._runtime.fast_path.decoding.convert import ACROSS, FACTS, MODEL
-from tuner._runtime.fast_path.decoding.step import Results, Step
-from tuner._runtime.fast_path.decoding.stock import is_in_generate
+from tuner._runtime.fast_path.decoding.loop import Reordering
+from tuner._runtime.fast_path.decoding.step import Results, Step, dimensions_of, sources_of
 from tuner._runtime.fast_path.weights import Doorbell
 
-# As in torch, each step's cache is a new copy. For a long text that would cost as much as the step, so within
-# `generate` it then grows in place, in memory for this many times its tokens.
-_LONG_TEXT = 512
+# A cache that grows in place has memory for this many times its tokens.
 _ROOM = 1.5
 # Each holds a second copy of its cache. Past this many, one must load its cache again when it goes on.
 _MOST_TEXTS = 8
@@ -45,8 +43,10 @@ class Runtime:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def text_for(self, step: Step) -> Iterator[Text]:
+    def text_for(self, step: Step, reordering: Reordering | None = None) -> Iterator[Text]:
         """The one that the step goes on with, or else one whose cache the program has dropped."""
+        if reordering:
+            step = step._replace(past=reordering.before)
         with self._lock:
             ended = [each for each in self._texts if each.has_ended()]
             text = next((each for each in self._texts if each.goes_on_with(step)), None) or next(iter(ended), None)
@@ -98,6 +98,8 @@ class Text:
         self.across: list[Tensor] = []
         # The same, once the request has been given them.
         self._arrays: list[Any] | None = None
+        # The order into which the next run must first put the rows of OpenVINO's cache.
+        self._order: Tensor | None = None
 
     def has_ended(self) -> bool:
         return self._past.are_dropped()
@@ -105,9 +107,12 @@ class Text:
     def goes_on_with(self, step: Step) -> bool:
         return self._past.begin_as(step.past) or self._across.begin_as(step.across)
 
-    def load(self, step: Step) -> None:
+    def load(self, step: Step, reordering: Reordering | None = None) -> None:
         """Brings OpenVINO's cache in line with the program's."""
-        if not self._past.are(step.past):
+        self._order = None
+        if reordering and self._past.are(reordering.before):
+            self._cache, self._order = None, reordering.order
+        elif not self._past.are(step.past):
             self._cache = None
             self._request.reset_state()
             self._require_shapes(step.past, len(self._states), step.sizes["rows"], step.sizes["past"])
@@ -122,15 +127,17 @@ class Text:
 
     def past(self) -> list[Tensor]:
         """In fp32, which the program's cache may not have."""
-        return [torch.from_numpy(state.state.data.copy()).float() for state in self._states]
+        rows = slice(None) if self._order is None else self._order
+        return [torch.from_numpy(state.state.data.copy()).float()[rows] for state in self._states]
 
     def run(self, step: Step) -> Results:
         arrays = [_array(each) for each in step.tensors.values()]
         if not self._states:
             return Results(_infer(self._models[0], self._request, arrays)[0], None, [])
-        beams = torch.arange(step.sizes["rows"], dtype=torch.int32).numpy()
+        order, self._order = self._order, None
+        beams = _array((torch.arange(step.sizes["rows"]) if order is None else order).int())
         if len(self._models) > 1 and not self.across:
-            self.across = _infer(self._models[1], self._requests[1].value, [*arrays, beams])
+            self.across = self._of_the_encoders_outputs(step)
         if self._arrays is None:
             self._arrays = list(map(_array, self.across))
             _give(self._request, self._arrays, len(arrays))
@@ -138,12 +145,13 @@ class Text:
         output, added = _infer(self._models[0], self._request, arrays)
         return Results(output, added, self.across)
 
-    def hand_over(self, step: Step, added: Tensor, dtype: torch.dtype) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def hand_over(
+        self, step: Step, added: Tensor, dtype: torch.dtype, *, grows_in_place: bool
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The program's cache after the step: for its tokens, and for the encoder's outputs."""
-        before, length = step.sizes["past"], step.sizes["all"]
+        before, length, earlier = step.sizes["past"], step.sizes["all"], self._cache
         # What is made in inference mode does not count the writes to it.
         with torch.inference_mode(False):
-            earlier, grows_in_place = self._cache, length > _LONG_TEXT and is_in_generate()
             if self._cache is None or self._cache.shape[3] < length or not grows_in_place:
                 room = int(_ROOM * length) if grows_in_place else length
                 self._cache = torch.empty(*added.shape[:3], room, added.shape[4], dtype=dtype)
@@ -159,6 +167,14 @@ class Text:
             across = [each.to(dtype, copy=True) for each in self.across]
         self._across = _Handed(across, across)
         return past, across
+
+    def _of_the_encoders_outputs(self, step: Step) -> list[Tensor]:
+        """Their keys and values, which are worked out once for all the beams of an input."""
+        sources = sources_of(step)
+        firsts = torch.searchsorted(sources, sources.unique())
+        given = [x[firsts] if dimensions_of(name, step.tensors)[0] == "rows" else x for name, x in step.tensors.items()]
+        arrays = [*map(_array, given), _array(torch.arange(len(firsts)).int())]
+        return [each[sources] for each in _infer(self._models[1], self._requests[1].value, arrays)]
 
     @staticmethod
     def _require_shapes(tensors: Sequence[Tensor], count: int, rows: int, length: int | None) -> None:

@@ -76,7 +76,7 @@ def dimensions_of(name: str, names: Sequence[str] | Mapping[str, Any]) -> tuple[
 
 def taken_apart(kwargs: dict[str, Any]) -> Step:
     """Raises `Refusal` for anything that is not known to be part of an ordinary step."""
-    plain, tensors, cache_name = [], {}, None
+    plain, tensors, cache_name, window = [], {}, None, sys.maxsize
     past: list[Tensor] = []
     across: list[Tensor] = []
     for name, value in sorted(kwargs.items()):
@@ -84,7 +84,9 @@ def taken_apart(kwargs: dict[str, Any]) -> Step:
             plain.append((name, value))
         elif name in CACHE_NAMES:
             cache_name = name
-            past, across = (_tensors_of(each) for each in halves_of(value, is_paired=ENCODED in kwargs))
+            halves = halves_of(value, is_paired=ENCODED in kwargs)
+            past, across = map(_tensors_of, halves)
+            window = min((each.sliding_window for each in halves[0].layers if each.is_sliding), default=window)
         else:
             tensors[name] = _tensor_of(name, value)
     if _masks_features(tensors):
@@ -96,6 +98,9 @@ def taken_apart(kwargs: dict[str, Any]) -> Step:
             raise Refusal(f"its {name} does not have the shape of its other inputs")
         kinds.append((name, tensor.dtype, tuple(tensor.shape[len(dimensions) :])))
     length = sizes["past"] + sizes.get("new", 0)
+    # Until then, such a cache grows like any other.
+    if length >= window:
+        raise Refusal("its text has filled the sliding window")
     if sizes.setdefault("all", length) != length or not all(each.numel() for each in tensors.values()):
         raise Refusal("its inputs are empty, or its mask does not cover the cache and the new tokens")
     return Step(Form(tuple(plain), tuple(kinds), cache_name), tensors, sizes, past, across)
@@ -119,6 +124,12 @@ def with_mask(step: Step) -> Step:
     return step._replace(form=masked, tensors={MASK: mask, **step.tensors})
 
 
+def sources_of(step: Step) -> Tensor:
+    """For each row, a number that it shares with its neighbours that have the same encoder's outputs, as beams do."""
+    rows = step.tensors[ENCODED]
+    return torch.tensor([0, *(not one.equal(other) for one, other in zip(rows, rows[1:]))]).cumsum(0)
+
+
 def halves_of(cache: Any, *, is_paired: bool) -> tuple[Any, Any]:
     """The cache of the tokens so far, and that of the encoder's outputs if there is one."""
     if not is_paired:
@@ -138,6 +149,8 @@ def fill(cache: Any, tensors: Sequence[Tensor]) -> None:
             cache.update(tensors[2 * index][:, :, :0], tensors[2 * index + 1][:, :, :0], index)
     for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2]):
         layer.keys, layer.values = keys, values
+        if layer.is_sliding:
+            layer.cumulative_length = keys.shape[2]
 
 
 def in_torch(model: Module, step: Step) -> tuple[Any, Results, list[Tensor]]:
@@ -176,7 +189,7 @@ def _tensors_of(cache: Any) -> list[Tensor]:
     caches = _caches()
     if type(cache) is not caches.DynamicCache or not hasattr(cache, "layers") or cache.offloading:
         raise Refusal(f"its cache is a {type(cache).__name__}, and not transformers' DynamicCache of version 4.56 on")
-    if others := set(map(type, cache.layers)) - {caches.DynamicLayer}:
+    if others := set(map(type, cache.layers)) - {caches.DynamicLayer, caches.DynamicSlidingWindowLayer}:
         raise Refusal(f"its cache has a {others.pop().__name__}")
     if not _METHODS.isdisjoint(itertools.chain(vars(cache), *map(vars, cache.layers))):
         raise Refusal("a method of its cache has been replaced")

@@ -7,6 +7,8 @@ out, and be run a second time for an audit.
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -22,10 +24,13 @@ from tuner._runtime.base.libraries import is_standard
 from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 from tuner._runtime.fast_path.weights import Watch
 
-_MODEL_LIBRARIES = ("transformers", "torch")
+MODEL_LIBRARIES = ("transformers", "torch", "peft")
 # What transformers itself calls on. With `kernels` installed, some of its layers are called through that.
-_LIBRARIES = {*_MODEL_LIBRARIES, "huggingface_hub", "kernels", "packaging", "numpy", "typing_extensions", "tuner"}
-_NOT_OF_THE_CALL = (ATTRIBUTE, "generation_config")
+_LIBRARIES = {*MODEL_LIBRARIES, "huggingface_hub", "kernels", "packaging", "numpy", "typing_extensions", "tuner"}
+_NOT_OF_THE_CALL = (ATTRIBUTE, "generation_config", "_forward_hooks", "_output_capturing_hooks_installed")
+# After one call that asks for hidden states, its hooks stay on the model, and do nothing in the other calls.
+_IDLE_HOOKS = "transformers.utils.output_capturing"
+_OF_ANY_MODULE = set(vars(Module()))
 # Namespaces of modules and classes, by their owner's id and by a name that is looked up in them.
 Places = dict[tuple[int, str], Mapping[str, Any]]
 
@@ -37,14 +42,6 @@ def is_of_generate(model: Module) -> bool:
     return isinstance(model, base) and (own.can_generate() or type(model).__name__.endswith(("Encoder", "Stack")))
 
 
-def is_in_generate() -> bool:
-    """Whether the nearest caller outside torch and tune is transformers' loop, which takes logits in any dtype."""
-    frame: Any = sys._getframe(1)
-    while frame and _package_of(frame) in ("tuner", "torch"):
-        frame = frame.f_back
-    return frame is not None and _package_of(frame) == "transformers" and ".generation" in frame.f_globals["__name__"]
-
-
 class Stock:
     """A model as it was when it was found to be stock. Making one raises `Refusal` if it is not."""
 
@@ -52,10 +49,12 @@ class Stock:
         """`places` are where its calls were seen to find their functions."""
         modules = list(model.modules())
         for cls in set(map(type, modules)):
-            if cls.__module__.partition(".")[0] not in _MODEL_LIBRARIES:
+            if cls.__module__.partition(".")[0] not in MODEL_LIBRARIES:
                 raise Refusal(f"its {cls.__name__} is not transformers' own")
         self._hooks = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
-        if any(self._hooks) or any(module.training for module in modules):
+        hooked = {getattr(hook, "__module__", None) for hooks in self._hooks for hook in hooks.values()}
+        self._hook_count = sum(map(len, self._hooks))
+        if hooked - {_IDLE_HOOKS} or any(module.training for module in modules):
             raise Refusal("some of its modules have hooks, or are in training mode")
         self.weights = [*model.parameters(), *model.buffers()]
         if not all(map(is_ordinary, self.weights)):
@@ -65,7 +64,10 @@ class Stock:
         # Its attributes are held, and not the model, so that a model which the program drops is freed.
         self._now: list[Any] = [*map(vars, modules[1:]), *parts, *configs, *_registries()]
         self._now += [value for config in configs for value in config.values() if isinstance(value, dict)]
-        self._then, self._own = list(map(dict, self._now)), dict(vars(model))
+        # Adapters keep their scales, and which of them are active, in such.
+        own = [value for each in modules for name, value in vars(each).items() if name not in _OF_ANY_MODULE]
+        self._now += [value for value in own if type(value) in (dict, list)]
+        self._then, self._own = [each.copy() for each in self._now], dict(vars(model))
         self._getters, self._names = [each.get for each in places.values()], [name for _, name in places]
         self._functions = self._found()
         self._watch = Watch(self.weights)
@@ -76,7 +78,7 @@ class Stock:
         # A tensor has been replaced, and comparing it gives no truth value.
         except RuntimeError:
             return True
-        return not is_same or any(self._hooks) or self._watch.changed(self.weights)
+        return not is_same or sum(map(len, self._hooks)) != self._hook_count or self._watch.changed(self.weights)
 
     def has_its_weights(self) -> bool:
         return self._watch.is_current()
@@ -94,11 +96,18 @@ def _registries() -> list[Any]:
     return [mapping for each in found for mapping in (each._global_mapping, each._local_mapping)]
 
 
+def without_hooks(model: Module) -> Module:
+    """A copy that shares its weights, and that can be pickled."""
+    memo: dict[int, Any] = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    memo |= {id(each._forward_hooks): type(each._forward_hooks)() for each in model.modules()}
+    return copy.deepcopy(model, memo)
+
+
 def described(value: Any) -> Any:
     """All that a model's answers depend on, in a form that is the same in each process."""
     if isinstance(value, Module):
         return type(value).__name__, described({k: v for k, v in vars(value).items() if k not in _NOT_OF_THE_CALL})
-    if hasattr(value, "to_json_string"):
+    if hasattr(value, "to_json_string") or dataclasses.is_dataclass(type(value)):
         return described(vars(value))
     if isinstance(value, Mapping):
         return [(str(name), described(each)) for name, each in value.items()]
@@ -119,18 +128,18 @@ def libraries_only(places: Places) -> Iterator[None]:
 
     def stop(frame: FrameType, event: str, builtin: Any) -> None:
         caller = frame if event == "c_call" else frame.f_back
-        if event not in ("call", "c_call") or caller is None or _package_of(caller) not in (*_MODEL_LIBRARIES, "tuner"):
+        if event not in ("call", "c_call") or caller is None or package_of(caller) not in (*MODEL_LIBRARIES, "tuner"):
             return
         name = builtin.__name__ if event == "c_call" else frame.f_code.co_name
-        if event == "call" and _package_of(caller) != "tuner" and not _is_allowed(frame):
+        if event == "call" and package_of(caller) != "tuner" and not _is_allowed(frame):
             found.append(f"it calls {name}, which is not transformers' own")
             raise Refusal(found[0])
-        if _package_of(frame) not in _MODEL_LIBRARIES:
+        if package_of(frame) not in MODEL_LIBRARIES:
             return
         spaces = (frame.f_globals, caller.f_globals, vars(torch), vars(torch.nn.functional))
         places.update({(id(space), name): space for space in spaces if name in space})
         owner = frame.f_locals.get("self") if event == "call" else getattr(builtin, "__self__", None)
-        classes = [cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] in _MODEL_LIBRARIES]
+        classes = [cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] in MODEL_LIBRARIES]
         places.update({(id(cls), name): vars(cls) for cls in classes})
 
     earlier = sys.getprofile()
@@ -149,10 +158,10 @@ def libraries_only(places: Places) -> Iterator[None]:
 
 
 def _is_allowed(frame: FrameType) -> bool:
-    package = _package_of(frame)
+    package = package_of(frame)
     file = str(getattr(sys.modules.get(package), "__file__", None))
     return package in _LIBRARIES or is_standard(file)
 
 
-def _package_of(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
