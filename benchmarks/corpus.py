@@ -1,4 +1,4 @@
-"""Nine ordinary programs and a server, with their inputs and the best env file that is known for each by hand."""
+"""Nine ordinary programs and a server, with their inputs and what an expert would do for each by hand."""
 
 import json
 import random
@@ -79,7 +79,7 @@ class Program:
     write: Callable
     # The size of the sample, which takes about 30 s on two Zen 5 cores.
     count: int
-    # Variables that keep the program's answers. ALLOCATOR stands for tcmalloc's path.
+    # A script in `by_hand`, or variables that keep the program's answers. ALLOCATOR stands for tcmalloc's path.
     by_hand: str
 
     def write_inputs(self, folder, count, seed):
@@ -93,7 +93,9 @@ OPENVINO = "TUNE_BACKEND=openvino GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.m
 UNPADDED = f"{OPENVINO} TUNE_SKIP_PADDING=true"
 PROGRAMS = {
     "classify": Program("DistilBERT SST-2", "own/classify.py", "texts.jsonl scores.pt", write_texts, 320, UNPADDED),
-    "embed": Program("MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 1792, UNPADDED),
+    "embed": Program(
+        "MiniLM `encode`", "own/embed_chunks.py", "texts.jsonl vectors.npy", write_texts, 1792, "embed.py"
+    ),
     "chat": Program("SmolLM2 `generate`", "own/chat.py", "texts.jsonl replies.json", write_texts, 32, TCMALLOC),
     "detect": Program(
         "YOLO11 `predict`",
@@ -101,13 +103,13 @@ PROGRAMS = {
         "photos/all boxes.jsonl",
         write_photos,
         500,
-        f"{TCMALLOC} TUNE_CHANNELS_LAST=true OMP_NUM_THREADS=2 TUNE_HOLD_THREADS=true",
+        "detect.py",
     ),
     "transcribe": Program(
         "Whisper-tiny in a pipeline", "own/transcribe.py", "speech texts.jsonl", write_speech, 40, OPENVINO
     ),
     "finetune": Program(
-        "DistilBERT with LoRA under `Trainer`", "own/finetune.py", "texts.jsonl out", write_texts, 260, TCMALLOC
+        "DistilBERT with LoRA under `Trainer`", "own/finetune.py", "texts.jsonl out", write_texts, 260, "finetune.py"
     ),
     "ppo": Program(
         "stable-baselines3 PPO",

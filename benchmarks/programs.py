@@ -1,5 +1,5 @@
 """Default studies of ordinary programs on a sample, with empty caches. Their exports are then timed from outside, on
-other inputs that are four times as many, beside the plain program and an env file that was written by hand.
+other inputs that are four times as many, beside the plain program and an expert's version of it.
 
 SOURCES holds clones of pytorch/examples as `examples` and of timm as `timm`, and in `own` the scripts that
 docs/benchmarks.md describes. It needs espeak-ng, the [bench] extra, and the programs' models in Hugging Face's cache.
@@ -25,8 +25,7 @@ from tuner._space.values import render
 
 LONGER = 4
 TURN_SECONDS = 1.0
-NO_SETTINGS = ("#", "TUNE_FORMAT", "TUNE_HOOK", "PYTHONPATH", "TUNE_CLEAR_INHERITED", "TUNE_CONVERTED_MODELS")
-HEADER = ["Program", "The study", "The work", "The job, as claimed", "Deployed", "By hand", "Settings", "Other answers"]
+HEADER = ["Program", "The study", "The work", "Plain", "As claimed", "Deployed", "By hand", "Settings", "Other answers"]
 SERVING = ["--serve", "http://127.0.0.1:{port}/embed", "--requests", "texts.jsonl", "--max-p99", "250ms"]
 SERVER_COMMAND = [sys.executable, "-m", "uvicorn", "server:app", "--port", "{port}", "--log-level", "warning"]
 
@@ -73,12 +72,17 @@ def set_up(program, sources, folder, count, seed):
     return [sys.executable, source.name, *program.arguments.format(count=count).split()]
 
 
-def env_files(program, root, exported):
-    """The one by hand and the study's, or only one of them if they say the same."""
+def by_hand(program, command, root, folder, env):
+    """The expert's command: a script that has already converted its model, or the program under an env file."""
+    if program.by_hand.endswith(".py"):
+        own = [sys.executable, Path(__file__).with_name("by_hand") / program.by_hand, *command[2:]]
+        program.write_inputs(few := root / "few/work", 20, 2)
+        first = [*own[:2], few / own[2], *own[3:]]
+        subprocess.run(first, cwd=folder, env=env, check=True, capture_output=True)
+        return own
     lines = program.by_hand.replace("ALLOCATOR", find_libraries()["tcmalloc"]).split()
     (root / "by-hand.env").write_text("\n".join(["TUNE_HOOK=on", *lines, ""]))
-    own = {line for line in exported.read_text().splitlines() if not line.startswith(NO_SETTINGS)}
-    return [exported] if own == set(lines) else [root / "by-hand.env", exported]
+    return [*TUNE, "run", root / "by-hand.env", "--", *command]
 
 
 def described(result):
@@ -98,18 +102,15 @@ def row_of(program, sources, root, env):
     command = set_up(program, sources, tuned_on, program.count, 0)
     result, took = study(["--steps", "--", *command], tuned_on, env, root / "study.log")
     command = set_up(program, sources, deployed_on, LONGER * program.count, 1)
-    files = env_files(program, root, tuned_on / result["env_file"])
-    if result["verdict"] != "faster":
-        files = files[:1]
     gain, starts = result["speedup"]["estimate"], result["start_seconds"]
-    commands = [command, *([*TUNE, "run", file, "--", *command] for file in files)]
+    exported = [*TUNE, "run", tuned_on / result["env_file"], "--", *command]
+    commands = [command, by_hand(program, command, root, deployed_on, env), exported]
     # The plain run gets longer turns, so that all end at about the same time.
     plain, *tuned = seconds_in_turns(commands, [TURN_SECONDS * gain, TURN_SECONDS, TURN_SECONDS], deployed_on, env)
     print(f"  plain {plain:.1f} s, by hand and tuned {tuned}", flush=True)
     claimed = plain / (starts["recommended"] + (plain - starts["baseline"]) / gain)
-    deployed = plain / tuned[-1] if result["verdict"] == "faster" else 1
-    gains = [f"{each:.2f}x" for each in (claimed, deployed, plain / tuned[0])]
-    return [program.title, f"{took:.0f} s", claim_of(result), *gains, *described(result)]
+    gains = [f"{each:.2f}x" for each in (claimed, plain / tuned[1], plain / tuned[0])]
+    return [program.title, f"{took:.0f} s", claim_of(result), f"{plain:.0f} s", *gains, *described(result)]
 
 
 def row_of_the_server(sources, root, env):
@@ -122,7 +123,7 @@ def row_of_the_server(sources, root, env):
     shutil.copy(deployed_on / "texts.jsonl", tuned_on)
     again = json.loads(subprocess.run(verify, cwd=tuned_on, env=env, stdout=subprocess.PIPE).stdout)
     deployed = f"{again['speedup']['estimate']:.2f}x"
-    return [SERVER.title, f"{took:.0f} s", claim_of(result), "", deployed, "", *described(result)]
+    return [SERVER.title, f"{took:.0f} s", claim_of(result), "", "", deployed, "", *described(result)]
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.helpers import tune
 
 _SCREENS = [
-    {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True},
+    {"viewport": {"width": 360, "height": 800}, "has_touch": True, "is_mobile": True},
     {"viewport": {"width": 1400, "height": 1000}},
 ]
 # Each chart that draws nothing, and each text that leaves its chart.
@@ -22,6 +22,8 @@ _FAULTS = """() => [...document.querySelectorAll("[data-figure]")].flatMap(chart
     const faults = [...(isDrawn ? [] : ["blank"]), ...outside.map(text => text.textContent)];
     return faults.map(each => `${chart.id}: ${each}`);
 })"""
+_CUT_OFF = """() => [...document.querySelectorAll(".scroll")]
+    .filter(table => table.scrollWidth > table.clientWidth + 1).map(table => table.innerText)"""
 
 
 @contextlib.contextmanager
@@ -46,6 +48,7 @@ def check_report(folder="."):
             page.wait_for_selector("#progress .xtick text")
             assert page.evaluate(_FAULTS) == []
             assert page.evaluate("document.documentElement.scrollWidth") <= screen["viewport"]["width"]
+            assert page.evaluate(_CUT_OFF) == [], page.evaluate(_CUT_OFF)
             assert page.locator("#work").bounding_box()["y"] < 400
             if screen.get("has_touch"):
                 assert _swiped_over_a_chart(page) > 50

@@ -5,13 +5,15 @@ import itertools
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import optuna
+import optuna_dashboard
 import pytest
 
 from tests.browser import browser_page, check_report
-from tests.helpers import METRIC, free_port, knob_study, needs, start, tune, tune_json, write
+from tests.helpers import METRIC, free_port, knob_study, needs, start, tune, tune_json, wait_until, write
 
 HOSTILE = '=1+1</script><img src=x onerror="window.hacked=1">```[red]'
 
@@ -49,7 +51,7 @@ def test_the_reports_first_screen_says_what_to_run_at_any_width_in_either_theme(
     tune("report", "-o", "report.html", cwd=folder)
     red = "([part, name]) => getComputedStyle(document.querySelector(part))[name].match(/[0-9]+/)[0] * 1"
     with browser_page() as page:
-        for width, theme in itertools.product([390, 1060, 1400], ["light", "dark"]):
+        for width, theme in itertools.product([360, 1060, 1400], ["light", "dark"]):
             page.set_viewport_size({"width": width, "height": 800})
             page.emulate_media(color_scheme=theme)
             page.goto((folder / "report.html").as_uri())
@@ -67,7 +69,8 @@ def test_the_terminal_leads_with_the_verdict_and_keeps_the_rest_for_verbose():
     study = [*METRIC, "--set", "knob=1,5", "--trials", 3, "--", "sh", "-c", "echo cost: $((10 - {knob}))"]
     plain, verbose = tune(*study), tune("--verbose", *study)
     assert plain.stdout.split()[0] == "Faster:" and "tune run studies/sh-metric/best.env -- sh -c" in plain.stdout
-    for text in ("Left out", "Seen in the running process"):
+    assert len(plain.stdout.splitlines()) <= 16
+    for text in ("Left out", "Seen in the running process", "peak memory"):
         assert text in verbose.stdout + verbose.stderr and text not in plain.stdout + plain.stderr
 
 
@@ -136,6 +139,7 @@ def test_from_another_folder_and_after_a_rename_the_report_names_files_that_exis
         tune("report", "--storage", storage, "--study", name, "-o", "report.html")
         page = Path("report.html").read_text()
         assert Path(re.search(r'id="deploy">tune run (\S+)', page)[1]).is_file() and "&lt;b&gt;oops" in page
+        assert f"--storage {storage} --format" in page
 
 
 def test_a_study_that_is_not_over_shows_the_command_that_resumes_it():
@@ -143,4 +147,17 @@ def test_a_study_that_is_not_over_shows_the_command_that_resumes_it():
     assert not tune_json(*METRIC, "--set", "knob=1,2,5", "--timeout", "6s", *command)["conclusive"]
     tune("report", "-o", "report.html")
     page = Path("report.html").read_text()
-    assert "--set knob=1,2,5" in re.search('id="resume">tune (.*)', page)[1] and "hunter2" not in page
+    resume, allowed = re.search('id="resume">tune (.*)', page)[1], re.search(r"allow it (--timeout \w+)", page)[1]
+    assert "--set knob=1,2,5" in resume and "hunter2" not in page
+    assert resume.count("--timeout") == 1 and f"{allowed} -- sh" in resume
+
+
+def test_an_interrupted_study_says_what_is_known_and_how_to_go_on():
+    study = start(*METRIC, "--set", "knob=1,2,3,4,5", "--", "sh", "-c", "sleep 0.3; echo cost: $((10 - {knob}))")
+    wait_until(lambda: Path("studies/sh-metric/logs/1.log").exists())
+    time.sleep(0.3)
+    study.terminate()
+    study.communicate()
+    note = optuna_dashboard.get_note(optuna.load_study(study_name="sh-metric", storage="sqlite:///studies/tune.db"))
+    for text in (note, tune("report", code=1).stderr):
+        assert re.search(r"x in trial 1: \w+=", text) and "--set knob=1,2,3,4,5" in text

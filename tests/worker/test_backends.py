@@ -84,7 +84,7 @@ def test_a_lossy_dtype_is_seen_to_run_and_returns_fp32(backend, dtype):
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "eager"])
 @torch.no_grad()
 def test_a_backend_whose_code_does_nothing_is_not_seen(backend, monkeypatch):
-    idle = replace(BACKENDS[backend], prepare=lambda source: source.piece, prepare_linear=None)
+    idle = replace(BACKENDS[backend], prepare=lambda source: source.piece, prepare_layer=None)
     monkeypatch.setitem(BACKENDS, backend, idle)
     model, example = mlp().eval(), torch.randn(4, 16)
     context = fast(model, example, backend=backend)

@@ -273,6 +273,7 @@ def test_compiled_training_leaves_autograd_as_it_was():
     model, x = Custom(lambda self, x: (self.body(x), self.spare(x))), torch.randn(8, 16)
     model.spare = nn.Linear(16, 1)
     context = fast(model, backend="compile")
+    model(x)
     loss = model(x)[0].sum()
     loss.backward(retain_graph=True)
     loss.backward()

@@ -128,6 +128,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment, typ
         identity = identity_of(inheriting_as_begun(job, begun, os.environ), host, space, experiment.limits)
         store.begin(job, identity, time.time(), [name for name, axis in space.axes.items() if axis.explicit])
         store.save_typed(_masked(typed, job))
+        dashboard.publish_so_far(store)
         for line in _announcements(setup, options):
             notice(line)
         for left_out in space.left_out:
@@ -141,6 +142,7 @@ def _run_stored(options: StudyOptions, setup: Setup, experiment: Experiment, typ
             database.patient = False
             with contextlib.suppress(TuneError):
                 store.clear_running()
+                dashboard.publish_so_far(store)
                 if isinstance(error, KeyboardInterrupt) and 1 < (done := len(store.trials())) < (
                     options.trials or math.inf
                 ):

@@ -1,12 +1,13 @@
 """Options and value types that several commands share."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import click
 
-from tuner._api.options import StudyOptions
+from tuner._api.options import DEFAULT_STORAGE, StudyOptions
 from tuner._api.process_state import logged_to_stderr
 from tuner._core.errors import InputError, unknown
 from tuner._measure.option import Option, Options, Quantity
@@ -98,6 +99,11 @@ class GroupedCommand(click.Command):
             if own:
                 with formatter.section(title):
                     formatter.write_dl(own)
+
+
+def storage_flag(given: str, shown: str) -> str:
+    """What another command needs to find the same studies. `shown` is the URL without its password."""
+    return "" if given == DEFAULT_STORAGE else f" --storage {shlex.quote(shown)}"
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")

@@ -14,11 +14,13 @@ from tuner._study.observer import Observer
 
 # A time left is given in minutes from here on, since it is not known to the second.
 _MINUTES_FROM = 90
-_LONGEST_SILENCE = 8.0
+# A bar is redrawn after the first of these, and a log gets a line after the second.
+_SILENT_BAR, _SILENT_LOG = 8.0, 30.0
 
 
 class ProgressView(Observer):
     def __init__(self) -> None:
+        super().__init__()
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
         # It is drawn only every few seconds: more would take CPU from the measurements.
@@ -67,8 +69,9 @@ class ProgressView(Observer):
             self._bar.stop()
 
     def _break_silences(self) -> None:
-        while not self._closed.wait(max(0.0, self._said_at + _LONGEST_SILENCE - time.monotonic())):
-            if (now := time.monotonic()) < self._said_at + _LONGEST_SILENCE:
+        longest = _SILENT_BAR if self._console.is_terminal else _SILENT_LOG
+        while not self._closed.wait(max(0.0, self._said_at + longest - time.monotonic())):
+            if (now := time.monotonic()) < self._said_at + longest:
                 continue
             self._said_at, text = now, f"still {self._doing} ({now - self._since:.0f} s)"
             if self._bar.live.is_started:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tuner._cli import options
-from tuner._core.errors import InputError
+from tuner._core.errors import InputError, TuneError
 from tuner._storage.files import study_folder, write_atomically
 
 
@@ -26,7 +26,7 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
 
     if output and output.suffix.lower() not in (".html", ".htm", ".csv"):
         raise InputError(f"{output} must end in .html or .csv.")
-    store = Store.existing(Database(storage, create=False), study)
+    store = Store.existing(database := Database(storage, create=False), study)
     output = output or study_folder(store.filed_as) / "report.html"
     if output.suffix.lower() == ".csv":
         from tuner._report.spreadsheet import render_csv
@@ -35,8 +35,13 @@ def command(study: str | None, storage: str, output: Path | None) -> None:
     else:
         from tuner._deploy.study_files import env_file_of
         from tuner._report.page import render_page
+        from tuner._report.unfinished import so_far
 
-        result = store.finished_result()
+        if (result := store.result()) is None:
+            store.job()
+            raise TuneError(f"study {store.name} has no confirmed result yet.\n" + "\n".join(so_far(store)))
+        flag = options.storage_flag(storage, database.shown)
+        page = render_page(result, store.trials(), env_file_of(result), store.log_of, flag)
         # It quotes the logs of the trials that failed.
-        write_atomically(output, render_page(result, store.trials(), env_file_of(result), store.log_of), private=True)
+        write_atomically(output, page, private=True)
     click.echo(f"Wrote {output}.")

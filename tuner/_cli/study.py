@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tuner._api.options import DEFAULT_STORAGE, StudyOptions
+from tuner._api.options import StudyOptions
 from tuner._cli import options
 from tuner._cli.main import COMMANDS
 from tuner._core.errors import DISTRIBUTION, InputError
@@ -58,5 +57,5 @@ def command(argv: tuple[str, ...], /, dry_run: bool, sysroot: Path | None, as_js
         show_json(summary.as_json(finished.result, finished.trials, finished.env_file))
     else:
         verbose = logging.getLogger("tuner").isEnabledFor(logging.DEBUG)
-        storage = "" if chosen.storage == DEFAULT_STORAGE else f" --storage {shlex.quote(finished.storage)}"
+        storage = options.storage_flag(chosen.storage, finished.storage)
         show(summary.screen(finished.result, finished.trials, finished.env_file, storage, verbose=verbose))

@@ -17,7 +17,7 @@ from tuner._host.libraries import kind_of
 from tuner._runtime.base.agreement import INT8_FOLDER
 from tuner._runtime.base.folders import CONVERTED_MODELS
 from tuner._runtime.base.tolerance import TOLERANCE
-from tuner._runtime.options import HOLD_THREADS, HOOK, INT8_MODELS, SHARE_PORT
+from tuner._runtime.options import HOLD_THREADS, HOOK, INT8_MODELS, SHARE_PORT, STATUS
 from tuner._space.catalog import CATALOG
 from tuner._space.environment import overlay, preloads_in
 from tuner._space.layout import Layout
@@ -171,9 +171,9 @@ def _deployment(lines: Lines) -> Deployment:
         env |= {"PYTHONPATH": own_path} if own_path else {}
     if TOLERANCE in env and ((allowed := as_number(env[TOLERANCE])) is None or not allowed >= 0):
         raise lines.error(TOLERANCE, f"{env[TOLERANCE]!r} is not a number of at least 0, such as 0.05.")
-    for name in [name for name in env if name.startswith("TUNE_") and name not in (TOLERANCE, *MODEL_FOLDERS)]:
+    for name in [name for name in env if name.startswith("TUNE_") and name not in (TOLERANCE, STATUS, *MODEL_FOLDERS)]:
         if name not in _PARSERS:
-            known = [_INSTANCES, _IN_ALL, HOOK, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]
+            known = [_INSTANCES, _IN_ALL, HOOK, STATUS, *_LAYOUT_SWITCHES, *_PLAN_SWITCHES, *_PARSERS]
             raise InputError(f"line {lines.numbers[name]}: {unknown('variable', name, known)}")
         env[name] = render(take(name, _PARSERS[name]))
     preloads = preloads_in(env)

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,12 +20,13 @@ from tuner._deploy.secret_variables import for_a_shell, variables_in
 from tuner._host.host import Host
 from tuner._measure.job import Job
 from tuner._measure.scenarios import scenario_of
-from tuner._measure.servers.address import parse_headers
+from tuner._measure.servers.address import PORT, parse_headers
 from tuner._measure.user_program import UserProgram
 from tuner._measure.work_options import WorkOptions
 from tuner._results.result import Confirmed, Interval, Limits
 from tuner._space.checks import lacking
 from tuner._space.layout import Unfit
+from tuner._space.placeholders import check_filled
 from tuner._space.plan import LaunchPlan, instances_of
 from tuner._storage.files import study_folder
 from tuner._study.confirm import confirm, hold_claim
@@ -44,7 +46,8 @@ class Recorded:
     """An env file's record of its study."""
 
     verdict: str
-    speedup: Interval
+    # None for a file that was written by hand.
+    speedup: Interval | None
     host: dict[str, str]
     limits: Limits
     job: Job
@@ -64,6 +67,7 @@ def recorded_in(deployment: Deployment, file: Path, given: WorkOptions) -> Recor
     What the study was allowed to write to and to reach is never taken from the file.
     """
     command, headers = given.command, given.header
+    given.refuse(("requests",), "is for a file that was written by hand")
     try:
         recorded = TypeAdapter(Recorded).validate_python(deployment.record)
     except ValidationError as error:
@@ -96,6 +100,20 @@ def recorded_in(deployment: Deployment, file: Path, given: WorkOptions) -> Recor
     if command or given.serve:
         job = scenario_of(job).with_command(command or job.command)
     return replace(recorded, job=job)
+
+
+def by_hand(deployment: Deployment, file: Path, given: WorkOptions, job_for: Callable[[WorkOptions], Job]) -> Recorded:
+    """Such a file must beat the plain command. One that changes a model is timed on that program's work."""
+    if not given.command:
+        raise InputError(
+            "the file has no '# tune.record:' line, which names its workload.\n"
+            f"Give the command after --, as in: tune verify {shlex.quote(str(file))} -- python your_script.py"
+        )
+    plan = deployment.plan
+    job = job_for(replace(given, steps=not given.serve and (plan.hooked or plan.changes_model)))
+    command = [word.replace(PORT, "0") for word in job.command] if job.serve else job.command
+    check_filled(command, (), (), "The plain command has no value for it, so write one in its place.")
+    return Recorded("faster", None, {}, Limits(), job, LaunchPlan())
 
 
 def _with_its_command(job: Job, study: str, file: Path) -> Job:
@@ -133,7 +151,9 @@ def verify(experiment: Experiment, deployment: Deployment, recorded: Recorded) -
         raise stopped_by("the baseline" if failure.in_reference else "a run under the file", failure, claim.failed.log)
     measured = summary_of(claim)
     now, then, problem = measured.speedup, recorded.speedup, None
-    if recorded.verdict != "faster":
+    if then is None:
+        problem = None if is_gain(measured) else "the runs do not show a gain over the plain command"
+    elif recorded.verdict != "faster":
         problem = "it is slower than when it was tuned" if now.high < then.low / LEAST_GAIN else None
     elif now.estimate < LEAST_LOW and now.high < then.estimate:
         problem = "the gain is gone"

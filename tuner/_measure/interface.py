@@ -10,7 +10,9 @@ from tuner._core.failures import Failure
 from tuner._core.objectives import StepTimes
 from tuner._core.warnings import StudyWarning
 from tuner._space.plan import LaunchPlan
-from tuner._worker.facts import FastPath, ModelSurvey
+from tuner._worker.facts import FastPath, Limit, ModelSurvey
+
+_NEAR_THE_RATE = 0.2
 
 
 class Purpose(StrEnum):
@@ -119,6 +121,9 @@ class Diagnosis:
     job_seconds: float | None
     operators: dict[str, float]
     functions: dict[str, float]
+    limit: Limit | None = None
+    # The most valuable of the findings that no study can act on: an edit, or another kind of CPU.
+    remedy: str | None = None
 
     @property
     def most_gain(self) -> float:
@@ -192,6 +197,15 @@ class Sample:
     def __post_init__(self) -> None:
         # Earlier releases stored 0 for memory that they could not read.
         object.__setattr__(self, "memory", self.memory or None)
+
+    @property
+    def latency(self) -> tuple[float, float] | None:
+        """The p50 and the p99. For a server they are those at its rate, if a window of load ran near that."""
+        if not (self.curve and self.throughput):
+            return (self.p50, self.p99) if self.p50 and self.p99 else None
+        rate = self.throughput
+        near = min(self.curve, key=lambda point: abs(point.rate - rate))
+        return (near.p50, near.p99) if abs(near.rate - rate) <= _NEAR_THE_RATE * rate else None
 
 
 def most_memory(samples: Iterable[Sample]) -> int | None:

@@ -47,10 +47,13 @@ def start_cost(measured: Confirmed) -> str | None:
     return f"{cost}, so the settings pay for work that takes over {duration(max(1, longer / (1 - 1 / gain)))} today."
 
 
-def about_the_job(result: Result) -> Iterator[str]:
-    baseline = result.baseline_sample
+def about_the_threads(result: Result) -> Iterator[str]:
     if HOLD_THREADS in result.plan.env and (line := result.sample.applied.get(OWN_THREADS)):
         yield f"The hook holds the thread count at {result.plan.env['OMP_NUM_THREADS']}, and so overrides {line}."
+
+
+def about_the_job(result: Result) -> Iterator[str]:
+    baseline = result.baseline_sample
     if (counting := baseline.counting) is None:
         return
     samples = f", with {baseline.batch} sample(s)" if counting.knows_samples else ""

@@ -17,11 +17,14 @@ from optuna.artifacts.exceptions import ArtifactNotFound
 from tuner._report import wording
 from tuner._report.deploying import costs, deploy_command, line_to_add
 from tuner._report.figures import study_figures
+from tuner._report.unfinished import so_far
 from tuner._results.result import Result, Trial
 from tuner._storage.database import Database
 from tuner._storage.files import ARTIFACTS, keep_to_owner, study_folder
 from tuner._storage.store import Store
 
+# A longer line of a code block would widen the whole note.
+_WIDTH = 90
 _TRUST = (
     "**Trust this note.** The dashboard's best trial is the luckiest single measurement, may break a limit, and was "
     "never confirmed. Its importance chart is fitted to the search's uneven sample."
@@ -82,6 +85,14 @@ def publish(store: Store, result: Result, trials: Sequence[Trial], env_file: Pat
     store.call(lambda: optuna_dashboard.save_note(study, text))
 
 
+def publish_so_far(store: Store) -> None:
+    """The dashboard leads to the note, which must therefore say something before there is a result."""
+    if store.result() is None:
+        *lines, last = so_far(store)
+        text = "## This study has not ended\n\n" + _verbatim("\n".join(map(_wrapped, lines)) + "\n" + _continued(last))
+        store.call(lambda: optuna_dashboard.save_note(store.study, text))
+
+
 def note(result: Result, trials: Sequence[Trial]) -> str:
     """Whatever may hold a user's text goes in a code block, where Markdown, HTML and formulas are inert."""
     header, rows = wording.comparison(result)
@@ -93,11 +104,11 @@ def note(result: Result, trials: Sequence[Trial]) -> str:
             parts += ["Add this line to your program, after `import tuner`:", _verbatim(line)]
         # The dashboard may be served from anywhere.
         env_file = Path(result.job.folder) / study_folder(result.filed_as) / "best.env"
-        parts.append(_verbatim(deploy_command(result, env_file)))
+        parts.append(_verbatim(_continued(deploy_command(result, env_file))))
         parts.append(_verbatim(_aligned(costs(result))))
     if backends := wording.backend_rows(result):
         parts += [wording.BACKEND_LEGEND, _verbatim(_aligned([wording.BACKEND_HEADER, *backends]))]
-    if best := wording.best_trial_rows(result, trials):
+    if best := wording.best_trial_rows(trials):
         parts += [
             "The best trials, each measured once beside the baseline:",
             _verbatim(_aligned([wording.TRIAL_HEADER, *best])),
@@ -113,12 +124,30 @@ def note(result: Result, trials: Sequence[Trial]) -> str:
 
 
 def _wrapped(line: str) -> str:
-    return textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False)
+    return textwrap.fill(line, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _continued(command: str) -> str:
+    """On several lines, which a shell reads as one."""
+    lines = [""]
+    for word in re.findall(r"""(?:'[^']*'|"[^"]*"|\S)+""", command):
+        if lines[-1] and len(lines[-1]) + len(word) >= _WIDTH - 4:
+            lines.append("")
+        lines[-1] += f" {word}" if lines[-1] else word
+    return " \\\n  ".join(lines)
 
 
 def _aligned(rows: wording.Rows) -> str:
+    """A last cell that would make its line too long goes on the next."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = []
+    for *cells, last in rows:
+        start = "  ".join(map(str.ljust, cells, widths))
+        if len(start) + 2 + len(last) <= _WIDTH:
+            lines.append(f"{start}  {last}".rstrip())
+        else:
+            lines += filter(str.strip, map(_wrapped, (start.rstrip(), f"  {last}")))
+    return "\n".join(lines)
 
 
 def _verbatim(text: str) -> str:

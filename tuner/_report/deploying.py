@@ -1,5 +1,6 @@
 """What to run to get the gain, and what the gain costs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from tuner._deploy.deployment import command_of, needs
@@ -12,6 +13,20 @@ _NOTICEABLE_SECONDS = 0.5
 
 def deploy_command(result: Result, env_file: Path) -> str:
     return for_a_shell(["tune", "run", str(env_file), "--", *command_of(result)])
+
+
+def resume_command(typed: Sequence[str], timeout: str | None = None) -> str | None:
+    """The study's own command line, if that was kept. `timeout` takes the place of the one that ran out."""
+    if not typed:
+        return None
+    own, theirs = list(typed), []
+    if "--" in own:
+        own, theirs = own[: own.index("--")], own[own.index("--") :]
+    if timeout:
+        before = ["", *own]
+        own = [word for word, last in zip(own, before, strict=False) if "--timeout" not in (last, word.split("=")[0])]
+        own += ["--timeout", timeout]
+    return for_a_shell(["tune", *own, *theirs])
 
 
 def line_to_add(result: Result) -> str | None:
@@ -31,9 +46,12 @@ def costs(result: Result) -> list[list[str]]:
     """Each row has a name, a figure, and how that is known."""
     before, after = result.baseline_sample, result.sample
     rows = [["Latency", "single steps were not timed", "not measured"]]
-    if before.p99 and after.p99:
+    if before.latency and after.latency:
         what = "a request, each at its own rate" if after.curve else "a step"
-        rows[0][1:] = [f"{_change(before.p99 * 1000, after.p99 * 1000, 'ms')} (p99 of {what})", "measured"]
+        rows[0][1:] = [
+            f"{_change(before.latency[1] * 1000, after.latency[1] * 1000, 'ms')} (p99 of {what})",
+            "measured",
+        ]
     if before.memory and after.memory:
         rows.append(["Memory", _change(before.memory >> 20, after.memory >> 20, "MB at the peak"), "measured"])
     else:

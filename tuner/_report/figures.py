@@ -80,7 +80,8 @@ def _progress(result: Result, trials: Sequence[Trial]) -> Figure:
     traces = [
         _points(result, rows, lambda t: t.number, lambda t: t.speedup, *key) for key, rows in groups.items() if rows
     ]
-    best = [*itertools.accumulate((math.exp(-trial.score) for trial in trials), max)]
+    # The first trial is the baseline beside itself, so its figure is noise.
+    best = [*itertools.accumulate((math.exp(-trial.score) for trial in trials[1:]), max, initial=1.0)]
     line = {"shape": "hv", "color": _GREEN}
     traces.append(go.Scatter(x=[t.number for t in trials], y=best, name="best so far", mode="lines", line=line))
     return _figure("Search progress (measured, one run each)", "trial", "speed-up over the baseline", traces)
@@ -122,10 +123,7 @@ def _front(result: Result, trials: Sequence[Trial]) -> Figure | None:
 
 
 def _sides(result: Result) -> list[tuple[str, Sample, str]]:
-    return [
-        ("baseline", result.baseline_sample, _GREY),
-        *([("recommended", result.winner.sample, _BLUE)] if result.winner else []),
-    ]
+    return [(name, sample, _GREY if name == "baseline" else _BLUE) for name, sample in result.sides.items()]
 
 
 def _latency(result: Result) -> Figure | None:
@@ -147,7 +145,7 @@ def _backends(result: Result) -> Figure | None:
     is_screened = any(row.screened for row in rows)
     gains = [1.0 if row.basis == "baseline" else row.screened if is_screened else row.own_speedup for row in rows]
     drawn = [(row, gain) for row, gain in zip(rows, gains, strict=True) if gain or row.refused]
-    names = [_label(f"{row.backend} {row.dtype}", _AXIS_WIDTH) for row, _ in drawn]
+    names = [_label(" + ".join([f"{row.backend} {row.dtype}", *row.switches]), _AXIS_WIDTH) for row, _ in drawn]
     lengths = [gain or 0 for _, gain in drawn]
     colours = [_GREEN if is_recommended(result, row) else _GREY for row, _ in drawn]
     bars = go.Bar(y=names, x=lengths, orientation="h", marker_color=colours)
@@ -155,7 +153,10 @@ def _backends(result: Result) -> Figure | None:
     texts = [f" {gain:.2f}x" if gain else " refused" for _, gain in drawn]
     labels = go.Scatter(y=names, x=lengths, text=texts, mode="text", textposition="middle right")
     how = "screened, the model alone" if is_screened else "measured, with nothing else changed"
-    title, height = f"The backends tried ({how})", max(240, 130 + 26 * len(drawn))
+    title, height = (
+        f"The backends tried ({how})",
+        max(240, 130 + sum(10 + 16 * (1 + name.count("<br>")) for name in names)),
+    )
     layout = {"height": height, "showlegend": False, "xaxis_range": [0, 1.4 * max([1, *lengths])]}
     return _figure(title, "times the baseline", "", [bars, labels], **layout) if len(drawn) > 1 else None
 

@@ -8,9 +8,8 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from tuner._deploy.secret_variables import for_a_shell
 from tuner._report import diagnosis, wording
-from tuner._report.deploying import costs, deploy_command, line_to_add
+from tuner._report.deploying import costs, deploy_command, line_to_add, resume_command
 from tuner._report.figures import study_figures
 from tuner._results.result import Result, Trial
 from tuner._space.values import changes
@@ -20,7 +19,11 @@ _LOG_LINES = 30
 
 
 def render_page(
-    result: Result, trials: Sequence[Trial], env_file: Path, log_of: Callable[[int], tuple[Path, str]]
+    result: Result,
+    trials: Sequence[Trial],
+    env_file: Path,
+    log_of: Callable[[int], tuple[Path, str]],
+    storage_flag: str,
 ) -> str:
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     figures = {}
@@ -34,10 +37,10 @@ def render_page(
         diagnosis=diagnosis,
         trials=trials,
         command=deploy_command(result, env_file),
-        typed=result.typed and for_a_shell(["tune", *result.typed]),
+        typed=resume_command(result.typed, result.needed_timeout),
         line=line_to_add(result),
         costs=costs(result),
-        export=shlex.join(["tune", "export", "--study", result.study, "--format"]),
+        export=f"tune export --study {shlex.quote(result.study)}{storage_flag} --format",
         failures=[_failure(result, trial, *log_of(trial.number)) for trial in trials if trial.failure],
         core_maps=_core_maps(result),
         figures=figures,

@@ -32,33 +32,34 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
 def screen(
     result: Result, trials: Sequence[Trial], env_file: Path, storage_flag: str, *, verbose: bool
 ) -> Iterator[RenderableType]:
+    """The gain, what changed, what a start costs, the command and the other offer. `verbose` adds the report's text."""
     yield Text(f"\n{wording.headline(result)}", "bold green" if result.verdict == "faster" else "bold yellow")
     if result.winner:
         yield Text("\nWhat changed:")
-        yield table(wording.EFFECT_HEADER, wording.effect_rows(result))
+        yield table(wording.EFFECT_HEADER[:-1], [row[:-1] for row in wording.effect_rows(result)])
         if line := line_to_add(result):
             yield Text(f"\nAdd this line to your program, after `import tuner`:\n  {line}")
         yield Text(f"\nTo run with these settings:\n  {deploy_command(result, env_file)}", "bold")
-    if result.warnings:
-        yield Text("\n" + "\n".join(f"warning: {warning}" for warning in result.warnings), "yellow")
-    yield Text()
-    yield table(*wording.comparison(result))
     yield Text()
     if result.winner:
         yield from (Text(f"{name}: {figure}.") for name, figure, _ in costs(result) if name == "Accuracy")
-    yield from map(Text, wording.findings(result))
+    yield from map(Text, wording.main_findings(result))
+    yield from (Text(f"warning: {warning}", "yellow") for warning in result.warnings)
+    if verbose:
+        yield from _details(result, trials)
+    study = f"--study {shlex.quote(result.study)}{storage_flag}"
+    yield Text(f"Trials: {wording.trial_counts(result)}. For the details: tune report {study}")
+
+
+def _details(result: Result, trials: Sequence[Trial]) -> Iterator[RenderableType]:
+    yield Text()
+    yield table(*wording.comparison(result))
+    yield Text()
+    yield from map(Text, wording.further_findings(result))
     if backends := wording.backend_rows(result):
         yield Text(f"\nThe backends. {wording.BACKEND_LEGEND}")
         yield table(wording.BACKEND_HEADER, backends)
         yield from (Text(f"  {line}") for line in wording.untried_backends(result))
-    if verbose:
-        yield from _details(result, trials)
-    yield Text(f"\n{result.scenario.describe()} on {result.host.hardware.describe()}")
-    study = f"--study {shlex.quote(result.study)}{storage_flag}"
-    yield Text(f"Trials: {wording.trial_counts(result)}. For charts and logs: tune report {study}")
-
-
-def _details(result: Result, trials: Sequence[Trial]) -> Iterator[RenderableType]:
     if result.candidate_applied:
         yield Text()
         yield Text(f"{wording.proof_title(result)}:")
@@ -66,7 +67,8 @@ def _details(result: Result, trials: Sequence[Trial]) -> Iterator[RenderableType
     if not result.baseline_sample.training and (front := wording.front_rows(result, trials)):
         yield Text("\nThe best trade-offs, as multiples of the baseline beside each:")
         yield table(wording.FRONT_HEADER, front)
-    yield Text(f"\n{result.host.software.describe()}")
+    yield Text(f"\n{result.scenario.describe()} on {result.host.hardware.describe()}")
+    yield Text(result.host.software.describe())
 
 
 def _latency(sample: Sample) -> dict[str, float | None]:

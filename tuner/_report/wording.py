@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from tuner._core.objectives import Objective
+from tuner._core.objectives import STEP_OBJECTIVES, Objective
 from tuner._core.warnings import HOST_BUSY
 from tuner._measure.interface import Sample
 from tuner._report.answers import about_other_answers, about_the_text
-from tuner._report.counting import about_the_job, pairs_behind, start_cost, what_gains
-from tuner._report.serving import about_the_server
+from tuner._report.counting import about_the_job, about_the_threads, pairs_behind, start_cost, what_gains
+from tuner._report.diagnosis import about_the_limit
+from tuner._report.serving import about_the_load, about_the_rate
 from tuner._results.front import pareto_front
 from tuner._results.result import BackendRow, Confirmed, Result, Trial
 from tuner._space.catalog import CATALOG
@@ -17,7 +18,7 @@ Rows = list[list[str]]
 EFFECT_HEADER = ["setting", "now", "was", "gives", "what it is"]
 BACKEND_HEADER = ["backend", "dtype", "screened", "measured", "outputs moved", "to prepare", ""]
 BACKEND_LEGEND = (
-    "Screened is the model alone with its usual switches, on a sample of its calls. "
+    "Screened is the model alone, on a sample of its calls. "
     "Measured is the mean of the trials that changed nothing else."
 )
 FRONT_HEADER = ["known as", "throughput", "p99", "settings"]
@@ -64,10 +65,12 @@ def unit_of_work(sample: Sample) -> str:
 def figures(sample: Sample, objective: Objective) -> dict[str, str]:
     rows = {objective.unit.replace("sample", unit_of_work(sample)): number(objective.in_unit(sample.cost))}
     if sample.throughput is not None:
+        # Under --job-length the cost holds the start too, and would seem to contradict the rate.
+        rows = {} if objective is STEP_OBJECTIVES["throughput"] else rows
         rows[f"{unit_of_work(sample)}s/s"] = number(sample.throughput)
-    if sample.p50 and sample.p99:
+    if latency := sample.latency:
         what = "request" if sample.curve else "step" if sample.same_text is None or sample.counting else "prompt"
-        rows[f"ms a {what}, p50 / p99"] = f"{number(sample.p50 * 1000)} / {number(sample.p99 * 1000)}"
+        rows[f"ms a {what}, p50 / p99"] = " / ".join(number(seconds * 1000) for seconds in latency)
     if sample.first_token:
         rows["ms to the first token"] = number(sample.first_token * 1000)
     if sample.start_seconds:
@@ -79,9 +82,9 @@ def figures(sample: Sample, objective: Objective) -> dict[str, str]:
 
 
 def comparison(result: Result) -> tuple[list[str], Rows]:
-    sides = {"baseline": result.baseline_sample} | ({"recommended": result.winner.sample} if result.winner else {})
-    columns = [figures(sample, result.scenario.objective) for sample in sides.values()]
-    return ["", *sides], [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
+    columns = [figures(sample, result.scenario.objective) for sample in result.sides.values()]
+    names = dict.fromkeys(name for column in reversed(columns) for name in column)
+    return ["", *result.sides], [[name, *(column.get(name, "") for column in columns)] for name in names]
 
 
 def effect_rows(result: Result) -> Rows:
@@ -106,7 +109,7 @@ def backend_rows(result: Result) -> Rows:
     """None where there was nothing to choose from."""
     rows = [
         [
-            row.backend,
+            " + ".join([row.backend, *row.switches]),
             row.dtype or "",
             f"{row.screened:.2f}x" if row.screened else "",
             "baseline" if row.basis == "baseline" else f"{row.speedup:.2f}x" if row.own_speedup else "",
@@ -129,16 +132,31 @@ def untried_backends(result: Result) -> list[str]:
 
 
 def findings(result: Result) -> list[str]:
-    lines = [*about_the_candidate(result), *about_other_answers(result), *about_the_job(result)]
-    lines += [*about_the_server(result), *about_the_text(result)]
+    return main_findings(result) + further_findings(result)
+
+
+def main_findings(result: Result) -> list[str]:
+    """What decides whether, and how, to deploy."""
+    lines = [*about_the_candidate(result), *_why_no_gain(result), *about_the_rate(result), *about_the_text(result)]
+    lines += about_the_threads(result)
+    if result.winner and (fast := result.winner.sample.fast_path) and fast.agreement:
+        lines.append(fast.agreement.describe())
+    return [*lines, *about_other_answers(result), *filter(None, [None if result.winner else result.untried])]
+
+
+def further_findings(result: Result) -> list[str]:
+    lines = [*about_the_job(result), *about_the_load(result)]
     lines += _about_the_runs(result.winner) if result.winner else ()
     if result.winner and (fast := result.winner.sample.fast_path) and fast.int8_share:
         lines.append(f"{fast.int8_share:.0%} of its linear and convolution layers ran in int8.")
-    if result.winner and (fast := result.winner.sample.fast_path) and fast.agreement:
-        lines.append(fast.agreement.describe())
     if result.over_recipe:
         lines.append(f"Against the defaults of Intel's launcher, ipexrun, by the search's runs: {result.over_recipe}.")
-    return [*lines, *result.earlier_findings, *filter(None, [result.untried])]
+    return [*lines, *result.earlier_findings, *filter(None, [result.untried if result.winner else None])]
+
+
+def _why_no_gain(result: Result) -> Iterator[str]:
+    if result.diagnosis and result.conclusive and not result.winner:
+        yield from filter(None, (about_the_limit(result.diagnosis), result.diagnosis.remedy))
 
 
 def about_the_candidate(result: Result) -> Iterator[str]:
@@ -184,9 +202,9 @@ def front_rows(result: Result, trials: Sequence[Trial]) -> Rows:
     return rows if len(rows) > 1 else []
 
 
-def best_trial_rows(result: Result, trials: Sequence[Trial]) -> Rows:
+def best_trial_rows(trials: Sequence[Trial]) -> Rows:
     best = sorted((trial for trial in trials[1:] if trial.speedup), key=lambda trial: trial.score)[:_BEST_TRIALS]
-    return [[f"{t.speedup:.2f}x", str(t.number), changes(t.settings, result.baseline.settings)] for t in best]
+    return [[f"{t.speedup:.2f}x", str(t.number), changes(t.settings, trials[0].settings)] for t in best]
 
 
 def trial_counts(result: Result) -> str:

@@ -14,7 +14,7 @@ def columns(trial: Trial, objective: Objective) -> dict[str, Any]:
         "speedup": trial.speedup,
         "raw_time": objective.in_unit(sample.cost),
         "throughput": sample.throughput,
-        "p99_ms": sample.p99 and sample.p99 * 1000,
+        "p99_ms": sample.latency[1] * 1000 if sample.latency else None,
         "memory_mb": sample.memory and sample.memory / 2**20,
     }
     rounded = {name: float(f"{value:.4g}") for name, value in figures.items() if value is not None}

@@ -175,6 +175,8 @@ class BackendRow:
     screened: float | None = None
     # How `speedup` is known: "baseline", "measured" or "confirmed". Without it, that is no figure of the backend's.
     basis: str | None = None
+    # The model's other settings that both figures were taken with.
+    switches: tuple[str, ...] = ()
 
     @property
     def own_speedup(self) -> float | None:
@@ -199,6 +201,8 @@ class Result:
     candidate_gain: float | None = None
     candidate_speedup: Interval | None = None
     candidate_applied: dict[str, str] = field(default_factory=dict)
+    # Kept only of a server, for its rate and its curve.
+    candidate_sample: Sample | None = None
     effects: tuple[Effect, ...] = ()
     over_recipe: Interval | None = None
     other_answers: OtherAnswers | None = None
@@ -210,6 +214,8 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     # False where --timeout cut a phase short, so that a resume does the finals again.
     is_final: bool = True
+    # The --timeout that a resume needs, where this one ran out.
+    needed_timeout: str | None = None
     # False where the study could not decide. Without a winner, `reason` says why, and what to do.
     conclusive: bool = True
     reason: str = ""
@@ -254,6 +260,14 @@ class Result:
     def sample(self) -> Sample:
         """Of what is exported."""
         return self.winner.sample if self.winner else self.baseline_sample
+
+    @property
+    def sides(self) -> dict[str, Sample]:
+        """The baseline, and what stands beside it in tables and charts."""
+        if self.winner:
+            return {"baseline": self.baseline_sample, "recommended": self.winner.sample}
+        other = {"unconfirmed": self.candidate_sample} if self.candidate_sample else {}
+        return {"baseline": self.baseline_sample, **other}
 
     @property
     def speedup(self) -> Interval:

@@ -19,6 +19,8 @@ SHARE_PORT = "TUNE_SHARE_PORT"
 HOLD_THREADS = "TUNE_HOLD_THREADS"
 # The same in all instances of one launch. Only those may share a port.
 LAUNCH = "TUNE_LAUNCH"
+# Names the file in which a deployed program says how its models run.
+STATUS = "TUNE_STATUS"
 # The env files of earlier releases may hold these.
 RETIRED = ("TUNE_LOADER_WORKERS", "TUNE_STATIC_CACHE")
 # Names the folder of the int8 models that were judged by their task.

@@ -10,7 +10,7 @@ from tuner._host.machine import Hardware
 from tuner._host.ports import free_port
 from tuner._runtime.backends import BACKENDS
 from tuner._runtime.backends.interface import Backend
-from tuner._runtime.options import LAUNCH, SHARE_PORT, ModelOptions
+from tuner._runtime.options import LAUNCH, SHARE_PORT, STATUS, ModelOptions
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.layout import Layout, Place, place
 from tuner._space.values import Settings
@@ -98,6 +98,8 @@ def instances_of(plan: LaunchPlan, hardware: Hardware, libraries: Mapping[str, s
 def shared_environment(plan: LaunchPlan, inherited: Mapping[str, str]) -> dict[str, str]:
     """What each instance's own variables are laid over."""
     environment = without_tuning(inherited) if plan.clears_inherited else dict(inherited)
+    if STATUS in inherited:
+        environment[STATUS] = inherited[STATUS]
     if SHARE_PORT in plan.env:
         environment[LAUNCH] = os.urandom(8).hex()
     if plan.data_parallel:

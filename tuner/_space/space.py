@@ -110,9 +110,12 @@ class Space:
     def after(self, survey: ModelSurvey) -> "Space":
         """Without the settings that cannot matter to this model, unless the user asked for them."""
         axes, left_out = dict(self.axes), list(self.left_out)
+        # Only now is it known whether a program trains.
+        context = replace(self.context, training=self.context.training or survey.is_frozen is False)
         for axis in self.searched:
-            others = () if axis.explicit else axis.values[1:]
-            reasons = {value: why for value in others if (why := CATALOG[axis.name].pointless(value, survey))}
+            others, setting = () if axis.explicit else axis.values[1:], CATALOG.get(axis.name)
+            found = {x: setting.pointless(x, survey) or setting.futile(x, context) for x in others if setting}
+            reasons = {value: why for value, why in found.items() if why}
             is_held = len(reasons) == len(axis.values) - 1
             axes[axis.name] = replace(axis, held=is_held, ruled_out=() if is_held else tuple(reasons))
             for reason in dict.fromkeys(reasons.values()):

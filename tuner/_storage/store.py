@@ -278,12 +278,16 @@ class Store:
         self._set("tune:pairs", _PAIRS.dump_python(pairs, mode="json"))
 
     def result(self) -> Result | None:
-        stored, typed = self._records().get("tune:result"), masked_typed(self._records().get("tune:typed", ()))
+        stored, typed = self._records().get("tune:result"), self.typed()
         if stored is None:
             return None
         # After a Rename, the earlier command line would begin a new study.
         typed = typed if stored["study"] == self.name else ()
         return replace(self._read(_RESULT, stored), study=self.name, filed_as=self.filed_as, typed=typed)
+
+    def typed(self) -> tuple[str, ...]:
+        """The arguments that `tune` was last given for it, with their secrets masked."""
+        return tuple(masked_typed(self._records().get("tune:typed", ())))
 
     def save_typed(self, typed: Sequence[str]) -> None:
         self._set("tune:typed", list(typed))

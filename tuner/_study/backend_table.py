@@ -8,12 +8,13 @@ from dataclasses import replace
 from tuner._measure.interface import Measurement
 from tuner._results.result import BackendRow, Pair, Trial
 from tuner._space.catalog import CATALOG
-from tuner._space.space import INHERITED, Space
+from tuner._space.space import INHERITED, STREAMS, Space
 from tuner._space.values import Settings
 from tuner._study.sampling.first_guesses import MODEL_SWITCHES
+from tuner._study.screening import as_it_ran, switches_in
 from tuner._worker.facts import ModelSurvey
 
-_OF_THE_MODEL = {"backend", "dtype", INHERITED, *MODEL_SWITCHES}
+_OF_THE_MODEL = {"backend", "dtype", INHERITED, STREAMS, *MODEL_SWITCHES}
 
 
 def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair]) -> tuple[BackendRow, ...]:
@@ -25,11 +26,13 @@ def backend_table(space: Space, trials: Sequence[Trial], screened: Sequence[Pair
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         groups.setdefault(_model_of(trial.settings), []).append(trial)
-    rows = {key: _row(space, *key, group) for key, group in groups.items()}
-    for pair in screened:
-        # The baseline's backend is screened with switches on, and that figure is not the baseline's.
-        if (key := _model_of(pair.settings)) != _model_of(space.baseline):
-            rows[key] = _with_screening(rows.get(key) or BackendRow(*key), pair.measurement)
+    # The baseline's backend is screened with switches on, and that figure is not the baseline's.
+    others = [pair for pair in screened if _model_of(pair.settings) != _model_of(space.baseline)]
+    best = {_model_of(pair.settings): pair for pair in sorted(others, key=lambda each: -each.measurement.log_ratio)}
+    switches = {key: switches_in(as_it_ran(pair)) for key, pair in best.items()}
+    rows = {key: _row(space, *key, group, switches.get(key)) for key, group in groups.items()}
+    for key, pair in best.items():
+        rows[key] = _with_screening(rows.get(key) or BackendRow(*key, switches=switches[key]), pair.measurement)
     ranked = sorted(rows.values(), key=lambda row: (-(row.screened or 0), -(row.speedup or 0)))
     return (*ranked, *_untried(space, {backend for backend, _ in rows}, survey))
 
@@ -54,8 +57,11 @@ def _with_screening(row: BackendRow, screened: Measurement) -> BackendRow:
     )
 
 
-def _row(space: Space, backend: str, dtype: str, trials: list[Trial]) -> BackendRow:
-    """Its speed-up is the mean of the trials that changed only the model. The best of all trials would be luck."""
+def _row(space: Space, backend: str, dtype: str, trials: list[Trial], switches: tuple[str, ...] | None) -> BackendRow:
+    """Its speed-up is the mean of the trials that changed only the model. The best of all trials would be luck.
+
+    Only those count that have the switches with which it was screened, or else those of its first trial.
+    """
     samples = [trial.sample for trial in trials if trial.sample]
     if not samples:
         return BackendRow(backend, dtype, refused=trials[0].failure.detail if trials[0].failure else None)
@@ -64,7 +70,9 @@ def _row(space: Space, backend: str, dtype: str, trials: list[Trial]) -> Backend
     row = BackendRow(backend, dtype, error=error, first_prepare_seconds=seconds)
     if (backend, dtype) == _model_of(space.baseline):
         return replace(row, speedup=1.0, basis="baseline")
-    own = [t.speedup for t in trials if t.speedup and space.changes(t.settings).keys() <= _OF_THE_MODEL]
+    alone = [trial for trial in trials if space.changes(trial.settings).keys() <= _OF_THE_MODEL]
+    row = replace(row, switches=switches_in((alone or trials)[0].settings) if switches is None else switches)
+    own = [trial.speedup for trial in alone if trial.speedup and switches_in(trial.settings) == row.switches]
     return replace(row, speedup=statistics.geometric_mean(own), basis="measured") if own else row
 
 

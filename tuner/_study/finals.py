@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tuner._core.warnings import WarningKind
+from tuner._measure.interface import Sample
 from tuner._results.result import Confirmed, Effect, OtherAnswers, Result
 from tuner._space.space import Space, key_of
 from tuner._space.values import Settings, changes
@@ -78,6 +79,7 @@ class Finals:
         sample = contest.samples.get(key_of(best))
         applied = sample.applied if sample else {}
         result = replace(result, candidate=best, candidate_gain=contest.gain(best), candidate_applied=applied)
+        result = _with_its_curve(result, sample)
         if not is_wanted:
             which = "that keep the answers" if other else "that were tried"
             return replace(result, reason=f"None of the settings {which} gained {LEAST_GAIN - 1:.0%}.")
@@ -122,7 +124,7 @@ class Finals:
         verdict = self._verdict_on(claim)
         if measured := verdict.measured:
             result = replace(result, baseline_sample=measured.reference, candidate_speedup=measured.speedup)
-            result = replace(result, candidate_applied=measured.sample.applied)
+            result = _with_its_curve(replace(result, candidate_applied=measured.sample.applied), measured.sample)
         if claim.failed and claim.failed.log:
             self._store.write_log("confirmation", claim.failed.log)
         match verdict.outcome:
@@ -171,6 +173,7 @@ class Finals:
         best = min(others, key=lambda trial: (trial.score, trial.log_ratio))
         assert best.sample is not None
         result = replace(result, candidate=best.settings, candidate_applied=best.sample.applied)
+        result = _with_its_curve(result, best.sample)
         setback = self._experiment.setbacks.get(key_of(best.settings))
         if setback and setback.is_passing:
             reason = f"The best settings could not be measured again, since {setback.detail}. Run the command again."
@@ -193,7 +196,7 @@ class Finals:
         reason = (
             f"After {now - self._began:.0f} s, {what}. The same command resumes the study; allow it --timeout {allow}."
         )
-        return replace(result, conclusive=False, is_final=False, reason=reason)
+        return replace(result, conclusive=False, is_final=False, reason=reason, needed_timeout=allow)
 
     def _named(self, settings: Settings) -> str:
         return changes(settings, self._space.baseline)
@@ -205,3 +208,7 @@ def _with_the_claim(effects: tuple[Effect, ...], winner: Confirmed, for_limits: 
         return tuple(replace(each, gain=None, reason="needed to run within the limits") for each in effects)
     whole, is_alone = winner.speedup.estimate, len(effects) == 1
     return tuple(replace(e, gain=whole, reason="") if is_alone or not (e.gain or e.reason) else e for e in effects)
+
+
+def _with_its_curve(result: Result, candidate: Sample | None) -> Result:
+    return replace(result, candidate_sample=candidate) if candidate and candidate.curve else result

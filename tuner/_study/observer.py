@@ -15,6 +15,9 @@ class Observer:
 
     baseline: Settings
 
+    def __init__(self) -> None:
+        self._first_with: dict[str, str] = {}
+
     def begin(self, baseline: Settings, done: int, total: int) -> None:
         self.baseline = baseline
         if done:
@@ -32,7 +35,8 @@ class Observer:
 
     def screened(self, name: str, measurement: Measurement) -> None:
         failure = measurement.failure
-        outcome = failure.detail if failure else f"the model alone is {math.exp(-measurement.log_ratio):.2f}x as fast"
+        gain = f"the model alone is {math.exp(-measurement.log_ratio):.2f}x as fast"
+        outcome = self._failure(name, failure.detail) if failure else gain
         self.notice(f"  screened {name}: {outcome}")
 
     def notice(self, text: str) -> None:
@@ -44,7 +48,8 @@ class Observer:
 
     def outcome(self, trial: Trial) -> str:
         """With the number that warnings, logs and the dashboard know the trial by."""
-        outcome = f"failed: {trial.failure.detail}" if trial.failure else f"{trial.speedup:.2f}x as fast"
+        failure = trial.failure and self._failure(f"trial {trial.number}", trial.failure.detail)
+        outcome = f"failed: {failure}" if failure else f"{trial.speedup:.2f}x as fast"
         remarks = {
             "stopped early": trial.state == "pruned",
             "over a limit": not trial.within_limits,
@@ -56,3 +61,8 @@ class Observer:
         if trial.is_baseline and trial.speedup:
             return f"trial {trial.number}, the baseline: two timings of it differ by {abs(trial.speedup - 1):.0%}"
         return f"trial {trial.number}, {changes(trial.settings, self.baseline)}: {outcome}"
+
+    def _failure(self, who: str, detail: str) -> str:
+        """One cause is spelt out once. A refusal follows the words that say which setting it kept from applying."""
+        first = self._first_with.setdefault(detail.partition(": ")[2] or detail, who)
+        return detail if first == who else f"for the same reason as {first}"

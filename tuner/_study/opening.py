@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tuner._measure.interface import Diagnosis
-from tuner._results.result import Trial
+from tuner._results.result import Result, Trial
 from tuner._space.space import Space
 from tuner._study.experiment import Experiment
 from tuner._study.forecast import forecast
@@ -73,7 +72,7 @@ def _compiling_seconds(experiment: Experiment, space: Space, trials: int | None)
     return _COMPILING_SHARE * (forecast(experiment.job, space, trials, None)[0] or math.inf)
 
 
-def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | None, *, is_cut_short: bool) -> str:
+def left_untried(space: Space, trials: Sequence[Trial], result: Result, *, is_cut_short: bool) -> str:
     """What a longer study would go on to, and what that might bring."""
     slow = [str(value) for out in space.left_out if out.reason == SLOW_TO_PREPARE for value in out.values]
     names = [
@@ -81,12 +80,21 @@ def left_untried(space: Space, trials: Sequence[Trial], diagnosis: Diagnosis | N
         for axis in space.searched
         if is_cut_short and len({str(trial.settings.get(axis.name)) for trial in trials}) == 1
     ]
-    parts = [f"backend {name}" for name in slow]
+    parts = [*_screened_ahead(result, trials), *(f"backend {name}" for name in slow)]
     parts += names[:_NAMED] + [f"{len(names) - _NAMED} more settings"] * (len(names) > _NAMED)
     if not parts:
         return ""
     bound = ""
-    if diagnosis and diagnosis.most_gain < _NO_BOUND:
+    if (diagnosis := result.diagnosis) and diagnosis.most_gain < _NO_BOUND:
         what = "job" if diagnosis.job_seconds else "steps"
         bound = f" No faster model can make the baseline's {what} more than {diagnosis.most_gain:.1f}x as fast."
-    return f"Left untried: {', '.join(parts)}.{bound} The same command goes on to them with a longer --timeout."
+    return f"Left untried: {'; '.join(parts)}.{bound} The same command goes on to them with a longer --timeout."
+
+
+def _screened_ahead(result: Result, trials: Sequence[Trial]) -> list[str]:
+    """Those that got no trial, though they were screened as faster than all of their dtype that did."""
+    tried = {(trial.settings.get("backend"), trial.settings.get("dtype", "fp32")) for trial in trials}
+    rows = [row for row in result.backends if row.screened]
+    best = {row.dtype: row.screened or 1 for row in reversed(rows) if (row.backend, row.dtype) in tried}
+    ahead = [row for row in rows if (row.screened or 1) > max(1, best.get(row.dtype, 1))]
+    return [f"backend {row.backend} in {row.dtype}, screened at {row.screened:.2f}x" for row in ahead]

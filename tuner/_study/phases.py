@@ -79,7 +79,7 @@ def run_study(
         crashed=stored.crashed if stored else (),
         diagnosis=ledger.watch.diagnosis if ledger.watch else None,
     )
-    result = replace(result, untried=left_untried(space, trials, result.diagnosis, is_cut_short=search.out_of_time))
+    result = replace(result, untried=left_untried(space, trials, result, is_cut_short=search.out_of_time))
     if is_cut_short:
         result = result.warned(
             WarningKind.OUT_OF_TIME, f"--timeout ended the search after {len(trials)} of {wanted} trials."

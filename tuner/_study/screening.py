@@ -80,10 +80,14 @@ def _quick_candidates(space: Space, ranking: "Ranking", done: set[SettingsKey]) 
     return []
 
 
+def switches_in(settings: Settings) -> tuple[str, ...]:
+    """The model's settings that are on, beside its backend and its dtype."""
+    streams = [f"{settings[STREAMS]} streams"] if settings.get(STREAMS, 1) != 1 else []
+    return (*(name for name in MODEL_SWITCHES if settings.get(name)), *streams)
+
+
 def name_of(settings: Settings) -> str:
-    extras = [name for name in MODEL_SWITCHES if settings.get(name)]
-    if settings.get(STREAMS, 1) != 1:
-        extras.append(f"{settings[STREAMS]} streams")
+    extras = switches_in(settings)
     name = f"{backend_in(settings).name} in {settings.get('dtype', 'fp32')}"
     return f"{name} with {' and '.join(extras)}" if extras else name
 
@@ -163,8 +167,8 @@ class Ranking:
         best = self._exportable[:_ADVISED]
         # The fastest of all may change the answers, and is then offered beside the export.
         advised = [pair for pair in (*best[:1], *self._ran[:1], *best[1:]) if self._cost(pair) < 1]
-        figures = [(_as_it_ran(pair), math.log(self._cost(pair))) for pair in self._ran]
-        return space.advised(distinct(map(_as_it_ran, advised)), figures)
+        figures = [(as_it_ran(pair), math.log(self._cost(pair))) for pair in self._ran]
+        return space.advised(distinct(map(as_it_ran, advised)), figures)
 
     def _is_kept(self, name: str, value: Value) -> bool:
         """The baseline's value, and one that the user named, stay whatever screening says."""
@@ -185,7 +189,7 @@ class Ranking:
         return None
 
 
-def _as_it_ran(pair: Pair) -> Settings:
+def as_it_ran(pair: Pair) -> Settings:
     """Without the switches that were seen to have no effect on this model."""
     fast_path = pair.measurement.sample and pair.measurement.sample.fast_path
     unused = [name for name in MODEL_SWITCHES if fast_path and pair.settings.get(name) and not getattr(fast_path, name)]

@@ -15,6 +15,26 @@ class Generated(Message):
 
 
 @dataclass(frozen=True)
+class Limit(Message):
+    """How fast a model's calls compute and read their weights, beside what the machine can do. All are a second."""
+
+    dtype: str
+    operations: float
+    peak_operations: float
+    weight_bytes: float
+    peak_bytes: float
+
+    @property
+    def is_by_memory(self) -> bool:
+        return self.weight_bytes / self.peak_bytes > self.operations / self.peak_operations
+
+    @property
+    def share(self) -> float:
+        """Of whichever limit is nearer."""
+        return min(1.0, max(self.operations / self.peak_operations, self.weight_bytes / self.peak_bytes))
+
+
+@dataclass(frozen=True)
 class WorkFacts(Message):
     """What only the stepping loop or the hook knows."""
 
@@ -26,6 +46,7 @@ class WorkFacts(Message):
     unit: str = "sample"
     generation: Generated | None = None
     first_answer: list[float] | None = None
+    limit: Limit | None = None
 
 
 @dataclass(frozen=True)
@@ -96,18 +117,34 @@ class ModelSurvey(Message):
 
 
 @dataclass(frozen=True)
+class Wastes(Message):
+    """What a program's calls spend time on that they might not need to."""
+
+    tokens: int = 0
+    padded: int = 0
+    # Of those, the ones beyond their batch's longest text.
+    padded_beyond: int = 0
+    records_gradients: bool = False
+    uses_gradients: bool = False
+    detects_anomalies: bool = False
+    beams: int = 1
+    # The name of a large embedding table that is updated whole, though a step uses few of its rows.
+    dense_table: str | None = None
+
+
+@dataclass(frozen=True)
 class Watched(Message):
     """How a program has spent its time since its first call of a model."""
 
     began_at: float
     # In models, waiting for data, and otherwise.
     seconds: dict[str, float]
-    # The Python functions that took most of that other time.
+    # The lines that took most of that other time; and the part of it in which every thread only waited.
     functions: dict[str, float]
-    # Pairs of a time and the resident bytes then.
+    idle_seconds: float
+    # Pairs of a time and the bytes in use then.
     memory: list[tuple[float, int]]
-    padding: float | None
-    wastes_gradients: bool
+    habits: Wastes
 
 
 @dataclass(frozen=True)

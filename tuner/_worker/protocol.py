@@ -92,6 +92,8 @@ class Prove(Message):
     # One step under oneDNN's verbose mode.
     trace_step: bool
     survey_model: bool
+    # With how many threads a fork is to hold its arithmetic against the CPU's peak, if at all.
+    peak_threads: int = 0
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ tune_fail() { printf 'error: %s\\n' "$1" >&2; exit "${2:-1}"; }
 
 _CLEAR = """\
 for tune_name in $(awk 'BEGIN {{ for (name in ENVIRON)
-        if (name ~ /^({pattern}|{own})$/ && name !~ /^({kept}|GLIBC_TUNABLES)$/) print name }}'); do
+        if (name ~ /^({pattern}|{own})$/ && name !~ /^({kept}|GLIBC_TUNABLES|TUNE_STATUS)$/) print name }}'); do
     unset "$tune_name"
 done
 LD_PRELOAD=$(printf '%s\\n' "${{LD_PRELOAD-}}" | tr ': ' '\\n\\n' | grep -Ev '(^|/)({stems})|^$' | paste -sd: -)

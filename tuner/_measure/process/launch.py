@@ -27,6 +27,7 @@ from tuner._protection.kept import Keeps
 from tuner._protection.waiting import Idleness
 from tuner._runtime.base.linux import descendants
 from tuner._runtime.base.messages import decode
+from tuner._runtime.options import STATUS
 from tuner._space.environment import overlay, without_tuning
 from tuner._space.plan import LaunchPlan, instances_of, shared_environment
 from tuner._space.values import describe
@@ -87,6 +88,8 @@ class Launch:
         self._events = b""
         self._pipes: list[int] = []
         shared = shared_environment(plan, overlay(without_tuning(os.environ), job.inherited))
+        # That file is production's.
+        shared.pop(STATUS, None)
         processes = []
         for index, instance in enumerate(self.instances):
             env = overlay(overlay(shared, instance.env), extra[index] if extra else {})

@@ -13,7 +13,7 @@ from tuner._worker.protocol import Hold
 
 class Watching:
     def __init__(self, setup: Setup, plan: LaunchPlan, deadline: float) -> None:
-        self._setup, self._examination = setup, Examination(setup.host.hardware)
+        self._setup, self._examination = setup, Examination(setup)
         self._run = start_look(setup, plan, deadline, watches=True)
         self.held: HeldRun | None = None
 

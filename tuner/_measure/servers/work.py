@@ -45,7 +45,7 @@ class ServerWork(Work[ServerRunner]):
         self._held: HeldRun | None = None
 
     def watch(self, request: Request) -> Watch:
-        examination = Examination(self._setup.host.hardware)
+        examination = Examination(self._setup)
         first = self._first = self._runner(request.reference, request, is_first=True, watches=True)
         server = first.server
         first.start()

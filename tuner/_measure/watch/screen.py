@@ -1,5 +1,6 @@
 """Screens the model's settings: forks of the watched process replay a sample of its calls, and take turns at that."""
 
+import contextlib
 import itertools
 import math
 import signal
@@ -19,6 +20,7 @@ from tuner._runtime.options import MODEL_VARIABLES
 from tuner._space.checks import mismatches
 from tuner._space.plan import LaunchPlan
 from tuner._space.proof import Proof
+from tuner._worker.facts import Limit
 from tuner._worker.protocol import Go, Profile, Prove
 
 # A fork that gives no sign for this long has hung, unless it is preparing its model.
@@ -89,6 +91,11 @@ class ForkRunner(Runner):
         for mismatch in mismatches(of_the_model, self._held.run.launch.instances[0], self.proof, memory_bound=False):
             raise Failed(Cause.MISMATCH, mismatch)
 
+    def limit(self, threads: int) -> Limit | None:
+        """It leaves the fork with that many threads."""
+        self._ask(Prove(trace_step=False, survey_model=False, peak_threads=threads))
+        return self._fork.report.evidence.work.limit if self._fork.report else None
+
     def close(self) -> None:
         self._held.signal(self._fork.pid, signal.SIGKILL)
 
@@ -147,21 +154,17 @@ class ScreenWork(Work[ForkRunner]):
         return Measurement(sample, Sample(beside))
 
 
-def heaviest_operators(held: HeldRun | None) -> dict[str, float]:
-    """Each with its share of the time that all took, in a replay of the sample. Empty if that cannot be made."""
+def examine_sample(held: HeldRun | None, threads: int) -> tuple[dict[str, float], Limit | None]:
+    """From a replay, as far as one can be made: the heaviest operators with their shares, and the machine's limit."""
     if held is None:
-        return {}
-    plan = LaunchPlan()
+        return {}, None
+    plan, limit = LaunchPlan(), None
     request = Request(plan, plan, profile=True, time_limit=_PROFILING_SECONDS)
-    runner = ForkRunner(held, plan, {}, request)
-    try:
+    with contextlib.closing(ForkRunner(held, plan, {}, request)) as runner, contextlib.suppress(Failed):
         runner.load()
         runner.prove(request)
-    except Failed:
-        return {}
-    finally:
-        runner.close()
-    return {name: seconds / sum(runner.operators.values()) for name, seconds in runner.operators.items()}
+        limit = runner.limit(threads)
+    return {name: seconds / sum(runner.operators.values()) for name, seconds in runner.operators.items()}, limit
 
 
 def _variables_of(plan: LaunchPlan) -> dict[str, str]:

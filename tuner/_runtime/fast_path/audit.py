@@ -43,6 +43,9 @@ class Slower(Refusal):
 class Audit:
     """The record of one graph's or one layer's audits."""
 
+    # How many comparisons this process has made.
+    comparisons = 0
+
     def __init__(
         self,
         tolerance: Tolerance,
@@ -106,6 +109,7 @@ class Audit:
     def accepts(self, got: Sequence[Any], want: Sequence[Any]) -> bool:
         """Raises `WrongAnswer`. False means that this call's few rows look wrong, and that more must decide."""
         tolerance = self._tolerance
+        Audit.comparisons += 1
         if self._tally:
             judge.require_within(outputs.worst_error(got, want, tolerance), tolerance, "its outputs")
             self._tally.add(got, want)

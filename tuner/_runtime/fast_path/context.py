@@ -16,6 +16,7 @@ from tuner._runtime.backends import BACKENDS
 from tuner._runtime.base.agreement import GROSS, Agreement, is_judged_otherwise
 from tuner._runtime.base.tolerance import Tolerance
 from tuner._runtime.fast_path.reasons import calling_line
+from tuner._runtime.fast_path.status import ORIGINAL, ModelStatus, status
 from tuner._runtime.options import INT8_MODELS, ModelOptions
 
 _MOST_PRINTED = 3
@@ -31,6 +32,7 @@ class Context:
         """The hook has one context for all of a program's models."""
         self.options, self.tolerance, self.trains = options, tolerance, trains
         self.backend = BACKENDS[options.backend]
+        self.status = status()
         self.schedules_audits = True
         # Whether even a server's call waits until its model is converted.
         self.waits_for_conversions = False
@@ -52,6 +54,8 @@ class Context:
         # Why calls ran the original; and the first of those reasons that was a wrong answer.
         self.refusals: list[str] = []
         self.wrong_answer: str | None = None
+        # How often a reason was given, and the latest.
+        self.reasons, self.latest_reason = 0, ""
         self._printed: dict[str, set[str]] = {}
         # What capturing and the backend took; and that with its import and with every audit.
         self.prepare_seconds = self.setup_seconds = 0.0
@@ -63,7 +67,8 @@ class Context:
         self.first_audit_seconds = 0.0
         # What the preparation depends on, roughly, to remember its cost by.
         self.prepared: set[str] = set()
-        self.fast_seconds = self.all_seconds = 0.0
+        # Of the models' calls; and of those of their parts that a backend ran.
+        self.fast_seconds = self.all_seconds = self.part_seconds = 0.0
         # How often a backend has run something; and, while a trial observes, which of its runners did.
         self.uses = 0
         self.used: dict[int, Any] | None = None
@@ -100,6 +105,11 @@ class Context:
             return "that is for inference, so call it in eval mode and under torch.no_grad()"
         return None
 
+    def leave_unchanged(self, name: str, reason: str) -> None:
+        """For a model that gets no guard."""
+        self.status.add(ModelStatus(name, ORIGINAL, reason))
+        self.fall_back(name, reason)
+
     def say_once(self, outcome: str, reason: str) -> None:
         if outcome not in self.said:
             self.said[outcome] = reason
@@ -107,6 +117,7 @@ class Context:
 
     def fall_back(self, name: str, reason: str, *, is_wrong_answer: bool = False, is_quiet: bool = False) -> None:
         """Each model's first few reasons are printed, and so is the first wrong answer."""
+        self.reasons, self.latest_reason = self.reasons + 1, reason
         is_first_wrong = is_wrong_answer and not self.wrong_answer
         if is_first_wrong:
             self.wrong_answer = reason

@@ -76,6 +76,11 @@ class Guard(StandIn):
             elif problem:
                 self._leave(problem, *taken)
 
+    @property
+    def _is_waiting(self) -> bool:
+        """For a conversion, or for its second try."""
+        return bool(self._conversion and not self._conversion.is_done()) or bool(self._retried and not self._refused)
+
     def _taken(self, call: Call) -> tuple[Engine[Any], Any] | None:
         """The engine for the call and its work, unless the original must make it."""
         if not self._engines or self._must_step_aside():
@@ -203,7 +208,14 @@ class _PartGuard(Guard):
             for inner in self._host().modules():
                 if isinstance(guard := vars(inner).get(ATTRIBUTE), _PartGuard) and not guard._was_called:
                     vars(inner)[ATTRIBUTE] = guard._earlier
-        return super().serve(call)
+        context = self._context
+        uses, parts, began = context.uses, context.part_seconds, time.perf_counter() - context.setup_seconds
+        try:
+            return super().serve(call)
+        finally:
+            # A part that has been given up may have parts of its own, which count for themselves.
+            if context.uses > uses and context.part_seconds == parts:
+                context.part_seconds += max(0.0, time.perf_counter() - context.setup_seconds - began)
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> tuple[Any, Exception | None]:

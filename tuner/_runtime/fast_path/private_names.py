@@ -36,7 +36,6 @@ FOR_CAPTURE = (
     "torch._dynamo.side_effects:SideEffects._get_modified_vars",
     "torch._dynamo.variables.base:AttributeMutationExisting",
     "torch._dynamo.variables.base:ValueMutationExisting",
-    "torch._dynamo.config:force_nn_module_property_static_shapes",
     "torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH",
     "torch._dynamo.source:GetItemSource",
     "torch._dynamo.variables:TensorVariable.call_method",

@@ -21,6 +21,7 @@ from tuner._runtime.fast_path.context import Context
 from tuner._runtime.fast_path.install import speed_up_update
 from tuner._runtime.fast_path.model_guard import guard_model
 from tuner._runtime.fast_path.models import PARALLEL, multiplies_by_weights, without_wrappers
+from tuner._runtime.fast_path.status import ORIGINAL, ModelStatus
 from tuner._runtime.hook.events import Listener
 from tuner._runtime.options import ModelOptions
 
@@ -34,6 +35,7 @@ class ModelSettings(Listener):
         self._context = Context(options, tolerance, trains=False)
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_loaded: bool | None = None
+        self._why_unloaded: str | None = None
 
     def before_call(self, model: Any, call: Call) -> None:
         self._once_for(model, self._guard)
@@ -50,6 +52,8 @@ class ModelSettings(Listener):
             try:
                 if owner not in self._seen and self._is_in_charge():
                     change(owner)
+                elif owner not in self._seen and self._why_unloaded and isinstance(owner, Module):
+                    self._context.status.add(ModelStatus(type(owner).__name__, ORIGINAL, self._why_unloaded))
                 self._seen.add(owner)
             finally:
                 PREPARING.release()
@@ -74,7 +78,8 @@ class ModelSettings(Listener):
             if is_from_signal_handler(error):
                 raise
             cause = str(error).partition("\n")[0].rstrip(".")
-            print(f"tune: the model runs unchanged, since {backend.name} cannot be loaded: {cause}.", file=sys.stderr)
+            self._why_unloaded = f"{backend.name} cannot be loaded: {cause}"
+            print(f"tune: the model runs unchanged, since {self._why_unloaded}.", file=sys.stderr)
             return False
         return True
 
@@ -87,6 +92,6 @@ class ModelSettings(Listener):
         host, model = without_wrappers(called)
         if isinstance(model, (*PARALLEL, torch.jit.ScriptModule)):
             if context.options.changes_calls:
-                context.fall_back(type(model).__name__, "the program has already turned it into a graph")
+                context.leave_unchanged(type(model).__name__, "the program has already turned it into a graph")
         elif multiplies_by_weights(model) and context.options.needs_guard:
             guard_model(model, context, host=host, calibration=self._calls_of(host) if context.int8_folder else ())

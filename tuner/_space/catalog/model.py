@@ -120,6 +120,10 @@ def _backend_obstacle(value: Value, context: Context) -> str | None:
 
 
 def _backend_futile(value: Value, context: Context) -> str | None:
+    # Only AMD's CPUs have SSE4a.
+    is_mkl_slow = {"sse4a", "avx512f"} <= set(context.hardware.flags)
+    if context.training and BACKENDS[str(value)].prepare_layer and not is_mkl_slow:
+        return "in training it gains only on AMD's CPUs from Zen 4 on"
     needs_graph = context.generates and _cannot_generate(value)
     return _not_ours(value, context) or when(needs_graph, _NO_CACHE)
 

@@ -20,6 +20,7 @@ import torch
 from tuner._core.failures import Cause
 from tuner._runtime import api
 from tuner._runtime.backends.interface import gist
+from tuner._runtime.backends.support.calls import memory_id
 from tuner._runtime.backends.support.layers import REDUCED
 from tuner._runtime.backends.support.process import undisturbed
 from tuner._runtime.base import judge
@@ -36,6 +37,7 @@ from tuner._worker.observe import Observation
 from tuner._worker.protocol import CALL, Brief, Fork, Forked, GaveUp, Prove, Report
 from tuner._worker.reporter import Reporter, Step
 from tuner._worker.watch.call_sample import CallSample
+from tuner._worker.watch.limit import limit_of
 from tuner._worker.watch.passes import Passes
 
 # Dynamo recurses deeply.
@@ -102,7 +104,7 @@ class _Replay:
         try:
             torch.set_num_threads(threads)
             _unbind(order.cpus)
-            passes = Passes(self._sample, reporter.aside)
+            passes = self._passes = Passes(self._sample, reporter.aside)
             self._prepare(passes)
             reporter.begin()
             while True:
@@ -121,7 +123,11 @@ class _Replay:
         self._observation.stop()
 
     def report(self, order: Prove | None = None, step_trace: str | None = None) -> Report:
-        facts = WorkFacts(self._sample.has_backward, accuracy_error=self._error)
+        limit = None
+        if order and order.peak_threads:
+            weights = {memory_id(each) for call in self._sample.calls for each in call.model.parameters()}
+            limit = limit_of(self._passes.run, weights, order.peak_threads)
+        facts = WorkFacts(self._sample.has_backward, accuracy_error=self._error, limit=limit)
         return Report(evidence.collect(facts, step_trace, self._observation.fast_path()), Answers(), 0)
 
     def watched(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import os
 import sys
 import threading
@@ -15,11 +16,11 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from tuner._runtime.backends.support.calls import Call
 from tuner._runtime.hook.events import Listener, steps_under_way
 from tuner._worker.watch.sampling import random_moments
+from tuner._worker.watch.stacks import Place, is_idle, place_of
 
 MODEL, DATA, OTHER = "model", "data", "other"
 _SAMPLES_A_MEMORY_READING = 11
 _MOST_FUNCTIONS = 8
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class TimeSplit(Listener):
@@ -45,11 +46,12 @@ class TimeSplit(Listener):
         self._lock, self._stopped = threading.RLock(), threading.Event()
         self.began_at: float | None = None
         self.seconds = dict.fromkeys((MODEL, DATA, OTHER), 0.0)
-        # Pairs of a time and the resident bytes then.
+        # Pairs of a time and the bytes in use then.
         self.memory: list[tuple[float, int]] = []
         self._open: set[tuple[int, str]] = set()
         self._since, self._thread = 0.0, 0
-        self._functions: collections.Counter[str] = collections.Counter()
+        self._places: collections.Counter[Place] = collections.Counter()
+        self._idle = 0
 
     def before_call(self, model: Any, call: Call) -> None:
         self._thread = threading.get_ident()
@@ -84,11 +86,17 @@ class TimeSplit(Listener):
         self.catch_up()
         self._stopped.set()
 
-    def functions(self) -> dict[str, float]:
-        """The Python functions that took most of the other time, with their seconds."""
+    def functions(self) -> tuple[dict[str, float], float]:
+        """The heaviest lines of the other time, with their seconds; and the seconds when all threads waited."""
         with self._lock:
-            seconds = self.seconds[OTHER] / max(1, sum(self._functions.values()))
-            return {name: count * seconds for name, count in self._functions.most_common(_MOST_FUNCTIONS)}
+            seconds = self.seconds[OTHER] / max(1, self._idle + sum(self._places.values()))
+            lines: collections.Counter[str] = collections.Counter()
+            names: dict[str | None, str] = {}
+            # A line is named with the library's function that it was in most often.
+            for place, count in self._places.most_common():
+                name = names.setdefault(place.own_line or place.library_function, ", in ".join(filter(None, place)))
+                lines[name] += count
+            return {name: count * seconds for name, count in lines.most_common(_MOST_FUNCTIONS)}, self._idle * seconds
 
     @property
     def _part(self) -> str:
@@ -106,21 +114,34 @@ class TimeSplit(Listener):
     def _sample(self) -> None:
         for samples, _ in enumerate(random_moments(self._stopped), 1):
             with self._lock:
-                frame = sys._current_frames().get(self._thread) if self._part == OTHER else None
-                if frame and not frame.f_code.co_filename.startswith(_OURS):
-                    code = frame.f_code
-                    self._functions[f"{code.co_name} ({_short(code.co_filename)}:{code.co_firstlineno})"] += 1
-            frame = None
+                if self._part == OTHER:
+                    self._look_at_the_threads()
             if samples % _SAMPLES_A_MEMORY_READING == 0:
-                self.memory.append((self._clock(), _resident_bytes() - self._own_memory()))
+                self.memory.append((self._clock(), _bytes_in_use() - self._own_memory()))
+
+    def _look_at_the_threads(self) -> None:
+        """The one that calls the models comes first. If that waits, it may be for another."""
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        own = frames.pop(self._thread, None)
+        busy = [frame for frame in (own, *frames.values()) if frame and not is_idle(frame)]
+        if busy and busy[0] is own:
+            busy = busy[:1]
+        if place := next(filter(None, map(place_of, busy)), None):
+            self._places[place] += 1
+        elif own not in busy:
+            self._idle += 1
 
 
-def _short(path: str) -> str:
-    """From its package on, or else the file's name."""
-    _, is_installed, inside = path.rpartition("site-packages/")
-    return inside if is_installed else os.path.basename(path)
+class _Heap(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
 
-def _resident_bytes() -> int:
+def _bytes_in_use() -> int:
+    """Batches of many shapes leave glibc's heap with ever more holes, which are no leak."""
     with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    if (ask := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        return resident
+    ask.restype = _Heap
+    return resident - int(ask().free_bytes)

@@ -25,13 +25,7 @@ class Watcher:
         self.listeners = [self._habits, self.sample, self.split]
 
     def so_far(self) -> Watched:
-        split, habits = self.split, self._habits
+        split = self.split
         split.catch_up()
-        return Watched(
-            split.began_at or 0.0,
-            dict(split.seconds),
-            split.functions(),
-            list(split.memory),
-            habits.padding,
-            habits.wastes_gradients,
-        )
+        seconds, memory = dict(split.seconds), list(split.memory)
+        return Watched(split.began_at or 0.0, seconds, *split.functions(), memory, self._habits.wastes)

@@ -33,8 +33,10 @@ def seats_on(cores: Sequence[Core], streams: int, threads: int) -> list[Seat]:
     streams = min(streams, threads)
     if threads < len(cores):
         return [Seat(threads // streams, None)] * streams
-    shares = [[cpu for core in share for cpu in core.cpus] for share in largest_shares(cores, streams)]
-    return [Seat(min(threads // len(shares), *map(len, shares)), cpus) for cpus in shares]
+    shares = largest_shares(cores, streams)
+    masks = [[cpu for core in share for cpu in core.cpus] for share in shares]
+    each = min(threads // len(cores) * len(shares[0]), *map(len, masks))
+    return [Seat(each, cpus) for cpus in masks]
 
 
 def streams_for(count: int) -> Streams:
