@@ -15,7 +15,7 @@ from pathlib import Path
 
 import intel_extension_for_pytorch.cpu.hypertune as hypertune
 
-from benchmarks.tables import store, this_machine
+from benchmarks.tables import this_machine
 from tests.helpers import REPOSITORY, environment
 from tuner._storage.database import Database
 from tuner._storage.store import Store
@@ -99,4 +99,4 @@ if __name__ == "__main__":
     rows = [row(earlier, root, target) for target in ("train", "infer")]
     header = ["Study", "Earlier release", "Now", "Screening", "50 trials", "Finals", "Export, beside the earlier one"]
     where = f"{this_machine('torch')} One trial of hypertune took {hypertune_seconds(root):.1f} s."
-    store("main_job", where, header, rows)
+    print(*(" | ".join(line) for line in (header, *rows)), where, sep="\n")

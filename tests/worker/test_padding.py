@@ -42,7 +42,7 @@ def computed(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("backend", ["eager", "packed", "openvino"])
+@pytest.mark.parametrize("backend", ["eager", "packed", "ipex", "openvino"])
 @torch.no_grad()
 def test_rows_are_trimmed_and_come_back_in_order(backend, computed):
     plain = copy.deepcopy(model := Pooled().eval())

@@ -77,4 +77,4 @@ class ProgressView(Observer):
             if self._bar.live.is_started:
                 self._bar.update(self._task, description=text, refresh=True)
             else:
-                self.notice(f"  {text}")
+                self.notice(f"  still {self._doing.split()[0]} ({now - self._since:.0f} s)")

@@ -58,6 +58,10 @@ def _in_fp32(layer: Any) -> Any:
     return wide
 
 
+def _own_kernel(layer: Any, example: Tensor) -> Any:
+    return layer.forward
+
+
 class LayerEngine(Engine[Tensor]):
     def __init__(self, layer: nn.Module, context: Context) -> None:
         self._layer: Any = weakref.ref(layer)
@@ -99,8 +103,7 @@ class LayerEngine(Engine[Tensor]):
         self._preparations.begin()
         if not all(is_ordinary(each) and each.dtype is work.dtype for each in weights):
             raise Refusal("its weights are not dense tensors of one dtype on the CPU")
-        wide, prepare = _in_fp32(self._layer()), context.backend.prepare_layer
-        kernel = prepare(wide, work) if prepare else wide.forward
+        kernel = (context.backend.prepare_layer or _own_kernel)(_in_fp32(self._layer()), work)
         example = _few_rows(work) if self._is_linear else work
         self._audit.accepts([kernel(example.float())], [self._exact(example)])
         self._packed = Watch(weights), kernel

@@ -50,6 +50,7 @@ class Shortcuts:
         """A fork has streams of its own, or too few threads for any."""
         with self._or_else(STREAMS_UNUSED):
             return streams_for(self._context.options.streams) if self._even else None
+        self._even = None
         return None
 
     def run(self, program: Program, inputs: Sequence[Any], extremes: Extremes) -> Sequence[Any]:

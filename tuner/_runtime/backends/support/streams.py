@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -77,14 +78,13 @@ class Streams:
         return [future.result() for future in futures]
 
     def _serve(self, seat: Seat, seated: threading.Barrier) -> None:
-        try:
-            # A thread's first question sets its count to the process's.
-            torch.get_num_threads()
-            torch.set_num_threads(seat.threads)
-            if seat.cpus:
+        # A thread's first question sets its count to the process's.
+        torch.get_num_threads()
+        torch.set_num_threads(seat.threads)
+        if seat.cpus:
+            # A sandbox may deny it, and the system then places the stream.
+            with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, seat.cpus)
-        except OSError:
-            return seated.abort()
         seated.wait()
         while True:
             _settle(*self._work.get())
