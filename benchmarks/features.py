@@ -30,9 +30,9 @@ if __name__ == "__main__":
         seconds, answers = in_turns({way: (sys.executable, arguments[way], own) for way, own in ways.items()}, ROUNDS)
         for way in ways:
             torch.testing.assert_close(answers[way], answers["stock"], rtol=1e-3, atol=1e-3)
-        gains = [
-            f"{seconds['stock'] / seconds[way]:.2f}x" if way in ways else "" for way in ("hook", "apply", "openvino")
-        ]
+        gains = [f"{seconds['stock'] / seconds[way]:.2f}x" for way in list(ways)[1:]]
+        if "openvino" not in ways:
+            gains.append("")
         named = ", ".join(f"`{setting}={value}`" for setting, value in settings.items())
         table.append([f"{name}, {'inference' if settings is STREAMS else 'training'}", str(rows), named, *gains])
         print(table[-1], flush=True)

@@ -161,11 +161,21 @@ def test_the_arithmetic_and_the_weights_are_counted_as_they_are_known_to_be():
     assert counter.is_whole and not unknown.is_whole
 
 
+def seen_with(wastes):
+    watched, survey = Watched(0, {"model": 1}, {}, 0, [], wastes), ModelSurvey(False, False, False, can_guard=False)
+    shares = {"model": 1, "data": 0, "other": 0}
+    return Seen(machine([[2]]), watched, survey, Flags({}, set()), None, shares, 2, None, False, 0, None)
+
+
+@pytest.mark.quick
+def test_texts_that_a_library_has_sorted_are_not_to_be_sorted_again():
+    (finding,) = findings_about(seen_with(Wastes(tokens=100, padded=40, are_sorted=True)))
+    assert "smaller batch_size" in finding.text and "sort" not in finding.text
+
+
 @pytest.mark.quick
 def test_the_kind_of_cpu_that_would_help_follows_from_the_limit_that_is_near():
-    watched = Watched(0, {"model": 1}, {}, 0, [], Wastes())
-    shares, survey = {"model": 1, "data": 0, "other": 0}, ModelSurvey(False, False, False, can_guard=False)
-    seen = Seen(machine([[2]]), watched, survey, Flags({}, set()), None, shares, 2, None, False, 0, None)
+    seen = seen_with(Wastes())
 
     def advice(operations, weight_bytes, **changes):
         limit = Limit("fp32", operations, 100, weight_bytes, 100)

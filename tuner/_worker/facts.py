@@ -124,6 +124,8 @@ class Wastes(Message):
     padded: int = 0
     # Of those, the ones beyond their batch's longest text.
     padded_beyond: int = 0
+    # Whether a library has sorted the texts by length already.
+    are_sorted: bool = False
     records_gradients: bool = False
     uses_gradients: bool = False
     detects_anomalies: bool = False

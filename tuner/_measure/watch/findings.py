@@ -78,8 +78,9 @@ def _padding(seen: Seen) -> Iterator[Finding]:
     if beyond > _WORTH_SAYING:
         edits.append('drop the fixed length, as with padding=True or a padding collator in place of "max_length"')
     if (padding - beyond) / (1 - beyond) > _WORTH_SAYING or not edits:
-        edits.append("sort the texts by length before they are batched")
-    step = f"To avoid it, {', and then '.join(edits)}."
+        sort, smaller = "sort the texts by length before they are batched", "give encode a smaller batch_size"
+        edits.append(smaller if habits.are_sorted else sort)
+    step = f"To have less of it, {', and then '.join(edits)}."
     if seen.survey.can_skip_padding:
         step = f"A study tries skip_padding, which needs no edit. {step}"
     text = f"{padding:.0%} of the tokens are padding, which the model computes for nothing. {step}"

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from tuner._runtime.backends.support.calls import Call, tensors_in
 from tuner._runtime.fast_path.decoding.loop import generating_frame
+from tuner._runtime.fast_path.wanted import EMBEDDING, wanted_output
 from tuner._runtime.hook.events import Listener
 from tuner._worker.facts import Wastes
 from tuner._worker.survey import token_mask
@@ -36,7 +37,7 @@ class Habits(Listener):
                 seen, is_padding = self.wastes, mask == 0
                 beyond = int(is_padding.all(0).sum()) * len(mask)
                 self._note(tokens=seen.tokens + mask.numel(), padded=seen.padded + int(is_padding.sum()))
-                self._note(padded_beyond=seen.padded_beyond + beyond)
+                self._note(padded_beyond=seen.padded_beyond + beyond, are_sorted=wanted_output() == EMBEDDING)
             if self._calls < _SEARCHED_CALLS and isinstance(model, nn.Module):
                 self._look_into(model)
 
