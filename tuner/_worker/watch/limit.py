@@ -76,13 +76,18 @@ class _Counter(TorchDispatchMode):
         return result
 
 
-def limit_of(run: Callable[[], None], weights: Collection[int], threads: int) -> Limit | None:
-    """`weights` are the ids of the models' memory. None if `run` has no products, or some that cannot be counted."""
+def limit_of(
+    run: Callable[[], None], clock: Callable[[], float], weights: Collection[int], threads: int
+) -> Limit | None:
+    """None if `run` has no products, or some that cannot be counted.
+
+    The clock leaves out what is no part of the calls. `weights` are the ids of the models' memory.
+    """
     with _Counter(weights) as counter:
         run()
     if not (counter.is_whole and sum(counter.operations.values())):
         return None
-    seconds, dtype = _best_time(run, 0.2), counter.operations.most_common(1)[0][0]
+    seconds, dtype = _best_time(run, 0.2, clock), counter.operations.most_common(1)[0][0]
     operations = sum(counter.operations.values()) / seconds
     torch.set_num_threads(threads)
     with torch.no_grad():
@@ -107,11 +112,11 @@ def _peak(dtype: torch.dtype, threads: int, seconds: float) -> float:
     return 2 * len(rows) * weight.numel() / min(times)
 
 
-def _best_time(run: Callable[[], Any], seconds: float) -> float:
+def _best_time(run: Callable[[], Any], seconds: float, clock: Callable[[], float] = time.perf_counter) -> float:
     """Of two runs, and of as many more as begin within those seconds."""
     until, best, runs = time.perf_counter() + seconds, math.inf, 0
     while runs < 2 or time.perf_counter() < until:
-        began = time.perf_counter()
+        began = clock()
         run()
-        best, runs = min(best, time.perf_counter() - began), runs + 1
+        best, runs = min(best, clock() - began), runs + 1
     return best

@@ -126,7 +126,7 @@ class _Replay:
         limit = None
         if order and order.peak_threads:
             weights = {memory_id(each) for call in self._sample.calls for each in call.model.parameters()}
-            limit = limit_of(self._passes.run, weights, order.peak_threads)
+            limit = limit_of(self._passes.run, self._reporter.clock, weights, order.peak_threads)
         facts = WorkFacts(self._sample.has_backward, accuracy_error=self._error, limit=limit)
         return Report(evidence.collect(facts, step_trace, self._observation.fast_path()), Answers(), 0)
 
