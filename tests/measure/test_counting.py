@@ -283,7 +283,7 @@ def test_a_program_with_no_steps_gets_a_clear_message():
 def test_a_study_finds_the_known_ratio_of_steps_and_confirms_it_on_whole_runs():
     job = program(SLEEPER + "for _ in range(16): model(torch.ones(4, 1), int(sys.argv[1]) / 1000)")
     write("s.toml", "[args]\npause = [200, 50]")
-    shown = tune("--steps", "--space", "s.toml", "--", *job.command, "{pause}").stdout
+    shown = tune("--steps", "--verbose", "--space", "s.toml", "--", *job.command, "{pause}").stdout
     assert "pairs of whole runs" in shown and "one call of Sleeper, with 4 sample(s)" in shown
     result = tune_json("--steps", "--space", "s.toml", "--", *job.command, "{pause}")
     assert (result["settings"], result["throughput"]["unit"]) == ({"pause": 50}, "samples/s")

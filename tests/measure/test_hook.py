@@ -60,7 +60,9 @@ def test_training_with_several_models_takes_every_setting_and_keeps_its_losses()
     measurement = measure(program(TRAINS.format(setup="")), *sets)
     assert applied(measurement).items() >= {"dtype": "bf16", "optimizer": "fused", "denormals": "flushed"}.items()
     assert 0 < measurement.sample.error < 0.01
-    assert measurement.sample.survey == ModelSurvey(True, False, True, True, False, False, weights=396)
+    assert measurement.sample.survey == ModelSurvey(
+        True, False, True, True, False, False, weights=396, rows=8, is_mostly_linear=False
+    )
 
 
 @pytest.mark.parametrize(

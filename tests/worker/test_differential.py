@@ -94,14 +94,16 @@ def test_a_random_model_does_what_it_does_in_plain_torch(setting, seed):
 
 @pytest.mark.parametrize("read", models.READS)
 def test_whatever_a_model_reads_may_change(read):
-    was_fast, _ = compare([read], [12, read, 12, read], backend="traced")
-    assert all(was_fast)
+    was_fast, _ = compare([read], [12, 12, read, 12, read], backend="traced")
+    # The parts of a model that is refused begin with its second call.
+    assert all(was_fast[1:])
 
 
 @pytest.mark.parametrize("step", [*models.WRITES, *models.BRANCHES])
 def test_whatever_a_model_does_happens_once_and_also_before_an_exception(step):
-    was_fast, _ = compare([step, "lookup"], [12, 12, "unknown id", 3, 12, "nan", 12], backend="traced")
-    assert was_fast[0] and was_fast[-1]
+    was_fast, _ = compare([step, "lookup"], [12, 12, 12, "unknown id", 3, 12, "nan", 12], backend="traced")
+    # A model that changes itself gets a second try, before its parts do.
+    assert was_fast[2] and was_fast[-1]
 
 
 @pytest.mark.parametrize("backend", ["traced", "packed"])

@@ -15,7 +15,9 @@ from tuner._runtime.backends.support.calls import Call, tensors_in
 from tuner._runtime.base.agreement import GROSS_ERROR
 from tuner._runtime.base.judge import WrongAnswer
 from tuner._runtime.base.tolerance import Tolerance, is_lossy, lowers_math_mode
+from tuner._runtime.fast_path.guard import Guard
 from tuner._runtime.fast_path.install import install
+from tuner._runtime.fast_path.stand_in import ATTRIBUTE
 from tuner._runtime.options import ModelOptions
 from tuner._worker.gate.inference import AccuracyGate, OutputGate, by_kind
 from tuner._worker.gate.training import TrainingGate
@@ -61,6 +63,12 @@ def admit(
     own = [] if workload.call else examples
     example = own[0] if own else None
     context = install(model, example, options, optimizer, own, tolerance)
+    # Preparing must not fall into the measurement, and the gate must judge what will run. Our own models have one kind
+    # of call, and need no second try.
+    if options.changes_calls and not spec.is_own and not steps:
+        for first, *_ in by_kind(calls):
+            with torch.set_grad_enabled(training):
+                _call_until_settled(model, first, forward)
     error = spec.passed_with
     if steps:
         # Training magnifies any rounding.
@@ -70,15 +78,18 @@ def admit(
         error = outputs.error(context.tolerance_in_effect)
     if score:
         error = score.error(Tolerance(_ACCURACY_TOLERANCE if spec.tolerance is None else spec.tolerance, is_lossy=True))
-    if options.changes_calls and spec.passed_with is not None and not spec.is_own:
-        # Preparing for a kind of call must not fall into the measurement. Our own models have only one.
-        for first, *_ in by_kind(calls):
-            with torch.set_grad_enabled(training):
-                first.copied().on(forward)
     if context.wrong_answer:
         raise WrongAnswer(context.wrong_answer)
     context.fast_seconds = context.all_seconds = 0.0
     return error
+
+
+def _call_until_settled(model: torch.nn.Module, call: Call, forward: Callable[..., Any]) -> None:
+    """After a refusal, the second try and the model's parts begin with the next call."""
+    guard, turns = vars(model).get(ATTRIBUTE), None
+    while isinstance(guard, Guard) and guard.turns != turns:
+        turns = guard.turns
+        call.copied().on(forward)
 
 
 def _same(one: Call, other: Call) -> bool:
