@@ -94,15 +94,16 @@ def test_a_random_model_does_what_it_does_in_plain_torch(setting, seed):
 
 @pytest.mark.parametrize("read", models.READS)
 def test_whatever_a_model_reads_may_change(read):
-    was_fast, _ = compare([read], [12, 12, read, 12, read], backend="traced")
-    # The parts of a model that is refused begin with its second call.
-    assert all(was_fast[1:])
+    was_fast, _ = compare([read], [12, 12, 12, read, 12, read], backend="traced")
+    # These models set an attribute, so one that is refused has a second try, and its parts begin with the third call.
+    assert all(was_fast[2:])
 
 
 @pytest.mark.parametrize("step", [*models.WRITES, *models.BRANCHES])
 def test_whatever_a_model_does_happens_once_and_also_before_an_exception(step):
-    was_fast, _ = compare([step, "lookup"], [12, 12, 12, "unknown id", 3, 12, "nan", 12], backend="traced")
-    # A model that changes itself gets a second try, before its parts do.
+    events = [12, 12, 12, "unknown id", 3, 12, "nan", 12, 12, 12, 12]
+    was_fast, _ = compare([step, "lookup"], events, backend="traced")
+    # One that keeps a NaN or counts its calls is refused late, and has its second try before its parts begin.
     assert was_fast[2] and was_fast[-1]
 
 
