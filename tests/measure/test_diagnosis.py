@@ -56,7 +56,7 @@ def diagnosis(code):
     return tune_json("diagnose", "--", *program(code).command)
 
 
-@pytest.mark.parametrize(("model", "data", "other"), [(0.03, 0.01, 0.03), (0.005, 0.08, 0.01)])
+@pytest.mark.parametrize(("model", "data", "other"), [(0.03, 0.003, 0.037), (0.005, 0.08, 0.01)])
 def test_a_planted_split_is_found_within_five_points(model, data, other):
     found = diagnosis(PLANTED.format(model=model, data=data, other=other))
     planted = {"model": 20 * model, "data": 10 * data, "other": 10 * other}

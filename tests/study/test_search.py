@@ -90,7 +90,8 @@ def test_a_layout_that_does_not_pay_leaves_nothing_behind():
 def test_the_first_trials_after_the_recipe_are_the_usual_advice_with_and_without_bf16():
     space = narrow(built_in_space("train"), Context(amx_xeon(), EVERYTHING, training=True), {})
     _, store = simulate(space, SimulatedMeasurer(Machine(lambda settings: 1)), 4)
-    usual = {"channels_last": True, "fused_optimizer": True, "flush_denormal": True, "allocator": "tcmalloc"}
+    switches = ("channels_last", "fused_optimizer", "flush_denormal", "skip_padding")
+    usual = dict.fromkeys(switches, True) | {"allocator": "tcmalloc"}
     assert [space.changes(trial.settings) for trial in store.trials()[2:]] == [usual | {"dtype": "bf16"}, usual]
 
 

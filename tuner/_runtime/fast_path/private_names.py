@@ -38,7 +38,7 @@ FOR_CAPTURE = (
     "torch._dynamo.variables.base:ValueMutationExisting",
     "torch._dynamo.guards:GuardBuilder.SEQUENCE_LENGTH",
     "torch._dynamo.source:GetItemSource",
-    "torch._dynamo.variables:TensorVariable.call_method",
+    "torch._dynamo.variables:TensorVariable",
     "torch._dynamo.variables.lists:SizeVariable",
     "torch._dynamo.variables.builder:VariableBuilder.wrap_listlike",
     "torch._dynamo.variables.builder:VariableBuilder.wrap_symint",
