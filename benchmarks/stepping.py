@@ -9,6 +9,8 @@ from benchmarks.turns import take_turns
 
 # A turn has this many samples, so that it is long enough to time.
 TEXTS_A_TURN, IMAGES_A_TURN = 32, 128
+# A model's first audit comes by this call. A study counts it as part of the start.
+WARM_STEPS = 8
 
 
 def training(way, name, rows):
@@ -32,7 +34,7 @@ def training(way, name, rows):
         optimizer.zero_grad()
         return loss.item()
 
-    return lambda: [step() for _ in range(TEXTS_A_TURN // rows)]
+    return step, TEXTS_A_TURN // rows
 
 
 def inference(way, name, rows):
@@ -53,10 +55,13 @@ def inference(way, name, rows):
         def model(batch):
             return compiled(batch.numpy())[0]
 
-    return lambda: [float(model(images)[-1].max()) for _ in range(IMAGES_A_TURN // rows)]
+    return lambda: float(model(images)[-1].max()), IMAGES_A_TURN // rows
 
 
 if __name__ == "__main__":
     way, name, rows = sys.argv[1:]
     torch.manual_seed(0)
-    take_turns((training if name.startswith("e5") else inference)(way, name, int(rows)))
+    step, count = (training if name.startswith("e5") else inference)(way, name, int(rows))
+    for _ in range(WARM_STEPS + 1):
+        step()
+    take_turns(lambda: [step() for _ in range(count)])

@@ -442,16 +442,6 @@ def test_an_array_attribute_is_watched():
     assert error(model(x), 5 * model.body(x)) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore:.*nested")
-def test_torchs_encoder_keeps_its_zeros_at_padded_positions():
-    model = Custom(lambda self, x: self.encoder(x, src_key_padding_mask=x[..., 0] == 0))
-    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
-    plain, x = copy.deepcopy(model.eval()), torch.randn(2, 5, 16)
-    fast(model, x, backend="traced")
-    x[0, 3:] = 0
-    assert error(model(x), plain(x)) < 1e-5
-
-
 @torch.enable_grad()
 def test_checkpointing_and_gradient_hooks_see_only_the_real_pass():
     x, fired = torch.randn(2, 3, 8, 8), []

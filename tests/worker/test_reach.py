@@ -10,6 +10,7 @@ from torch import nn
 from tests.helpers import write
 from tests.worker.support import fast, observed
 from tuner._runtime.fast_path import context as contexts
+from tuner._runtime.fast_path import graph as graphs
 
 
 def served(model, context, plain, inputs):
@@ -123,3 +124,30 @@ def test_a_library_is_known_by_its_installers_record_wherever_it_lies(is_install
     context = fast(model := importlib.import_module(name).Layer(4, 4, 3).eval(), backend="packed")
     model(torch.rand(1, 4, 8, 8))
     assert bool(context.uses) == is_installed
+
+
+class Masked(nn.Module):
+    """As in transformers, the mask is indexed, so that Dynamo cannot tell that its sizes are those of the tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = nn.Embedding(50, 8), nn.Linear(8, 8)
+
+    def forward(self, tokens, mask):
+        kept = mask[torch.arange(len(tokens))[:, None], torch.arange(tokens.shape[1])]
+        return self.layer(self.words(tokens)) * kept[..., None]
+
+
+@torch.no_grad()
+def test_preparing_takes_only_a_few_rows_though_each_input_has_sizes_of_its_own(monkeypatch):
+    rehearse, rows = graphs.rehearse, []
+
+    def noted(module, inputs, borrowed):
+        rows.extend(len(each) for each in inputs if torch.is_tensor(each) and not each.is_floating_point())
+        return rehearse(module, inputs, borrowed)
+
+    monkeypatch.setattr(graphs, "rehearse", noted)
+    model, inputs = Masked().eval(), (torch.randint(50, (40, 30)), torch.ones(40, 30, dtype=torch.long))
+    want, context = model(*inputs), fast(model, backend="traced")
+    torch.testing.assert_close(model(*inputs), want)
+    assert context.uses and rows == [2, 2]

@@ -25,14 +25,10 @@ from tuner._runtime.backends.support.calls import Call, leaves
 from tuner._runtime.backends.support.dynamo import MISS, Compiled, marked_free
 from tuner._runtime.backends.support.signals import SignalsHeard
 from tuner._runtime.fast_path.context import Context
-from tuner._runtime.fast_path.distrust import (
-    Unguarded,
-    require_faithful_trace,
-    require_no_nested_tensors,
-    without_shortcuts,
-)
+from tuner._runtime.fast_path.distrust import Unguarded, require_faithful_trace, without_shortcuts
 from tuner._runtime.fast_path.engine import Declined, NeedsFixedSizes, Unprepared
 from tuner._runtime.fast_path.graph import Graph
+from tuner._runtime.fast_path.padded_encoder import with_padded_encoders
 from tuner._runtime.fast_path.reasons import users_line
 from tuner._runtime.fast_path.shape_caches import with_shape_caches
 from tuner._runtime.fast_path.wanted import WANTED
@@ -128,7 +124,7 @@ class Capture:
         own = {"dont_skip_tracing": has_user_dict, "automatic_dynamic_shapes": not self._is_fixed}
         settings = torch._dynamo.config.patch(_SETTINGS | own)
         try:
-            with settings, without_shortcuts(), with_shape_caches(), marked_free(free), _probing():
+            with settings, _with_our_patches(), marked_free(free), _probing():
                 self._compiled.compile_and_run(_call, (model, *call), {})
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -146,7 +142,6 @@ class Capture:
         self._captures += 1
         self._unguarded.append(vars(_PROBE).pop("unguarded"))
         if found := self.find(model, call):
-            require_no_nested_tensors(model, found[0].module)
             return found
         raise Refusal("what its Python reads is different at each call")
 
@@ -168,6 +163,12 @@ def _call(model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # The model adds all its results to the features that it is given.
     others = {name: value for name, value in kwargs.items() if name != WANTED}
     return {kwargs[WANTED]: model._call_impl(dict(args[0].items()), **others)[kwargs[WANTED]]}
+
+
+@contextlib.contextmanager
+def _with_our_patches() -> Iterator[None]:
+    with without_shortcuts(), with_shape_caches(), with_padded_encoders():
+        yield
 
 
 @contextlib.contextmanager

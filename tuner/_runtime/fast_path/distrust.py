@@ -14,13 +14,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
-from torch.nn import Module
 
 from tuner._runtime.backends.interface import Refusal
 from tuner._runtime.base.libraries import OWN_FOLDER, installed_name
@@ -125,12 +123,3 @@ def _require_no_questions() -> None:
     for code in torch._guards.TracingContext.get_traced_code() or ():
         for name in () if _is_library(code) else _QUESTIONS.intersection(code.co_names):
             raise Refusal(f"{code.co_name} calls {name}, which would not tell a graph the truth")
-
-
-def require_no_nested_tensors(model: Module, graph: fx.GraphModule) -> None:
-    """torch's encoder gives zeros at padded positions only while nothing is capturing it."""
-    encoders = [each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoder)]
-    attention = graph.graph.find_nodes(op="call_function", target=torch.nn.functional.multi_head_attention_forward)
-    is_padded = any(node.kwargs.get("key_padding_mask") is not None for node in attention)
-    if is_padded and any(each.use_nested_tensor and not each.training for each in encoders):
-        raise Refusal("a graph of nn.TransformerEncoder gives other values at padded positions")

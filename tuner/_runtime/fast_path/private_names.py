@@ -33,6 +33,8 @@ FOR_CAPTURE = (
     "torch._dynamo:maybe_mark_dynamic",
     "torch._dynamo:run",
     "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
+    "torch._dynamo.variables:UserFunctionVariable",
     "torch._dynamo.side_effects:SideEffects._get_modified_vars",
     "torch._dynamo.variables.base:AttributeMutationExisting",
     "torch._dynamo.variables.base:ValueMutationExisting",
