@@ -234,7 +234,7 @@ class Choice:
         elif space.changes(simpler):
             found = self._contest.model.differences([simpler], settings)
             if not self._contest.model.tells_apart(simpler, settings):
-                reason = "part of the whole gain"
+                reason = "not measured on its own"
             elif found.mean[0] > max(_LEAST_PRICE, math.sqrt(found.variance[0])):
                 gain = math.exp(found.mean[0])
             elif space.cores(settings) < space.cores(simpler):

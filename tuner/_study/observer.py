@@ -65,4 +65,4 @@ class Observer:
     def _failure(self, who: str, detail: str) -> str:
         """One cause is spelt out once. A refusal follows the words that say which setting it kept from applying."""
         first = self._first_with.setdefault(detail.partition(": ")[2] or detail, who)
-        return detail if first == who else f"for the same reason as {first}"
+        return detail if first == who else min(detail, f"for the same reason as {first}", key=len)
