@@ -76,6 +76,16 @@ with torch.no_grad():
     while time.monotonic() < until:
         model(rows)
 """
+FAULTING = """
+import ctypes
+# Huge pages would hide most of the faults.
+ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)
+torch.set_num_threads(1)
+model, rows = nn.Linear(32, 4096).eval(), torch.ones(4096, 32)
+with torch.no_grad():
+    for _ in range(250):
+        model(rows)
+"""
 
 
 def findings(code, is_mended):
@@ -133,6 +143,14 @@ def test_idle_cores_a_short_job_and_the_batch_size():
     causes = {r"on 1 thread\(s\) of": r"set_num_threads\(1\) at program.py:7", "Starting takes": "more work"}
     space, baseline = searched_by(require_mended(IDLE_CORES, causes), program(IDLE_CORES).command)
     assert (space["batch_size"], baseline["batch_size"]) == ([16, 4, 8, 32], 16)
+
+
+@pytest.mark.thorough
+def test_page_faults_and_an_allocator_that_keeps_its_memory():
+    tuned = f"GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 36}"
+    before, after = (tune_json("diagnose", "--", "env", *own, *program(FAULTING).command) for own in ([], [tuned]))
+    assert re.search("page faults.*glibc_tuned", " ".join(before["findings"]))
+    assert "page faults" not in " ".join(after["findings"])
 
 
 def test_a_thread_that_only_waits_is_neither_named_nor_counted():

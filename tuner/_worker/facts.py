@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tuner._runtime.base.agreement import Agreement
 from tuner._runtime.base.messages import Message
@@ -32,6 +32,9 @@ class Limit(Message):
     def share(self) -> float:
         """Of whichever limit is nearer."""
         return min(1.0, max(self.operations / self.peak_operations, self.weight_bytes / self.peak_bytes))
+
+    def at_speed(self, factor: float) -> Limit:
+        return replace(self, operations=factor * self.operations, weight_bytes=factor * self.weight_bytes)
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ class Watched(Message):
     # Pairs of a time and the bytes in use then.
     memory: list[tuple[float, int]]
     habits: Wastes
+    # Of the CPU time in models: the share in which the kernel mapped fresh memory.
+    faulting: float = 0.0
 
 
 @dataclass(frozen=True)

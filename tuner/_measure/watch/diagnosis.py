@@ -29,6 +29,8 @@ class Examination:
             return None
         cores = min(hardware.budget, len(hardware.cores))
         operators, limit = examine_sample(held, max(1, cores // len(working)))
+        # A replay keeps its memory, and so has none of the program's page faults.
+        limit = limit and limit.at_speed(1 - watched.faulting)
         seen = Seen(
             hardware,
             watched,

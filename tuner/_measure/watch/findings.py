@@ -52,7 +52,8 @@ class Seen:
 
 def findings_about(seen: Seen) -> list[Finding]:
     """The most valuable first."""
-    kinds = _precision, _padding, _gradients, _batches, _backends, _cpus, _machine, _rest, _memory, _start_up
+    of_the_model = _precision, _padding, _gradients, _batches, _backends, _faults, _machine
+    kinds = *of_the_model, _cpus, _rest, _memory, _start_up
     return sorted((finding for kind in kinds for finding in kind(seen)), key=lambda each: -each.cost)
 
 
@@ -127,6 +128,13 @@ def _backends(seen: Seen) -> Iterator[Finding]:
         gain = f"which might make the work after start-up {least:.1f} to {most:.1f} times as fast as in fp32"
         step = "It changes the answers, so a study tries it only with --set dtype=fp32,int8."
         yield Finding(model / 6, f"This CPU has instructions for int8, {gain}. {step}")
+
+
+def _faults(seen: Seen) -> Iterator[Finding]:
+    if (cost := seen.model * seen.watched.faulting) > 2 * _WORTH_SAYING:
+        text = f"{seen.watched.faulting:.0%} of the model's CPU time goes to page faults on fresh memory."
+        step = "A study tries allocators that keep their memory, such as glibc_tuned."
+        yield Finding(cost, f"{text} {step}", is_for_a_study=True)
 
 
 def _cpus(seen: Seen) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import os
+import resource
 import sys
 import threading
 import time
@@ -21,6 +22,8 @@ from tuner._worker.watch.stacks import Place, is_idle, place_of
 MODEL, DATA, OTHER = "model", "data", "other"
 _SAMPLES_A_MEMORY_READING = 11
 _MOST_FUNCTIONS = 8
+# The kernel's time beyond this much for each page fault goes to something else, such as threads that yield.
+_MOST_SECONDS_A_FAULT = 10e-6
 
 
 class TimeSplit(Listener):
@@ -52,11 +55,13 @@ class TimeSplit(Listener):
         self._since, self._thread = 0.0, 0
         self._places: collections.Counter[Place] = collections.Counter()
         self._idle = 0
+        # In all at the latest switch, and in models.
+        self._usage, self._model_usage = _usage(), [0.0, 0.0, 0.0]
 
     def before_call(self, model: Any, call: Call) -> None:
         self._thread = threading.get_ident()
         if self.began_at is None:
-            self.began_at, self._since = time.monotonic(), self._clock()
+            self.began_at, self._since, self._usage = time.monotonic(), self._clock(), _usage()
             threading.Thread(target=self._sample, name="tune", daemon=True).start()
         # Nobody is told of a backward pass or an update that raised.
         self._switch("backward", False)
@@ -99,6 +104,11 @@ class TimeSplit(Listener):
             return {name: count * seconds for name, count in lines.most_common(_MOST_FUNCTIONS)}, self._idle * seconds
 
     @property
+    def faulting(self) -> float:
+        own, kernel, faults = self._model_usage
+        return min(kernel, faults * _MOST_SECONDS_A_FAULT) / max(own + kernel, 1e-6)
+
+    @property
     def _part(self) -> str:
         kinds = {kind for _, kind in self._open}
         return MODEL if kinds - {"batch"} else DATA if kinds else OTHER
@@ -108,7 +118,9 @@ class TimeSplit(Listener):
             if self.began_at is not None and not self._stopped.is_set():
                 now = self._clock()
                 self.seconds[self._part] += max(0.0, now - self._since)
-                self._since = now
+                before, self._since, self._usage = self._usage, now, _usage()
+                if self._part == MODEL:
+                    self._model_usage = [x + new - old for x, new, old in zip(self._model_usage, self._usage, before)]
             (self._open.add if is_open else self._open.discard)((threading.get_ident(), kind))
 
     def _sample(self) -> None:
@@ -131,6 +143,12 @@ class TimeSplit(Listener):
             self._places[place] += 1
         elif own not in busy:
             self._idle += 1
+
+
+def _usage() -> tuple[float, float, float]:
+    """The process's own CPU seconds, the kernel's for it, and its page faults."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_utime, usage.ru_stime, usage.ru_minflt
 
 
 class _Heap(ctypes.Structure):

@@ -28,4 +28,4 @@ class Watcher:
         split = self.split
         split.catch_up()
         seconds, memory = dict(split.seconds), list(split.memory)
-        return Watched(split.began_at or 0.0, seconds, *split.functions(), memory, self._habits.wastes)
+        return Watched(split.began_at or 0.0, seconds, *split.functions(), memory, self._habits.wastes, split.faulting)
