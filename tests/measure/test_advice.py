@@ -41,8 +41,8 @@ class Texts(nn.Linear):
         time.sleep(0.01)
         return super().forward(input_ids[..., None].to(self.weight.dtype))
 def look_up():
-    return json.loads(TABLE)
-TABLE = json.dumps(list(range(200_000)))
+    return list(map(json.loads, TABLE))
+TABLE = [json.dumps([0.5] * 1000)] * 300
 model, table = Texts(1, 4).eval().half(), look_up()
 model = model.float() if is_mended else model
 lengths = [n % 4 * 10 + 2 for n in range(240)]

@@ -30,9 +30,9 @@ class Encoding(nn.Module):
         return self.encoder(x, src_key_padding_mask=padding)
 
 
-def served(model, backend, names=PADDINGS, dtype=torch.bool):
+def served(model, backend, names=PADDINGS, dtype=torch.bool, **options):
     """Whether the backend took part in each call. Each must give what plain torch does."""
-    plain, context, found = copy.deepcopy(model.eval()), fast(model, backend=backend), []
+    plain, context, found = copy.deepcopy(model.eval()), fast(model, backend=backend, **options), []
     context.schedules_audits = False
     for name in names:
         x, padding, uses = torch.randn(3, 5, 16), torch.tensor(PADDINGS[name], dtype=dtype), context.uses
@@ -52,7 +52,8 @@ def test_it_takes_the_fast_path_with_torchs_values_at_padded_positions(options, 
 @pytest.mark.parametrize("nests", [False, True], ids=["nesting is off", "it has gradients"])
 def test_one_that_does_not_nest_gets_no_zeros(nests):
     with torch.set_grad_enabled(nests):
-        assert served(Encoding(enable_nested_tensor=nests), "compile" if nests else "traced", ["at the ends"])[0][0]
+        # With this setting, even eager has a graph.
+        assert served(Encoding(enable_nested_tensor=nests), "eager", ["at the ends"], skip_padding=True) == ([True], [])
 
 
 @pytest.mark.thorough
