@@ -65,9 +65,10 @@ signal.signal(signal.SIGALRM, stop)
 model, x, stopped, threads = network(), torch.randn(256, 2, 4, 4), 0, torch.get_num_threads()
 for delay in (0.3, 3.0, 0, *[random.uniform(0.0005, 0.004) for _ in range(500)]):
     try:
-        has_fired = not delay
+        has_fired = False
         signal.setitimer(signal.ITIMER_REAL, delay)
-        while model(x) is not None and not has_fired:
+        # Without a timer, it waits for the conversion, which goes on by itself once it has been interrupted.
+        while model(x) is not None and not (has_fired if delay else uses(model)):
             pass
     except RuntimeError as error:
         stopped += str(error) == "time is up"
