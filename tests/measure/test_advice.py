@@ -32,7 +32,7 @@ for ids in torch.utils.data.DataLoader(rows, 4, collate_fn=collate, num_workers=
     loss.sum().backward()
     optimizer.step()
     kept.append(loss.sum().item() if is_mended else loss.detach())
-    time.sleep(0.02 * is_mended)
+    time.sleep(0.06 * is_mended)
 """
 INFERENCE = """
 import json
