@@ -53,6 +53,7 @@ def test_a_backend_that_is_missing_is_named_and_the_shells_variable_outlasts_cle
     assert done.stderr.count("TUNE_STATUS cannot be written") == 1 and "Traceback" not in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_file_by_hand_must_beat_the_plain_command():
     command = ["--", "sh", "-c", "sleep ${NAP:-0.3}"]
     write("own.env", "NAP=0.05")

@@ -167,6 +167,7 @@ print({tuple(sorted(os.sched_getaffinity(int(task)))) for task in os.listdir("/p
 @needs("strace")
 @needs_two_cpus
 @pytest.mark.parametrize(("backend", "dtype"), [("openvino", "int8"), ("onnxruntime", "fp32")])
+@pytest.mark.thorough
 def test_other_runtimes_keep_to_one_thread_pin_nothing_and_send_nothing(backend, dtype, tmp_path):
     require(backend)
     variables = {"TUNE_BACKEND": backend, "TUNE_DTYPE": dtype, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(REPOSITORY)}
